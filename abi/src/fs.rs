@@ -1,0 +1,1 @@
+//! Files: open flags, modes, attributes and directory entries.

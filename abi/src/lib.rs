@@ -1,0 +1,40 @@
+//! Linux's numbers, flags and struct layouts, as a guest sees them.
+//!
+//! Nothing here does any work. Numbers come from [`linux_raw_sys`]; structs are declared here so
+//! that [`zerocopy`] can prove that any bytes are a valid value and that none has hidden padding.
+#![forbid(unsafe_code)]
+
+/// Declares `#[repr(C)]` structs that can be copied to and from guest memory.
+#[macro_export]
+macro_rules! layouts {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+        #[derive(zerocopy::KnownLayout)]
+        #[repr(C)]
+        $item
+    )*};
+}
+
+mod addr;
+pub mod arch;
+mod errno;
+pub mod fs;
+mod ids;
+pub mod memory;
+pub mod poll;
+pub mod process;
+pub mod signal;
+pub mod socket;
+pub mod time;
+pub mod tty;
+
+pub use addr::{GuestAddr, GuestRange, PAGE_SIZE};
+pub use errno::{Errno, Result};
+pub use ids::{Fd, Gid, Pid, Tid, Uid};
+pub use linux_raw_sys::{auxvec, general as raw, ioctl, net, prctl};
+
+/// A value that is nothing but its bytes.
+pub trait Plain: zerocopy::FromBytes + zerocopy::IntoBytes + zerocopy::Immutable {}
+
+impl<T: zerocopy::FromBytes + zerocopy::IntoBytes + zerocopy::Immutable> Plain for T {}

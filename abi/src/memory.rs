@@ -1,0 +1,50 @@
+//! Flags of the `mmap` family.
+
+use crate::raw;
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Prot: u32 {
+        const READ = raw::PROT_READ;
+        const WRITE = raw::PROT_WRITE;
+        const EXEC = raw::PROT_EXEC;
+    }
+
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct MapFlags: u32 {
+        const SHARED = raw::MAP_SHARED;
+        const PRIVATE = raw::MAP_PRIVATE;
+        const FIXED = raw::MAP_FIXED;
+        const ANONYMOUS = raw::MAP_ANONYMOUS;
+        const BELOW_2G = raw::MAP_32BIT;
+        const GROWSDOWN = raw::MAP_GROWSDOWN;
+        const DENYWRITE = raw::MAP_DENYWRITE;
+        const EXECUTABLE = raw::MAP_EXECUTABLE;
+        const LOCKED = raw::MAP_LOCKED;
+        const NORESERVE = raw::MAP_NORESERVE;
+        const POPULATE = raw::MAP_POPULATE;
+        const NONBLOCK = raw::MAP_NONBLOCK;
+        const STACK = raw::MAP_STACK;
+        const HUGETLB = raw::MAP_HUGETLB;
+        const FIXED_NOREPLACE = raw::MAP_FIXED_NOREPLACE;
+    }
+
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct RemapFlags: u32 {
+        const MAYMOVE = raw::MREMAP_MAYMOVE;
+        const FIXED = raw::MREMAP_FIXED;
+        const DONTUNMAP = raw::MREMAP_DONTUNMAP;
+    }
+
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct SyncFlags: u32 {
+        const ASYNC = raw::MS_ASYNC;
+        const INVALIDATE = raw::MS_INVALIDATE;
+        const SYNC = raw::MS_SYNC;
+    }
+}
+
+impl Prot {
+    pub const READ_WRITE: Self = Self::READ.union(Self::WRITE);
+    pub const READ_EXEC: Self = Self::READ.union(Self::EXEC);
+}

@@ -1,0 +1,1 @@
+//! Sockets: addresses, messages and options.

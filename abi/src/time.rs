@@ -1,0 +1,88 @@
+//! Times, clocks and timers.
+
+use std::time::Duration;
+
+use crate::{Errno, Result, raw};
+
+/// The unit of `clock_t`, and of the times in `/proc`.
+pub const TICKS_PER_SECOND: u64 = 100;
+
+/// The longest time that Linux tells apart from for ever.
+const LONGEST: Duration = Duration::from_nanos(i64::MAX as u64);
+
+pub fn ticks(time: Duration) -> u64 {
+    (time.as_millis() / u128::from(1000 / TICKS_PER_SECOND)) as u64
+}
+
+layouts! {
+    #[derive(Default, PartialOrd, Ord)]
+    pub struct Timespec {
+        pub sec: i64,
+        pub nsec: i64,
+    }
+
+    #[derive(Default)]
+    pub struct Timeval {
+        pub sec: i64,
+        pub usec: i64,
+    }
+
+    #[derive(Default)]
+    pub struct Itimerspec {
+        pub interval: Timespec,
+        pub value: Timespec,
+    }
+
+    #[derive(Default)]
+    pub struct Itimerval {
+        pub interval: Timeval,
+        pub value: Timeval,
+    }
+
+    pub struct ClockId(pub i32);
+}
+
+impl Timespec {
+    /// Fails if negative or not normalised. Sums of a few results cannot overflow.
+    pub fn duration(self) -> Result<Duration> {
+        match (self.sec, self.nsec) {
+            (0.., 0..1_000_000_000) => {
+                Ok(Duration::new(self.sec as u64, self.nsec as u32).min(LONGEST))
+            }
+            _ => Err(Errno::EINVAL),
+        }
+    }
+}
+
+impl Timeval {
+    /// As [`Timespec::duration`].
+    pub fn duration(self) -> Result<Duration> {
+        Timespec { sec: self.sec, nsec: self.usec.saturating_mul(1000) }.duration()
+    }
+}
+
+impl From<Duration> for Timespec {
+    fn from(time: Duration) -> Self {
+        Self { sec: time.as_secs() as i64, nsec: time.subsec_nanos().into() }
+    }
+}
+
+impl From<Duration> for Timeval {
+    fn from(time: Duration) -> Self {
+        Self { sec: time.as_secs() as i64, usec: time.subsec_micros().into() }
+    }
+}
+
+impl ClockId {
+    pub const REALTIME: Self = Self(raw::CLOCK_REALTIME as i32);
+    pub const MONOTONIC: Self = Self(raw::CLOCK_MONOTONIC as i32);
+    pub const PROCESS_CPUTIME: Self = Self(raw::CLOCK_PROCESS_CPUTIME_ID as i32);
+    pub const THREAD_CPUTIME: Self = Self(raw::CLOCK_THREAD_CPUTIME_ID as i32);
+    pub const MONOTONIC_RAW: Self = Self(raw::CLOCK_MONOTONIC_RAW as i32);
+    pub const REALTIME_COARSE: Self = Self(raw::CLOCK_REALTIME_COARSE as i32);
+    pub const MONOTONIC_COARSE: Self = Self(raw::CLOCK_MONOTONIC_COARSE as i32);
+    pub const BOOTTIME: Self = Self(raw::CLOCK_BOOTTIME as i32);
+    pub const REALTIME_ALARM: Self = Self(raw::CLOCK_REALTIME_ALARM as i32);
+    pub const BOOTTIME_ALARM: Self = Self(raw::CLOCK_BOOTTIME_ALARM as i32);
+    pub const TAI: Self = Self(raw::CLOCK_TAI as i32);
+}

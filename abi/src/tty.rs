@@ -1,0 +1,1 @@
+//! Terminals: settings and window sizes.

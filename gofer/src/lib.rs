@@ -1,0 +1,2 @@
+//! The host file broker.
+pub struct Client;

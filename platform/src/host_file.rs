@@ -1,0 +1,52 @@
+//! Host files that can be mapped into a guest.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memfd::{FileSeal, MemfdOptions};
+use ravelin_abi::{Errno, Result};
+
+/// An open host file. Mapping any of it hands the descriptor to the guest's stub, so its access
+/// mode must be one that the guest has to the whole file.
+#[derive(Debug)]
+pub struct HostFile {
+    file: File,
+    id: u64,
+}
+
+impl HostFile {
+    pub fn new(fd: impl Into<OwnedFd>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self { file: fd.into().into(), id: NEXT_ID.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    /// `len` bytes of zeroed memory, which can neither grow nor shrink.
+    pub fn memory(name: &str, len: u64) -> Result<Self> {
+        let memfd = MemfdOptions::new().allow_sealing(true).create(name).map_err(errno)?;
+        memfd.as_file().set_len(len)?;
+        memfd.add_seals(&[FileSeal::SealShrink, FileSeal::SealGrow]).map_err(errno)?;
+        Ok(Self::new(memfd.into_file()))
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Tells this open file from every other, even after it is closed.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+}
+
+impl AsFd for HostFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+fn errno(error: memfd::Error) -> Errno {
+    use memfd::Error::{AddSeals, Create, GetSeals};
+    let (Create(error) | AddSeals(error) | GetSeals(error)) = error;
+    error.into()
+}

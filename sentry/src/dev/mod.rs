@@ -1,0 +1,4 @@
+//! Devices.
+
+#[derive(Default)]
+pub struct Devices;

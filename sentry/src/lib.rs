@@ -1,0 +1,26 @@
+//! Ravelin's kernel: tasks, signals, memory, files, sockets, terminals and time.
+//!
+//! One host thread serves each guest thread, and owns its [`CurrentTask`]. All other state is plain
+//! data that hangs from the [`Kernel`]: there are no globals, and no closures are stored. No guest
+//! input may panic this crate or make it allocate without bound. [`sync`] has the lock order.
+#![forbid(unsafe_code)]
+
+pub mod dev;
+pub mod event;
+pub mod fs;
+mod kernel;
+pub mod mm;
+pub mod net;
+pub mod pipe;
+pub mod procfs;
+pub mod signal;
+pub mod sync;
+pub mod task;
+pub mod time;
+pub mod tty;
+pub mod user;
+pub mod vfs;
+pub mod wait;
+
+pub use kernel::{Kernel, KernelConfig, Machine, SyscallHandler};
+pub use task::CurrentTask;

@@ -1,0 +1,4 @@
+//! Sockets.
+
+#[derive(Default)]
+pub struct Network;

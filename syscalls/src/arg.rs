@@ -1,0 +1,162 @@
+//! The types of arguments and results. Each knows how to come from, or go into, a register, and
+//! how `--strace` prints it.
+
+use std::fmt::Write;
+
+use ravelin_abi::signal::Signal;
+use ravelin_abi::time::ClockId;
+use ravelin_abi::{Gid, Tid, Uid};
+
+use crate::prelude::*;
+
+/// A type that a handler can take.
+pub trait Arg: Sized {
+    fn decode(register: u64) -> Result<Self>;
+
+    /// Prints the register, which need not decode.
+    fn show(register: u64, task: &CurrentTask) -> String;
+}
+
+/// A type that a handler can return.
+pub trait Return {
+    /// Whether results read best in hexadecimal.
+    const IS_ADDRESS: bool = false;
+
+    fn encode(self) -> u64;
+}
+
+/// Makes numbers, and newtypes of them, arguments and results. Upper bits are dropped, as in Linux.
+macro_rules! numbers {
+    ($($type:ty: $raw:ty => $wrap:expr, $unwrap:expr;)*) => {$(
+        impl Arg for $type {
+            fn decode(register: u64) -> Result<Self> {
+                Ok($wrap(register as $raw))
+            }
+
+            fn show(register: u64, _task: &CurrentTask) -> String {
+                (register as $raw).to_string()
+            }
+        }
+
+        impl Return for $type {
+            fn encode(self) -> u64 {
+                $unwrap(self) as u64
+            }
+        }
+    )*};
+    ($($type:ty),*) => {
+        numbers! { $($type: $type => std::convert::identity, std::convert::identity;)* }
+    };
+}
+
+numbers!(i32, u32, i64, u64, usize);
+
+numbers! {
+    Tid: i32 => Tid, |id: Tid| id.0;
+    Uid: u32 => Uid, |id: Uid| id.0;
+    Gid: u32 => Gid, |id: Gid| id.0;
+    ClockId: i32 => ClockId, |id: ClockId| id.0;
+}
+
+/// Makes `bitflags` types arguments. Unknown bits fail with `EINVAL` if `strict`, are dropped if
+/// `lenient`, and are left for the handler if `retained`.
+macro_rules! flag_args {
+    ($($mode:ident $type:ty;)*) => {$(
+        impl $crate::arg::Arg for $type {
+            fn decode(register: u64) -> ravelin_abi::Result<Self> {
+                flag_args!(@$mode register as _)
+            }
+
+            fn show(register: u64, _task: &ravelin_sentry::CurrentTask) -> String {
+                $crate::arg::show_flags(&Self::from_bits_retain(register as _))
+            }
+        }
+    )*};
+    (@strict $bits:expr) => { Self::from_bits($bits).ok_or(ravelin_abi::Errno::EINVAL) };
+    (@lenient $bits:expr) => { Ok(Self::from_bits_truncate($bits)) };
+    (@retained $bits:expr) => { Ok(Self::from_bits_retain($bits)) };
+}
+
+pub fn show_flags<F: bitflags::Flags<Bits: bitflags::parser::WriteHex>>(flags: &F) -> String {
+    let mut text = String::new();
+    let _ = bitflags::parser::to_writer(flags, &mut text);
+    if text.is_empty() { "0".into() } else { text.replace(' ', "") }
+}
+
+impl Arg for Fd {
+    fn decode(register: u64) -> Result<Self> {
+        Ok(Fd(register as i32))
+    }
+
+    fn show(register: u64, _task: &CurrentTask) -> String {
+        match Fd(register as i32) {
+            Fd::CWD => "AT_FDCWD".into(),
+            fd => fd.to_string(),
+        }
+    }
+}
+
+impl Arg for GuestAddr {
+    fn decode(register: u64) -> Result<Self> {
+        Ok(GuestAddr(register))
+    }
+
+    fn show(register: u64, _task: &CurrentTask) -> String {
+        if register == 0 { "NULL".into() } else { GuestAddr(register).to_string() }
+    }
+}
+
+impl<T> Arg for UserPtr<T> {
+    fn decode(register: u64) -> Result<Self> {
+        Ok(UserPtr::new(GuestAddr(register)))
+    }
+
+    fn show(register: u64, task: &CurrentTask) -> String {
+        GuestAddr::show(register, task)
+    }
+}
+
+impl Arg for UserStr {
+    fn decode(register: u64) -> Result<Self> {
+        Ok(UserStr(GuestAddr(register)))
+    }
+
+    fn show(register: u64, task: &CurrentTask) -> String {
+        let Ok(string) = task.read_path(UserStr(GuestAddr(register))) else {
+            return GuestAddr::show(register, task);
+        };
+        let mut text = String::new();
+        let _ = write!(text, "\"{}\"", string.escape_ascii());
+        text
+    }
+}
+
+impl Arg for Signal {
+    fn decode(register: u64) -> Result<Self> {
+        Signal::new(register as i32)
+    }
+
+    fn show(register: u64, task: &CurrentTask) -> String {
+        Self::decode(register).map_or_else(|_| i32::show(register, task), |it| format!("{it:?}"))
+    }
+}
+
+impl Return for () {
+    fn encode(self) -> u64 {
+        0
+    }
+}
+
+impl Return for Fd {
+    fn encode(self) -> u64 {
+        self.0 as u64
+    }
+}
+
+impl Return for GuestAddr {
+    const IS_ADDRESS: bool = true;
+
+    fn encode(self) -> u64 {
+        self.0
+    }
+}

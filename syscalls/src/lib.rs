@@ -1,0 +1,24 @@
+//! The syscall table and its handlers.
+//!
+//! A handler decodes nothing and holds no policy: its argument types do the decoding (see [`arg`]),
+//! and the Sentry does the work. The table is the one place that says what is supported.
+#![forbid(unsafe_code)]
+
+#[macro_use]
+mod arg;
+#[macro_use]
+mod entry;
+mod dispatch;
+mod files;
+mod io;
+mod table;
+
+pub use dispatch::{dispatch, entries};
+pub use entry::{Entry, Support};
+
+/// What nearly every handler needs.
+mod prelude {
+    pub use ravelin_abi::{Errno, Fd, GuestAddr, Result, raw};
+    pub use ravelin_sentry::CurrentTask;
+    pub use ravelin_sentry::user::{UserPtr, UserStr};
+}
