@@ -1,5 +1,7 @@
 //! Terminals.
 
+pub mod discipline;
+
 pub struct Terminal;
 
 impl Terminal {
