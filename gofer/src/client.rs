@@ -1,0 +1,313 @@
+//! The Sentry's end of the socket. It makes no host call but `write`, `recvmsg` and `close`.
+//!
+//! Each method is one round trip. Most take a handle and a name: one component in that directory
+//! or, where the method says so, an empty name for the handle's own file. Both locks are leaves.
+
+use std::io::IoSliceMut;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use ravelin_abi::{Errno, Result};
+use rustix::io::retry_on_intr;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
+use serde::de::DeserializeOwned;
+
+use crate::protocol::{At, Found, Id, MAX_FDS, MAX_MESSAGE, MAX_WALK, Message, Request};
+use crate::watch::{self, Change, Watch};
+use crate::{Access, Attributes, Listing, NewNode, Rename, Stat, StatFs};
+
+/// The most dropped handles that one message reports.
+const MAX_RELEASED: usize = 4096;
+
+/// A connection to the gofer. Clones share it. Once the gofer is gone, every call gives `EIO`.
+#[derive(Clone)]
+pub struct Client(Arc<Connection>);
+
+struct Connection {
+    socket: OwnedFd,
+    /// Held from a request to its reply.
+    buffer: Mutex<Box<[u8]>>,
+    released: Arc<Mutex<Vec<Id>>>,
+    notifier: OnceLock<Result<OwnedFd>>,
+    owner: (u32, u32),
+}
+
+/// A host directory, the root of a grant, or a file that is open in a writable grant. It follows
+/// its file through renames. Dropping it is free; with too many alive, calls give `ENFILE`.
+#[derive(Debug)]
+pub struct Handle {
+    id: Id,
+    released: Arc<Mutex<Vec<Id>>>,
+}
+
+/// A file that was looked up or made.
+#[derive(Debug)]
+pub struct Entry {
+    pub stat: Stat,
+    /// For a directory, and for the root of a grant even if that is a single file.
+    pub handle: Option<Handle>,
+    /// Where a symlink points. Following it is the Sentry's job.
+    pub target: Option<Vec<u8>>,
+}
+
+/// How far a walk came.
+#[derive(Debug)]
+pub struct Walk {
+    /// One for each of the first names. All but the last are directories.
+    pub entries: Vec<Entry>,
+    /// Why the next name could not be looked up, if it was tried.
+    pub error: Option<Errno>,
+}
+
+/// An open regular file.
+#[derive(Debug)]
+pub struct Opened {
+    pub fd: OwnedFd,
+    pub stat: Stat,
+    /// In a writable grant: names this file even once it is renamed or unlinked, as `fchmod` must.
+    /// It holds one of the gofer's descriptors, so keep it only while the file is open.
+    pub handle: Option<Handle>,
+}
+
+/// An empty host file without a name, open twice.
+#[derive(Debug)]
+pub struct Scratch {
+    pub read_write: OwnedFd,
+    pub read_only: OwnedFd,
+}
+
+impl Client {
+    /// `owner` is the host user and group that the gofer runs as.
+    pub fn new(socket: OwnedFd, owner: (u32, u32)) -> Self {
+        Self(Arc::new(Connection {
+            socket,
+            buffer: Mutex::new(vec![0; MAX_MESSAGE].into()),
+            released: Arc::default(),
+            notifier: OnceLock::new(),
+            owner,
+        }))
+    }
+
+    /// The host user and group of the caller, whose files the guest sees as its own.
+    pub fn owner(&self) -> (u32, u32) {
+        self.0.owner
+    }
+
+    /// The root of the grant with this index in the policy: a directory or a single file.
+    pub fn attach(&self, grant: u32) -> Result<Entry> {
+        self.call(Request::Attach { grant }).map(|found| self.entry(found))
+    }
+
+    /// Looks up each name in the directory that the one before it led to. It stops after anything
+    /// but a directory, at an error, and after 64 names. `.` and `..` are not names.
+    pub fn walk(&self, from: &Handle, names: &[&[u8]]) -> Result<Walk> {
+        let names = names.iter().copied().take(MAX_WALK).collect();
+        let (found, error): (Vec<Found>, Option<i32>) =
+            self.call(Request::Walk { from: from.id, names })?;
+        let entries = found.into_iter().map(|found| self.entry(found)).collect();
+        Ok(Walk { entries, error: error.map(Errno::from_raw) })
+    }
+
+    /// A walk of one name.
+    pub fn lookup(&self, directory: &Handle, name: &[u8]) -> Result<Entry> {
+        let Walk { mut entries, error } = self.walk(directory, &[name])?;
+        entries.pop().ok_or(error.unwrap_or(Errno::EIO))
+    }
+
+    /// The name may be empty.
+    pub fn stat(&self, handle: &Handle, name: &[u8]) -> Result<Stat> {
+        self.call(Request::Stat(handle.at(name)))
+    }
+
+    pub fn stat_fs(&self, handle: &Handle) -> Result<StatFs> {
+        self.call(Request::StatFs(handle.id))
+    }
+
+    /// A few hundred entries of a directory. The first cookie is 0.
+    pub fn list(&self, directory: &Handle, cookie: u64) -> Result<Listing> {
+        self.call(Request::List { directory: directory.id, cookie })
+    }
+
+    /// Opens a regular file with exactly this access mode. The name may be empty.
+    pub fn open(
+        &self,
+        handle: &Handle,
+        name: &[u8],
+        access: Access,
+        truncate: bool,
+    ) -> Result<Opened> {
+        self.opened(Request::Open { at: handle.at(name), access, truncate })
+    }
+
+    /// Makes and opens a regular file, or fails with `EEXIST`. No umask applies.
+    pub fn create(
+        &self,
+        directory: &Handle,
+        name: &[u8],
+        access: Access,
+        mode: u32,
+    ) -> Result<Opened> {
+        self.opened(Request::Create { at: directory.at(name), access, mode })
+    }
+
+    /// Makes anything but a regular file. No umask applies.
+    pub fn make(&self, directory: &Handle, name: &[u8], node: NewNode, mode: u32) -> Result<Entry> {
+        let request = Request::Make { at: directory.at(name), node, mode };
+        self.call(request).map(|found| self.entry(found))
+    }
+
+    /// Gives a file one more name in the same grant. The old name may be empty.
+    pub fn link(&self, from: &Handle, old: &[u8], to: &Handle, new: &[u8]) -> Result<Stat> {
+        self.call(Request::Link { from: from.at(old), to: to.at(new) })
+    }
+
+    pub fn unlink(&self, directory: &Handle, name: &[u8]) -> Result<()> {
+        self.call(Request::Remove { at: directory.at(name), directory: false })
+    }
+
+    pub fn remove_directory(&self, directory: &Handle, name: &[u8]) -> Result<()> {
+        self.call(Request::Remove { at: directory.at(name), directory: true })
+    }
+
+    pub fn rename(
+        &self,
+        from: &Handle,
+        old: &[u8],
+        to: &Handle,
+        new: &[u8],
+        how: Rename,
+    ) -> Result<()> {
+        self.call(Request::Rename { from: from.at(old), to: to.at(new), how })
+    }
+
+    /// Returns the attributes as they are afterwards. The name may be empty.
+    pub fn set_attributes(&self, handle: &Handle, name: &[u8], new: Attributes) -> Result<Stat> {
+        self.call(Request::SetAttributes(handle.at(name), new))
+    }
+
+    /// `fsync` of a directory.
+    pub fn sync(&self, directory: &Handle) -> Result<()> {
+        self.call(Request::Sync(directory.id))
+    }
+
+    /// A `memfd` that allows sealing. The name is only a label.
+    pub fn memory(&self, name: &[u8]) -> Result<Scratch> {
+        self.scratch(Request::Memory { name })
+    }
+
+    /// An unlinked file on a host disk, for data that should not stay in RAM.
+    pub fn spill(&self) -> Result<Scratch> {
+        self.scratch(Request::Spill)
+    }
+
+    /// Has [`changes`](Self::changes) report on this directory and its entries, from now until the
+    /// handle is dropped. Handles of one directory get the same [`Watch`].
+    ///
+    /// It fails where the host cannot report every change, and the caller must then revalidate.
+    /// The first watch adds milliseconds to the sandbox's teardown, so a short run should ask for
+    /// none.
+    pub fn watch(&self, directory: &Handle) -> Result<Watch> {
+        let notifier = self.0.notifier.get_or_init(|| {
+            let ((), mut fds) = self.exchange(Request::Notifier)?;
+            fds.pop().ok_or(Errno::EIO)
+        });
+        notifier.as_ref().map_err(|errno| *errno)?;
+        self.call(Request::Watch(directory.id)).map(Watch)
+    }
+
+    /// Whether [`changes`](Self::changes) has any. It costs one `FIONREAD`, and nothing before the
+    /// first watch.
+    pub fn has_changes(&self) -> bool {
+        self.notifier().is_some_and(watch::pending)
+    }
+
+    /// Takes all that has changed in watched directories, by the host's hand or the guest's. It
+    /// makes no round trip and never blocks.
+    pub fn changes(&self) -> Vec<Change> {
+        self.notifier().map(watch::drain).unwrap_or_default()
+    }
+
+    fn notifier(&self) -> Option<&OwnedFd> {
+        self.0.notifier.get()?.as_ref().ok()
+    }
+
+    fn handle(&self, id: Id) -> Handle {
+        Handle { id, released: Arc::clone(&self.0.released) }
+    }
+
+    fn entry(&self, Found { stat, handle, target }: Found) -> Entry {
+        Entry { stat, handle: handle.map(|id| self.handle(id)), target }
+    }
+
+    fn opened(&self, request: Request) -> Result<Opened> {
+        let (found, mut fds) = self.exchange(request)?;
+        let Entry { stat, handle, .. } = self.entry(found);
+        Ok(Opened { fd: fds.pop().ok_or(Errno::ENFILE)?, stat, handle })
+    }
+
+    fn scratch(&self, request: Request) -> Result<Scratch> {
+        let ((), fds) = self.exchange(request)?;
+        let [read_write, read_only] = fds.try_into().map_err(|_| Errno::ENFILE)?;
+        Ok(Scratch { read_write, read_only })
+    }
+
+    fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
+        self.exchange(request).map(|(reply, _)| reply)
+    }
+
+    /// Descriptors are missing from the result if the Sentry has no room for them.
+    fn exchange<T: DeserializeOwned>(&self, request: Request) -> Result<(T, Vec<OwnedFd>)> {
+        let Connection { socket, buffer, released, .. } = &*self.0;
+        let mut buffer = lock(buffer);
+        let message = {
+            let mut released = lock(released);
+            let keep = released.len().saturating_sub(MAX_RELEASED);
+            Message { released: released.split_off(keep), request }
+        };
+        let Ok(bytes) = postcard::to_slice(&message, &mut buffer) else {
+            lock(released).extend(message.released);
+            return Err(Errno::ENAMETOOLONG);
+        };
+        retry_on_intr(|| rustix::io::write(socket, bytes)).map_err(|_| Errno::EIO)?;
+        let (len, fds) = receive(socket, &mut buffer)?;
+        let reply: Result<T, i32> = postcard::from_bytes(&buffer[..len]).map_err(|_| Errno::EIO)?;
+        Ok((reply.map_err(Errno::from_raw)?, fds))
+    }
+}
+
+impl Handle {
+    fn at<'a>(&self, name: &'a [u8]) -> At<'a> {
+        At { handle: self.id, name }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        lock(&self.released).push(self.id);
+    }
+}
+
+fn receive(socket: &OwnedFd, buffer: &mut [u8]) -> Result<(usize, Vec<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut parts = [IoSliceMut::new(buffer)];
+    let received = retry_on_intr(|| {
+        rustix::net::recvmsg(socket, &mut parts, &mut control, RecvFlags::CMSG_CLOEXEC)
+    });
+    let received = received.map_err(|_| Errno::EIO)?;
+    if received.flags.contains(ReturnFlags::TRUNC) {
+        return Err(Errno::EIO);
+    }
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            fds.extend(rights);
+        }
+    }
+    Ok((received.bytes, fds))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

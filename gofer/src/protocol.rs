@@ -1,0 +1,202 @@
+//! What the Sentry and the gofer say to each other.
+//!
+//! The socket keeps message boundaries. Each [`Message`] gets one reply, a `Result<T, i32>` whose
+//! `T` depends on the request, with up to [`MAX_FDS`] descriptors attached.
+
+use ravelin_abi::raw;
+use ravelin_abi::time::Timespec;
+use serde::{Deserialize, Serialize};
+
+/// The longest message in either direction.
+pub const MAX_MESSAGE: usize = 64 * 1024;
+pub const MAX_FDS: usize = 2;
+/// The most components that one request walks.
+pub const MAX_WALK: usize = 64;
+
+/// A place in the gofer's table of handles.
+pub type Id = u32;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Message<'a> {
+    /// Handles that the Sentry has dropped. They ride along, so that dropping costs no round trip.
+    pub released: Vec<Id>,
+    #[serde(borrow)]
+    pub request: Request<'a>,
+}
+
+/// An entry of a directory or, with an empty name, the handle's own file.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct At<'a> {
+    pub handle: Id,
+    pub name: &'a [u8],
+}
+
+/// The methods of [`Client`](crate::Client) say what each means.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(bound(deserialize = "'de: 'a"))]
+pub enum Request<'a> {
+    Attach { grant: u32 },
+    Walk { from: Id, names: Vec<&'a [u8]> },
+    Stat(At<'a>),
+    StatFs(Id),
+    List { directory: Id, cookie: u64 },
+    Open { at: At<'a>, access: Access, truncate: bool },
+    Create { at: At<'a>, access: Access, mode: u32 },
+    Make { at: At<'a>, node: NewNode<'a>, mode: u32 },
+    Link { from: At<'a>, to: At<'a> },
+    Remove { at: At<'a>, directory: bool },
+    Rename { from: At<'a>, to: At<'a>, how: Rename },
+    SetAttributes(At<'a>, Attributes),
+    Sync(Id),
+    Memory { name: &'a [u8] },
+    Spill,
+    Notifier,
+    Watch(Id),
+}
+
+/// An [`Entry`](crate::Entry) on the wire.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Found {
+    pub stat: Stat,
+    pub handle: Option<Id>,
+    pub target: Option<Vec<u8>>,
+}
+
+/// A host file's attributes. Owners are the host's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stat {
+    pub dev: u64,
+    pub ino: u64,
+    /// The type and the permissions.
+    pub mode: u32,
+    pub nlink: u64,
+    pub uid: u32,
+    pub gid: u32,
+    pub rdev: u64,
+    pub size: u64,
+    pub blocks: u64,
+    #[serde(with = "WireTimespec")]
+    pub atime: Timespec,
+    #[serde(with = "WireTimespec")]
+    pub mtime: Timespec,
+    #[serde(with = "WireTimespec")]
+    pub ctime: Timespec,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Timespec")]
+struct WireTimespec {
+    sec: i64,
+    nsec: i64,
+}
+
+impl Stat {
+    pub fn is_directory(&self) -> bool {
+        self.mode & raw::S_IFMT == raw::S_IFDIR
+    }
+
+    pub fn is_regular(&self) -> bool {
+        self.mode & raw::S_IFMT == raw::S_IFREG
+    }
+
+    pub fn is_symlink(&self) -> bool {
+        self.mode & raw::S_IFMT == raw::S_IFLNK
+    }
+
+    /// What tells this file from every other that exists at the same time.
+    pub fn identity(&self) -> (u64, u64) {
+        (self.dev, self.ino)
+    }
+}
+
+impl From<rustix::fs::Stat> for Stat {
+    fn from(host: rustix::fs::Stat) -> Self {
+        let time = |sec, nsec| Timespec { sec, nsec: nsec as i64 };
+        Self {
+            dev: host.st_dev,
+            ino: host.st_ino,
+            mode: host.st_mode,
+            nlink: host.st_nlink,
+            uid: host.st_uid,
+            gid: host.st_gid,
+            rdev: host.st_rdev,
+            size: host.st_size as u64,
+            blocks: host.st_blocks as u64,
+            atime: time(host.st_atime, host.st_atime_nsec),
+            mtime: time(host.st_mtime, host.st_mtime_nsec),
+            ctime: time(host.st_ctime, host.st_ctime_nsec),
+        }
+    }
+}
+
+/// The size and fill of a host file system.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StatFs {
+    pub magic: u64,
+    pub block_size: u64,
+    pub blocks: u64,
+    pub blocks_free: u64,
+    pub blocks_available: u64,
+    pub files: u64,
+    pub files_free: u64,
+    pub name_max: u64,
+}
+
+/// A part of a directory, without `.` and `..`.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Listing {
+    pub entries: Vec<Listed>,
+    /// The cookie that asks for the next part, if there is one.
+    pub next: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Listed {
+    pub name: Vec<u8>,
+    pub stat: Stat,
+    /// Where a symlink points.
+    pub target: Option<Vec<u8>>,
+}
+
+/// The access mode of a descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    Read,
+    Write,
+    ReadWrite,
+}
+
+/// What can be made on the host besides regular files. Devices cannot.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum NewNode<'a> {
+    Directory,
+    Symlink(&'a [u8]),
+    Fifo,
+    Socket,
+}
+
+/// What a rename does about a file that has the new name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rename {
+    Replace,
+    NoReplace,
+    Exchange,
+}
+
+/// Attributes to change. `None` leaves one as it is.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Attributes {
+    /// The set-uid and set-gid bits of anything but a directory are dropped.
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub atime: Option<Time>,
+    pub mtime: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Time {
+    Now,
+    At(#[serde(with = "WireTimespec")] Timespec),
+}
