@@ -2,18 +2,18 @@
 //!
 //! The Sentry holds a [`Client`]. It names host files by a [`Handle`] and one path component, and
 //! is handed descriptors of regular files only, so data never crosses the socket and no directory
-//! descriptor ever does.
+//! descriptor ever does. The [`Server`] believes nothing that the Sentry says, and holds each
+//! request to its [`Policy`].
 #![forbid(unsafe_code)]
 
 mod client;
+mod policy;
 mod protocol;
+mod server;
 mod watch;
 
 pub use client::{Client, Entry, Handle, Opened, Scratch, Walk};
+pub use policy::{Grant, Policy, Rights};
 pub use protocol::{Access, Attributes, Listed, Listing, NewNode, Rename, Stat, StatFs, Time};
+pub use server::Server;
 pub use watch::{Change, Watch};
-
-/// The error of a host call, as the guest's.
-fn errno(error: rustix::io::Errno) -> ravelin_abi::Errno {
-    ravelin_abi::Errno::from_raw(error.raw_os_error())
-}

@@ -1,0 +1,164 @@
+//! The gofer's end of the socket.
+//!
+//! Every request starts from a handle and resolves one component at a time to an `O_PATH`
+//! descriptor, which opens nothing and follows no symlink. Checks are made on that descriptor, and
+//! the work is then done through it, so that a rename in between cannot swap the file.
+
+mod guards;
+mod handles;
+mod read;
+mod resolve;
+mod scratch;
+mod watches;
+mod write;
+
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, Result, retry_on_intr};
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use serde::Serialize;
+
+use self::guards::Guards;
+use self::handles::Handles;
+use self::resolve::Root;
+use self::watches::Watches;
+use crate::Policy;
+use crate::protocol::{MAX_FDS, MAX_MESSAGE, Message, Request};
+
+/// Serves one Sentry.
+pub struct Server {
+    roots: Vec<Root>,
+    guards: Guards,
+    handles: Handles,
+    watches: Watches,
+    spill: Option<PathBuf>,
+}
+
+/// An encoded reply, and the descriptors that go with it.
+struct Reply(Vec<u8>, Vec<OwnedFd>);
+
+impl Server {
+    /// Opens the roots of the grants; attaching one that failed reports why. It clears the
+    /// process's umask, since the Sentry has applied the guest's.
+    pub fn new(policy: &Policy) -> Self {
+        rustix::process::umask(Mode::empty());
+        Self {
+            roots: policy.grants.iter().map(Root::open).collect(),
+            guards: Guards::new(policy),
+            handles: Handles::new(),
+            watches: Watches::default(),
+            spill: policy.spill.clone(),
+        }
+    }
+
+    /// Answers requests until the Sentry closes its end.
+    pub fn serve(&mut self, socket: BorrowedFd) -> std::io::Result<()> {
+        let mut buffer = vec![0; MAX_MESSAGE];
+        loop {
+            // With no room for control messages, descriptors sent to the gofer are discarded.
+            let received =
+                retry_on_intr(|| rustix::net::recv(socket, &mut buffer[..], RecvFlags::TRUNC));
+            let reply = match received {
+                Ok((0, _)) | Err(Errno::CONNRESET) => return Ok(()),
+                Ok((len, whole)) if len == whole => self.answer(&buffer[..len]),
+                Ok(_) => Reply::error(Errno::MSGSIZE),
+                Err(error) => return Err(error.into()),
+            };
+            match reply.send(socket) {
+                Ok(()) => {}
+                Err(Errno::PIPE | Errno::CONNRESET) => return Ok(()),
+                // The user has too many descriptors in flight, which need not end the sandbox.
+                Err(Errno::TOOMANYREFS) => Reply::error(Errno::NFILE).send(socket)?,
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    fn answer(&mut self, bytes: &[u8]) -> Reply {
+        let Ok(Message { released, request }) = postcard::from_bytes(bytes) else {
+            return Reply::error(Errno::PROTO);
+        };
+        for id in released {
+            self.handles.remove(id);
+            self.watches.remove(id);
+        }
+        self.dispatch(request).unwrap_or_else(Reply::error)
+    }
+
+    fn dispatch(&mut self, request: Request) -> Result<Reply> {
+        match request {
+            Request::Attach { grant } => Reply::of(self.attach(grant as usize)?),
+            Request::Walk { from, names } => Reply::of(self.walk(from, &names)?),
+            Request::Stat(at) => Reply::of(self.locate(at)?.stat),
+            Request::StatFs(id) => Reply::of(self.stat_fs(id)?),
+            Request::List { directory, cookie } => Reply::of(self.list(directory, cookie)?),
+            Request::Open { at, access, truncate } => {
+                let (found, fd) = self.open(at, access, truncate)?;
+                Reply::with(found, [fd])
+            }
+            Request::Create { at, access, mode } => {
+                let (found, fd) = self.create(at, access, mode)?;
+                Reply::with(found, [fd])
+            }
+            Request::Make { at, node, mode } => Reply::of(self.make(at, node, mode)?),
+            Request::Link { from, to } => Reply::of(self.link(from, to)?),
+            Request::Remove { at, directory } => Reply::of(self.remove(at, directory)?),
+            Request::Rename { from, to, how } => Reply::of(self.rename(from, to, how)?),
+            Request::SetAttributes(at, new) => Reply::of(self.set_attributes(at, new)?),
+            Request::Sync(id) => Reply::of(self.sync(id)?),
+            Request::Memory { name } => Reply::with((), scratch::memory(name)?),
+            Request::Spill => {
+                Reply::with((), scratch::spill(self.spill.as_deref().ok_or(Errno::OPNOTSUPP)?)?)
+            }
+            Request::Notifier => Reply::with((), [self.watches.notifier()?]),
+            Request::Watch(id) => Reply::of(self.watch(id)?),
+        }
+    }
+}
+
+impl Reply {
+    fn of(value: impl Serialize) -> Result<Self> {
+        Self::with(value, [])
+    }
+
+    fn with<const N: usize>(value: impl Serialize, fds: [OwnedFd; N]) -> Result<Self> {
+        let bytes = postcard::to_stdvec(&Ok::<_, i32>(value)).map_err(|_| Errno::IO)?;
+        Ok(Self(bytes, fds.into()))
+    }
+
+    fn error(error: Errno) -> Self {
+        let bytes = postcard::to_stdvec(&Err::<(), _>(wire_error(error)));
+        Self(bytes.unwrap_or_default(), Vec::new())
+    }
+
+    fn send(&self, socket: BorrowedFd) -> Result<()> {
+        let fds: Vec<_> = self.1.iter().map(AsFd::as_fd).collect();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !fds.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(&fds));
+        }
+        let parts = [IoSlice::new(&self.0)];
+        retry_on_intr(|| rustix::net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL))?;
+        Ok(())
+    }
+}
+
+/// To a guest, the gofer's descriptor table is a system-wide resource.
+fn wire_error(error: Errno) -> i32 {
+    if error == Errno::MFILE { Errno::NFILE } else { error }.raw_os_error()
+}
+
+/// A path that leads to exactly the file behind `fd`, for calls that take no `O_PATH` descriptor.
+fn path_of(fd: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
+}
+
+/// Opens the file behind `fd` anew.
+fn reopen(fd: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
+    rustix::fs::open(path_of(fd), flags | OFlags::CLOEXEC, Mode::empty())
+}

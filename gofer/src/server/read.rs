@@ -1,0 +1,171 @@
+//! Requests that look things up, list and open.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::fs::{AtFlags, Mode, OFlags, RawDir, SeekFrom};
+use rustix::io::{Errno, Result};
+
+use super::resolve::Located;
+use super::{Server, reopen, wire_error, write};
+use crate::protocol::{At, Found, Id, MAX_MESSAGE, MAX_WALK};
+use crate::{Access, Listed, Listing, Rights, Stat, StatFs};
+
+/// The most that an entry takes on the wire besides its name and target.
+const ENTRY_OVERHEAD: usize = 160;
+/// A listing stops at this size, which leaves room for one more entry of any size.
+const LISTING_SIZE: usize = MAX_MESSAGE - 8 * 1024;
+
+impl Server {
+    pub(super) fn attach(&mut self, grant: usize) -> Result<Found> {
+        let root = self.root(grant)?;
+        Ok(Found { stat: root.stat, target: None, handle: Some(self.handles.insert(root)?) })
+    }
+
+    pub(super) fn walk(&mut self, from: Id, names: &[&[u8]]) -> Result<(Vec<Found>, Option<i32>)> {
+        if names.len() > MAX_WALK {
+            return Err(Errno::TOOBIG);
+        }
+        let mut entries = Vec::with_capacity(names.len());
+        let mut directory = from;
+        for name in names {
+            let step = self.held(directory).and_then(|at| self.child(&at, name));
+            let found = match step.and_then(|file| self.found(file)) {
+                Ok(found) => found,
+                Err(error) => return Ok((entries, Some(wire_error(error)))),
+            };
+            let next = found.handle;
+            entries.push(found);
+            let Some(next) = next else { break };
+            directory = next;
+        }
+        Ok((entries, None))
+    }
+
+    /// Describes a file, with a new handle if it is a directory.
+    pub(super) fn found(&mut self, file: Located) -> Result<Found> {
+        let (stat, target) = (file.stat, target(&file.fd, b"", &file.stat)?);
+        let handle = stat.is_directory().then(|| self.handles.insert(file)).transpose()?;
+        Ok(Found { stat, handle, target })
+    }
+
+    pub(super) fn stat_fs(&mut self, id: Id) -> Result<StatFs> {
+        let host = rustix::fs::fstatfs(&self.held(id)?.fd)?;
+        Ok(StatFs {
+            magic: host.f_type as u64,
+            block_size: host.f_bsize as u64,
+            blocks: host.f_blocks,
+            blocks_free: host.f_bfree,
+            blocks_available: host.f_bavail,
+            files: host.f_files,
+            files_free: host.f_ffree,
+            name_max: host.f_namelen as u64,
+        })
+    }
+
+    pub(super) fn list(&mut self, id: Id, cookie: u64) -> Result<Listing> {
+        let directory = self.listable(id)?;
+        let mut listing = Listing::default();
+        if directory.place.opaque {
+            return Ok(listing);
+        }
+        let fd = open_directory(&directory)?;
+        if cookie != 0 {
+            rustix::fs::seek(&fd, SeekFrom::Start(cookie))?;
+        }
+        let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
+        let mut entries = RawDir::new(&fd, &mut buffer);
+        let mut size = 0;
+        while let Some(entry) = entries.next().transpose()? {
+            // What is hidden, is gone already or is only a dot is left out alike.
+            let Ok(listed) = self.listed(&directory, entry.file_name().to_bytes()) else {
+                continue;
+            };
+            size += ENTRY_OVERHEAD + listed.name.len() + listed.target.as_ref().map_or(0, Vec::len);
+            listing.entries.push(listed);
+            if size >= LISTING_SIZE {
+                listing.next = Some(entry.next_entry_cookie());
+                break;
+            }
+        }
+        Ok(listing)
+    }
+
+    /// A directory whose names the Sentry may learn.
+    pub(super) fn listable(&mut self, id: Id) -> Result<Located> {
+        let directory = self.locate(At { handle: id, name: b"" })?;
+        if !directory.stat.is_directory() {
+            return Err(Errno::NOTDIR);
+        }
+        let private = directory.stat.mode & Mode::ROTH.bits() == 0;
+        if directory.place.rights == Rights::Public && private {
+            return Err(Errno::ACCESS);
+        }
+        Ok(directory)
+    }
+
+    fn listed(&self, directory: &Located, name: &[u8]) -> Result<Listed> {
+        let path = directory.place.join(name)?;
+        let stat = rustix::fs::statat(&directory.fd, name, AtFlags::SYMLINK_NOFOLLOW)?.into();
+        self.check_shown(&path, directory.place.rights, &stat)?;
+        Ok(Listed { name: name.into(), stat, target: target(&directory.fd, name, &stat)? })
+    }
+
+    pub(super) fn open(
+        &mut self,
+        at: At,
+        access: Access,
+        truncate: bool,
+    ) -> Result<(Found, OwnedFd)> {
+        let mut file = self.locate(at)?;
+        check_regular(&file.stat)?;
+        if file.place.rights == Rights::Write {
+            self.handles.check_room()?;
+        }
+        let mut flags = access_flags(access);
+        flags.set(OFlags::TRUNC, truncate);
+        let fd = if flags == OFlags::RDONLY {
+            reopen(&file.fd, flags)?
+        } else {
+            let fd = write::open_to_change(&file, flags)?;
+            file.stat = rustix::fs::fstat(&fd)?.into();
+            fd
+        };
+        Ok((self.opened(file)?, fd))
+    }
+
+    /// Describes an open file, with a handle if it can be changed.
+    pub(super) fn opened(&mut self, file: Located) -> Result<Found> {
+        let (stat, writable) = (file.stat, file.place.rights == Rights::Write);
+        let handle = writable.then(|| self.handles.insert(file)).transpose()?;
+        Ok(Found { stat, handle, target: None })
+    }
+}
+
+pub fn access_flags(access: Access) -> OFlags {
+    match access {
+        Access::Read => OFlags::RDONLY,
+        Access::Write => OFlags::WRONLY,
+        Access::ReadWrite => OFlags::RDWR,
+    }
+}
+
+/// Opening a device, a FIFO or a socket would reach whatever is behind it on the host.
+pub fn check_regular(stat: &Stat) -> Result<()> {
+    match stat {
+        _ if stat.is_regular() => Ok(()),
+        _ if stat.is_directory() => Err(Errno::ISDIR),
+        _ if stat.is_symlink() => Err(Errno::LOOP),
+        _ => Err(Errno::ACCESS),
+    }
+}
+
+pub fn open_directory(directory: &Located) -> Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    rustix::fs::openat(&directory.fd, c".", flags, Mode::empty())
+}
+
+fn target(directory: impl AsFd, name: &[u8], stat: &Stat) -> Result<Option<Vec<u8>>> {
+    let read = || Ok(rustix::fs::readlinkat(directory, name, Vec::new())?.into_bytes());
+    stat.is_symlink().then(read).transpose()
+}

@@ -1,0 +1,423 @@
+//! A real server on a scratch folder, driven through the client and with raw bytes.
+
+use std::fs::{self, File, Permissions};
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use ravelin_abi::Errno;
+use ravelin_abi::time::Timespec;
+use ravelin_gofer::*;
+use rustix::fs::{FileType, Mode, OFlags};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+/// A folder with `file`, `a/b/deep` and `secret/key`.
+struct Host {
+    root: PathBuf,
+    _folder: tempfile::TempDir,
+}
+
+impl Host {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let host = Self { root: folder.path().canonicalize().unwrap(), _folder: folder };
+        for name in ["file", "a/b/deep", "secret/key"] {
+            fs::create_dir_all(host.path(name).parent().unwrap()).unwrap();
+            fs::write(host.path(name), name).unwrap();
+            host.chmod(name, 0o644);
+        }
+        ["", "a", "a/b", "secret"].iter().for_each(|name| host.chmod(name, 0o755));
+        host
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.root.join(name).components().collect()
+    }
+
+    fn chmod(&self, name: &str, mode: u32) {
+        fs::set_permissions(self.path(name), Permissions::from_mode(mode)).unwrap();
+    }
+
+    fn mode(&self, name: &str) -> u32 {
+        fs::symlink_metadata(self.path(name)).unwrap().mode() & 0o7777
+    }
+
+    fn policy(&self, rights: Rights) -> Policy {
+        Policy { grants: vec![Grant { path: self.root.clone(), rights }], ..Policy::default() }
+    }
+
+    fn serve(&self, rights: Rights) -> (Client, Handle) {
+        attach(self.policy(rights))
+    }
+}
+
+fn connect(policy: Policy) -> OwnedFd {
+    let (ours, theirs) = rustix::net::socketpair(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC,
+        None,
+    )
+    .unwrap();
+    std::thread::spawn(move || Server::new(&policy).serve(theirs.as_fd()).unwrap());
+    ours
+}
+
+fn attach(policy: Policy) -> (Client, Handle) {
+    let client = Client::new(connect(policy), (0, 0));
+    let root = client.attach(0).unwrap().handle.unwrap();
+    (client, root)
+}
+
+fn enter(client: &Client, from: &Handle, name: &str) -> Handle {
+    client.lookup(from, name.as_bytes()).unwrap().handle.unwrap()
+}
+
+fn names(client: &Client, directory: &Handle) -> Vec<String> {
+    let (mut names, mut cookie) = (Vec::new(), Some(0));
+    while let Some(at) = cookie {
+        let listing = client.list(directory, at).unwrap();
+        names.extend(listing.entries.into_iter().map(|it| String::from_utf8(it.name).unwrap()));
+        cookie = listing.next;
+    }
+    names.sort();
+    names
+}
+
+fn read(client: &Client, directory: &Handle, name: &str) -> Result<String, Errno> {
+    let mut text = String::new();
+    let opened = client.open(directory, name.as_bytes(), Access::Read, false)?;
+    File::from(opened.fd).read_to_string(&mut text)?;
+    Ok(text)
+}
+
+fn with_mode(mode: u32) -> Attributes {
+    Attributes { mode: Some(mode), ..Attributes::default() }
+}
+
+#[track_caller]
+fn fails<T>(result: Result<T, Errno>, errno: Errno) {
+    assert_eq!(result.err(), Some(errno));
+}
+
+#[test]
+fn one_walk_crosses_many_directories_and_says_where_it_stopped() {
+    let host = Host::new();
+    let (client, root) = host.serve(Rights::Read);
+    let walk = client.walk(&root, &[b"a", b"b", b"deep", b"beyond"]).unwrap();
+    assert_eq!((walk.entries.len(), walk.error), (3, None));
+    assert_eq!(walk.entries[2].stat.ino, fs::metadata(host.path("a/b/deep")).unwrap().ino());
+    assert_eq!(
+        read(&client, walk.entries[1].handle.as_ref().unwrap(), "deep").unwrap(),
+        "a/b/deep"
+    );
+
+    let walk = client.walk(&root, &[b"a", b"missing", b"b"]).unwrap();
+    assert_eq!((walk.entries.len(), walk.error), (1, Some(Errno::ENOENT)));
+}
+
+#[test]
+fn only_a_single_ordinary_component_is_a_name() {
+    let host = Host::new();
+    let (client, root) = host.serve(Rights::Write);
+    let a = enter(&client, &root, "a");
+    for name in [&b".."[..], b".", b"b/deep", b"../file", b"/", b"b\0"] {
+        fails(client.lookup(&a, name), Errno::EINVAL);
+        fails(client.open(&a, name, Access::Read, false), Errno::EINVAL);
+        fails(client.create(&a, name, Access::Write, 0o644), Errno::EINVAL);
+        fails(client.rename(&root, b"file", &a, name, Rename::Replace), Errno::EINVAL);
+        fails(client.unlink(&a, name), Errno::EINVAL);
+    }
+    fails(client.lookup(&a, b""), Errno::EINVAL);
+    fails(client.lookup(&a, &[b'x'; 256]), Errno::ENAMETOOLONG);
+    fails(client.lookup(&a, &[b'x'; 100_000]), Errno::ENAMETOOLONG);
+}
+
+#[test]
+fn symlinks_are_reported_and_never_followed() {
+    let (host, outside) = (Host::new(), Host::new());
+    symlink(outside.path("file"), host.path("link")).unwrap();
+    symlink(outside.path("new"), host.path("dangling")).unwrap();
+    symlink(outside.path("a"), host.path("folder")).unwrap();
+    let (client, root) = host.serve(Rights::Write);
+
+    let walk = client.walk(&root, &[b"folder", b"b"]).unwrap();
+    assert_eq!(walk.entries.len(), 1);
+    let target = outside.path("a").into_os_string().into_encoded_bytes();
+    assert_eq!(walk.entries[0].target, Some(target));
+    fails(read(&client, &root, "link"), Errno::ELOOP);
+    fails(client.create(&root, b"dangling", Access::Write, 0o644), Errno::EEXIST);
+    fails(client.set_attributes(&root, b"link", with_mode(0)), Errno::EOPNOTSUPP);
+    assert!(client.link(&root, b"link", &root, b"twin").unwrap().is_symlink());
+    let mtime = Some(Time::At(Timespec { sec: 7, nsec: 0 }));
+    let stat = client.set_attributes(&root, b"link", Attributes { mtime, ..Default::default() });
+    assert_eq!(stat.unwrap().mtime.sec, 7);
+    assert_ne!(fs::metadata(outside.path("file")).unwrap().mtime(), 7);
+}
+
+#[test]
+fn a_descriptor_has_exactly_the_access_that_was_asked_for() {
+    let host = Host::new();
+    let (client, root) = host.serve(Rights::Write);
+    for (access, flags) in [
+        (Access::Read, OFlags::RDONLY),
+        (Access::Write, OFlags::WRONLY),
+        (Access::ReadWrite, OFlags::RDWR),
+    ] {
+        let opened = client.open(&root, b"file", access, false).unwrap();
+        assert_eq!(rustix::fs::fcntl_getfl(opened.fd).unwrap() & OFlags::RWMODE, flags);
+    }
+}
+
+#[test]
+fn only_regular_files_are_opened() {
+    let host = Host::new();
+    rustix::fs::mknodat(rustix::fs::CWD, host.path("fifo"), FileType::Fifo, Mode::RWXU, 0).unwrap();
+    let _listener = std::os::unix::net::UnixListener::bind(host.path("socket")).unwrap();
+    let (client, root) = host.serve(Rights::Write);
+    fails(read(&client, &root, "fifo"), Errno::EACCES);
+    fails(read(&client, &root, "socket"), Errno::EACCES);
+    fails(read(&client, &root, "a"), Errno::EISDIR);
+    fails(read(&client, &root, ""), Errno::EISDIR);
+}
+
+#[test]
+fn a_read_only_grant_refuses_every_change() {
+    let host = Host::new();
+    for rights in [Rights::Public, Rights::Read] {
+        let (client, root) = host.serve(rights);
+        fails(client.open(&root, b"file", Access::Write, false), Errno::EROFS);
+        fails(client.open(&root, b"file", Access::Read, true), Errno::EROFS);
+        fails(client.create(&root, b"new", Access::Read, 0o644), Errno::EROFS);
+        fails(client.make(&root, b"new", NewNode::Directory, 0o755), Errno::EROFS);
+        fails(client.link(&root, b"file", &root, b"new"), Errno::EROFS);
+        fails(client.unlink(&root, b"file"), Errno::EROFS);
+        fails(client.rename(&root, b"file", &root, b"new", Rename::Replace), Errno::EROFS);
+        fails(client.set_attributes(&root, b"file", with_mode(0)), Errno::EROFS);
+        assert_eq!(names(&client, &root), ["a", "file", "secret"]);
+        assert_eq!(read(&client, &root, "file").unwrap(), "file");
+    }
+}
+
+#[test]
+fn a_public_grant_lacks_what_other_users_cannot_read() {
+    let host = Host::new();
+    host.chmod("file", 0o640);
+    host.chmod("secret", 0o750);
+    host.chmod("a", 0o711);
+    let (client, root) = host.serve(Rights::Public);
+    assert_eq!(names(&client, &root), ["a"]);
+    fails(read(&client, &root, "file"), Errno::ENOENT);
+    fails(client.lookup(&root, b"secret"), Errno::ENOENT);
+    let a = enter(&client, &root, "a");
+    fails(client.list(&a, 0), Errno::EACCES);
+    fails(client.watch(&a), Errno::EACCES);
+    assert_eq!(read(&client, &enter(&client, &a, "b"), "deep").unwrap(), "a/b/deep");
+}
+
+#[test]
+fn a_hidden_path_is_absent_under_every_name_and_cannot_be_moved_or_made() {
+    let host = Host::new();
+    fs::hard_link(host.path("a/b/deep"), host.path("alias")).unwrap();
+    let hidden = ["secret", "a/b/deep", "later"].map(|name| host.path(name)).into();
+    let (client, root) = attach(Policy { hidden, ..host.policy(Rights::Write) });
+    fails(client.create(&root, b"later", Access::Write, 0o644), Errno::EACCES);
+    fs::write(host.path("later"), "").unwrap();
+
+    assert_eq!(names(&client, &root), ["a", "file"]);
+    for name in [&b"secret"[..], b"alias", b"later"] {
+        fails(client.stat(&root, name), Errno::ENOENT);
+        fails(client.unlink(&root, name), Errno::ENOENT);
+        fails(client.link(&root, name, &root, b"new"), Errno::ENOENT);
+        fails(client.rename(&root, name, &root, b"new", Rename::Replace), Errno::ENOENT);
+    }
+    fails(client.rename(&root, b"file", &root, b"later", Rename::Replace), Errno::EACCES);
+    fails(client.rename(&root, b"file", &root, b"alias", Rename::Exchange), Errno::ENOENT);
+    fails(client.rename(&root, b"a", &root, b"moved", Rename::Replace), Errno::EBUSY);
+    fails(client.watch(&root), Errno::EOPNOTSUPP);
+}
+
+#[test]
+fn a_frozen_path_is_read_only_within_a_writable_grant() {
+    let host = Host::new();
+    let (client, root) =
+        attach(Policy { frozen: vec![host.path("a/b")], ..host.policy(Rights::Write) });
+    let b = enter(&client, &enter(&client, &root, "a"), "b");
+    assert_eq!(read(&client, &b, "deep").unwrap(), "a/b/deep");
+    fails(client.open(&b, b"deep", Access::Write, false), Errno::EROFS);
+    fails(client.unlink(&b, b"deep"), Errno::EROFS);
+    fails(client.link(&b, b"deep", &root, b"new"), Errno::EXDEV);
+    fails(client.rename(&root, b"a", &root, b"moved", Rename::Replace), Errno::EBUSY);
+}
+
+#[test]
+fn nothing_is_linked_or_moved_between_grants() {
+    let (host, other) = (Host::new(), Host::new());
+    let mut policy = host.policy(Rights::Write);
+    policy.grants.extend(other.policy(Rights::Read).grants);
+    let (client, root) = attach(policy);
+    let read_only = client.attach(1).unwrap().handle.unwrap();
+    fails(client.link(&read_only, b"file", &root, b"new"), Errno::EXDEV);
+    fails(client.rename(&read_only, b"file", &root, b"new", Rename::Replace), Errno::EROFS);
+    fails(client.attach(2), Errno::EBADF);
+}
+
+#[test]
+fn a_granted_file_leads_nowhere_else() {
+    let host = Host::new();
+    let grants = vec![Grant { path: host.path("file"), rights: Rights::Write }];
+    let (client, file) = attach(Policy { grants, ..Policy::default() });
+    assert_eq!(read(&client, &file, "").unwrap(), "file");
+    fails(client.lookup(&file, b"a"), Errno::ENOTDIR);
+    fails(client.list(&file, 0), Errno::ENOTDIR);
+}
+
+#[test]
+fn the_proc_file_system_shows_as_empty() {
+    let grants = vec![Grant { path: Path::new("/proc").into(), rights: Rights::Read }];
+    let (client, root) = attach(Policy { grants, ..Policy::default() });
+    assert!(names(&client, &root).is_empty());
+    fails(client.lookup(&root, b"version"), Errno::ENOENT);
+}
+
+#[test]
+fn changes_reach_the_host() {
+    let host = Host::new();
+    let (client, root) = host.serve(Rights::Write);
+    let folder = client.make(&root, b"new", NewNode::Directory, 0o777).unwrap().handle.unwrap();
+    let opened = client.create(&folder, b"one", Access::Write, 0o666).unwrap();
+    File::from(opened.fd).write_all(b"hello").unwrap();
+    assert_eq!(client.link(&folder, b"one", &folder, b"two").unwrap().nlink, 2);
+    client.rename(&folder, b"two", &root, b"file", Rename::Exchange).unwrap();
+    fails(client.rename(&folder, b"one", &root, b"file", Rename::NoReplace), Errno::EEXIST);
+    client
+        .set_attributes(&root, b"file", Attributes { size: Some(4), ..Default::default() })
+        .unwrap();
+    client.make(&folder, b"link", NewNode::Symlink(b"two"), 0).unwrap();
+    client.unlink(&folder, b"one").unwrap();
+    client.sync(&folder).unwrap();
+    fails(client.remove_directory(&root, b"new"), Errno::ENOTEMPTY);
+
+    assert_eq!(fs::read(host.path("file")).unwrap(), b"hell");
+    assert_eq!(fs::read(host.path("new/link")).unwrap(), b"file");
+    assert_eq!((host.mode("new"), host.mode("file")), (0o777, 0o666));
+    let unlinked = opened.handle.unwrap();
+    client.unlink(&root, b"file").unwrap();
+    let stat = client.set_attributes(&unlinked, b"", with_mode(0o600)).unwrap();
+    assert_eq!((stat.mode & 0o777, stat.nlink), (0o600, 0));
+}
+
+#[test]
+fn no_set_id_file_is_made_or_written() {
+    let host = Host::new();
+    let (client, root) = host.serve(Rights::Write);
+    client.create(&root, b"new", Access::Write, 0o6755).unwrap();
+    assert_eq!(host.mode("new"), 0o755);
+    client.set_attributes(&root, b"new", with_mode(0o6711)).unwrap();
+    assert_eq!(host.mode("new"), 0o711);
+
+    host.chmod("file", 0o6755);
+    fails(client.link(&root, b"file", &root, b"kept"), Errno::EPERM);
+    client.open(&root, b"file", Access::ReadWrite, false).unwrap();
+    assert_eq!(host.mode("file"), 0o755);
+}
+
+#[test]
+fn a_large_directory_is_listed_in_parts_and_its_handles_outlive_their_descriptors() {
+    let host = Host::new();
+    let expected: Vec<_> = (0..5000).map(|number| format!("{number:04}")).collect();
+    expected.iter().for_each(|name| fs::create_dir(host.path("secret").join(name)).unwrap());
+    fs::remove_file(host.path("secret/key")).unwrap();
+    let (client, root) = host.serve(Rights::Write);
+    let b = enter(&client, &enter(&client, &root, "a"), "b");
+    let large = enter(&client, &root, "secret");
+    assert_eq!(names(&client, &large), expected);
+
+    let handles: Vec<_> = expected.iter().map(|name| enter(&client, &large, name)).collect();
+    client.rename(&root, b"a", &root, b"moved", Rename::Replace).unwrap();
+    assert_eq!(read(&client, &b, "deep").unwrap(), "a/b/deep");
+
+    fs::remove_dir(host.path("secret/0000")).unwrap();
+    symlink(host.path("moved"), host.path("secret/0000")).unwrap();
+    fails(client.lookup(&handles[0], b"b"), Errno::ENOENT);
+}
+
+#[test]
+fn handles_are_bounded_and_dropping_them_makes_room() {
+    let host = Host::new();
+    let name = [b'd'; 255];
+    let (client, root) = host.serve(Rights::Write);
+    (0..64).fold(client.attach(0).unwrap(), |at, _| {
+        client.make(&at.handle.unwrap(), &name, NewNode::Directory, 0o755).unwrap()
+    });
+    let mut walks = Vec::new();
+    while walks.last().is_none_or(|walk: &Walk| walk.error.is_none()) {
+        walks.push(client.walk(&root, &[&name[..]; 64]).unwrap());
+    }
+    assert_eq!(walks.last().unwrap().error, Some(Errno::ENFILE));
+    drop(walks);
+    assert!(client.lookup(&root, b"a").is_ok());
+}
+
+#[test]
+fn scratch_files_have_a_read_only_twin_and_no_name() {
+    let host = Host::new();
+    let (client, root) = attach(Policy { spill: Some(host.path("")), ..host.policy(Rights::Read) });
+    for scratch in [client.memory(b"label").unwrap(), client.spill().unwrap()] {
+        let (mut writer, twin) = (File::from(scratch.read_write), File::from(scratch.read_only));
+        writer.write_all(b"data").unwrap();
+        assert_eq!(std::io::read_to_string(&twin).unwrap(), "data");
+        assert!(twin.write_at(b"x", 0).is_err());
+    }
+    assert_eq!(names(&client, &root), ["a", "file", "secret"]);
+}
+
+#[test]
+fn a_watch_reports_host_changes_until_its_last_handle_is_dropped() {
+    let host = Host::new();
+    let (client, root) = host.serve(Rights::Read);
+    let (first, second) = (enter(&client, &root, "a"), enter(&client, &root, "a"));
+    let watch = client.watch(&first).unwrap();
+    assert_eq!(client.watch(&second).unwrap(), watch);
+    drop(first);
+    client.stat(&root, b"").unwrap();
+    assert!(!client.has_changes());
+
+    symlink("b", host.path("a/new")).unwrap();
+    assert!(client.has_changes());
+    let mask = rustix::fs::inotify::ReadFlags::CREATE.bits();
+    assert_eq!(client.changes(), [Change::Event { watch, name: b"new".into(), mask }]);
+
+    drop(second);
+    client.stat(&root, b"").unwrap();
+    assert_eq!(client.changes(), [Change::Ended(watch)]);
+}
+
+#[test]
+fn arbitrary_bytes_each_get_an_answer_and_change_nothing() {
+    let host = Host::new();
+    let socket = connect(host.policy(Rights::Read));
+    let mut reply = vec![0; 1 << 16];
+    let mut exchange = |request: &[u8]| {
+        rustix::io::write(&socket, request).unwrap();
+        assert_ne!(rustix::io::read(&socket, &mut reply[..]).unwrap(), 0, "{request:?}");
+    };
+    exchange(&[0xff; 100_000]);
+    let mut state = 1_u64;
+    let mut random = move || {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (state >> 56) as u8
+    };
+    for _ in 0..20_000 {
+        // A valid start and mostly small numbers reach past the decoder.
+        let mut request = vec![0, random() % 18];
+        for _ in 0..random() % 12 {
+            request.push([random() % 2, random() % 2, b'a', random()][usize::from(random() % 4)]);
+        }
+        exchange(&request);
+    }
+    let client = Client::new(socket, (0, 0));
+    let root = client.attach(0).unwrap().handle.unwrap();
+    assert_eq!(names(&client, &root), ["a", "file", "secret"]);
+}
