@@ -1,74 +1,86 @@
-//! The virtual file system.
+//! The virtual file system: one tree of names over all file systems, and open files.
+//!
+//! | Type | Is |
+//! | --- | --- |
+//! | [`Inode`] | A file. Its file system supplies the [`InodeOps`] |
+//! | [`Dentry`] | A name of an inode, and the cache of the names below it |
+//! | [`Mount`] | A file system's place in the tree |
+//! | [`Location`] | A dentry as seen through a mount: what a path resolves to |
+//! | [`File`] | An open file. What was opened supplies the [`FileOps`] |
+//! | [`FdTable`], [`FsContext`] | A task's descriptors; its root, working directory and umask |
+//!
+//! Every check of permissions, flags and types is made here, in Linux's order, so that a file
+//! system only stores things.
+
+mod anonymous;
+mod buffers;
+mod context;
+mod dentry;
+mod directory;
+mod fd_table;
+mod file;
+mod file_ops;
+mod inode;
+mod location;
+mod mount;
+mod names;
+mod open;
+mod permission;
+mod transfer;
+mod walk;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
-use ravelin_abi::poll::Events;
-use ravelin_abi::{Errno, GuestAddr, Result};
-use ravelin_platform::HostFile;
+pub use anonymous::Anonymous;
+pub use buffers::{UserBuffers, with_scratch};
+pub use context::FsContext;
+pub use dentry::Dentry;
+pub use fd_table::{Descriptor, FdTable, Reserved};
+pub use file::File;
+pub use file_ops::{Backing, FileOps, Shape};
+pub use inode::{
+    Attributes, Change, DirEntry, FileId, FileSystem, Inode, InodeOps, Link, Name, NewFile, Rename,
+};
+pub use location::Location;
+pub use mount::{Mount, MountInfo, mount_at_boot, mounts};
+pub use names::{link, make_directory, make_node, make_symlink, remove_directory, rename, unlink};
+pub use open::{Executable, open, open_executable, open_location, open_with};
+use ravelin_abi::fs::DeviceId;
+pub use walk::{Path, resolve, resolve_socket};
 
-use crate::CurrentTask;
-use crate::wait::Watcher;
+use crate::sync::{Mutex, rank};
 
-pub struct Vfs;
+/// What all of a sandbox's file systems share.
+pub struct Vfs {
+    gofer: ravelin_gofer::Client,
+    last_device: AtomicU32,
+    mounts: mount::MountTree,
+    cache: dentry::Budget,
+    anonymous: anonymous::Mounts,
+    /// While this is held, no directory changes its parent.
+    renames: Mutex<(), { rank::RENAME }>,
+}
 
 impl Vfs {
-    pub fn new(_gofer: ravelin_gofer::Client) -> Self {
-        todo!()
-    }
-}
-
-pub struct FdTable;
-pub struct FsContext;
-pub struct File;
-
-/// What mapping a file maps.
-pub enum Backing {
-    /// Writable only if the guest opened the file for writing.
-    Host(Arc<HostFile>),
-    /// Fresh zeroed memory, as from `/dev/zero`.
-    Zero,
-}
-
-/// What an open file does. Nothing here blocks: it fails with `EAGAIN`, and [`File`] waits.
-pub trait FileOps: std::any::Any + Send + Sync {
-    fn read(
-        &self,
-        _task: &CurrentTask,
-        _file: &File,
-        _offset: u64,
-        _buffer: &mut [u8],
-    ) -> Result<usize> {
-        Err(Errno::EINVAL)
+    pub fn new(gofer: ravelin_gofer::Client) -> Self {
+        Self {
+            gofer,
+            last_device: AtomicU32::new(anonymous::LAST_DEVICE),
+            mounts: Default::default(),
+            cache: Default::default(),
+            anonymous: Default::default(),
+            renames: Default::default(),
+        }
     }
 
-    fn write(
-        &self,
-        _task: &CurrentTask,
-        _file: &File,
-        _offset: u64,
-        _bytes: &[u8],
-    ) -> Result<usize> {
-        Err(Errno::EINVAL)
+    pub fn gofer(&self) -> &ravelin_gofer::Client {
+        &self.gofer
     }
 
-    fn readiness(&self, _task: &CurrentTask) -> Events {
-        Events::READABLE | Events::WRITABLE
-    }
-
-    /// Subscribes to the queues that are notified when readiness may have changed.
-    fn watch(&self, _task: &CurrentTask, _watcher: &mut Watcher) {}
-
-    fn ioctl(
-        &self,
-        _task: &CurrentTask,
-        _file: &File,
-        _request: u32,
-        _arg: GuestAddr,
-    ) -> Result<u64> {
-        Err(Errno::ENOTTY)
-    }
-
-    fn backing(&self, _task: &CurrentTask, _file: &File) -> Result<Backing> {
-        Err(Errno::ENODEV)
+    /// A file system with a device number of its own. `magic` is its type in `statfs`.
+    pub fn new_file_system(&self, name: &'static str, magic: u32) -> Arc<FileSystem> {
+        let minor = self.last_device.fetch_add(1, Ordering::Relaxed) + 1;
+        FileSystem::new(name, magic, DeviceId::new(0, minor))
     }
 }

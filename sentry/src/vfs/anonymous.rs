@@ -1,0 +1,104 @@
+//! Files that have no place in the tree: pipes, sockets, eventfds and the like.
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::{DeviceId, FileType, Mode, MountFlags, OpenFlags};
+use ravelin_abi::{Result, raw};
+
+use super::{
+    Attributes, Change, Dentry, File, FileOps, FileSystem, Inode, InodeOps, Location, Mount,
+};
+use crate::CurrentTask;
+use crate::sync::Mutex;
+
+/// The file systems of anonymous files have the device numbers up to this one.
+pub(super) const LAST_DEVICE: u32 = 3;
+
+/// A kind of file that has no name.
+#[derive(Clone, Copy, Debug)]
+pub enum Anonymous {
+    /// `pipe:[7]`. Opening it again, through `/proc`, opens a FIFO.
+    Pipe,
+    /// `socket:[7]`.
+    Socket,
+    /// `anon_inode:` and this text, such as `[eventfd]`.
+    Other(&'static str),
+}
+
+/// The mounts, outside the tree, that anonymous files are in.
+pub(super) struct Mounts {
+    pipes: Arc<Mount>,
+    sockets: Arc<Mount>,
+    others: Arc<Mount>,
+}
+
+impl Default for Mounts {
+    fn default() -> Self {
+        let mount = |name, magic, minor| {
+            let fs = FileSystem::new(name, magic, DeviceId::new(0, minor));
+            let root = Inode::new(&fs, fs.next_number(), FileType::Directory, Bare::default());
+            Mount::new(0, root, MountFlags::empty(), None)
+        };
+        Self {
+            pipes: mount("pipefs", raw::PIPEFS_MAGIC, 1),
+            sockets: mount("sockfs", raw::SOCKFS_MAGIC, 2),
+            others: mount("anon_inodefs", raw::ANON_INODE_FS_MAGIC, LAST_DEVICE),
+        }
+    }
+}
+
+impl Location {
+    /// A new inode that belongs to `task`. [`File::with_ops`] opens it.
+    pub fn anonymous(task: &CurrentTask, kind: Anonymous) -> Self {
+        let mounts = &task.kernel().vfs().anonymous;
+        let (root, file_type, mode) = match kind {
+            Anonymous::Pipe => (mounts.pipes.root(), FileType::Fifo, 0o600),
+            Anonymous::Socket => (mounts.sockets.root(), FileType::Socket, 0o777),
+            Anonymous::Other(_) => (mounts.others.root(), FileType::Anonymous, 0o600),
+        };
+        let fs = root.inode().fs();
+        let number = fs.next_number();
+        let name = match kind {
+            Anonymous::Pipe => format!("pipe:[{number}]"),
+            Anonymous::Socket => format!("socket:[{number}]"),
+            Anonymous::Other(name) => format!("anon_inode:{name}"),
+        };
+        let (who, now) = (task.credentials(), task.kernel().clocks().realtime());
+        let bare = Bare(Mutex::new(Attributes::new(Mode::new(mode), who.uid.fs, who.gid.fs, now)));
+        Self::nameless(task, name.as_bytes(), Inode::new(fs, number, file_type, bare))
+    }
+
+    /// A place outside the tree for an inode of any file system. `/proc` shows `description`.
+    pub fn nameless(task: &CurrentTask, description: &[u8], inode: Arc<Inode>) -> Self {
+        let mount = task.kernel().vfs().anonymous.others.clone();
+        Self { mount, dentry: Dentry::new(None, description.into(), inode) }
+    }
+}
+
+impl File {
+    /// An open file with an inode of its own. `flags` include the access mode.
+    pub fn anonymous(
+        task: &CurrentTask,
+        kind: Anonymous,
+        flags: OpenFlags,
+        ops: impl FileOps,
+    ) -> Arc<Self> {
+        Self::with_ops(Location::anonymous(task, kind), flags, ops)
+    }
+}
+
+/// An inode that is nothing but its attributes.
+#[derive(Default)]
+struct Bare(Mutex<Attributes>);
+
+impl InodeOps for Bare {
+    fn attributes(&self, _task: &CurrentTask) -> Result<Attributes> {
+        Ok(*self.0.lock())
+    }
+
+    fn change(&self, task: &CurrentTask, _this: &Arc<Inode>, change: &Change) -> Result<()> {
+        let now = task.kernel().clocks().realtime();
+        self.0.lock().apply(change, now);
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! A task's root, working directory and umask: what `CLONE_FS` shares.
+
+use ravelin_abi::fs::{Access, Mode};
+use ravelin_abi::process::Caps;
+use ravelin_abi::{Errno, Result};
+
+use super::Location;
+use crate::CurrentTask;
+use crate::sync::RwLock;
+
+/// The default has no root until the first mount is made, and every path fails with `ENOENT`.
+#[derive(Default)]
+pub struct FsContext(RwLock<State>);
+
+#[derive(Clone)]
+struct State {
+    root: Option<Location>,
+    cwd: Option<Location>,
+    umask: Mode,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self { root: None, cwd: None, umask: Mode::new(0o022) }
+    }
+}
+
+impl FsContext {
+    /// A copy, for a child.
+    pub fn fork(&self) -> Self {
+        Self(RwLock::new(self.0.read().clone()))
+    }
+
+    pub fn root(&self) -> Result<Location> {
+        self.0.read().root.clone().ok_or(Errno::ENOENT)
+    }
+
+    pub fn cwd(&self) -> Result<Location> {
+        self.0.read().cwd.clone().ok_or(Errno::ENOENT)
+    }
+
+    pub fn umask(&self) -> Mode {
+        self.0.read().umask
+    }
+
+    /// Returns the mask that this replaces.
+    pub fn set_umask(&self, umask: Mode) -> Mode {
+        std::mem::replace(&mut self.0.write().umask, umask & Mode::new(0o777))
+    }
+
+    pub fn change_directory(&self, task: &CurrentTask, to: Location) -> Result<()> {
+        check_enterable(task, &to)?;
+        let _left = self.0.write().cwd.replace(to);
+        Ok(())
+    }
+
+    pub fn change_root(&self, task: &CurrentTask, to: Location) -> Result<()> {
+        check_enterable(task, &to)?;
+        task.credentials().require(Caps::SYS_CHROOT)?;
+        let _left = self.0.write().root.replace(to);
+        Ok(())
+    }
+
+    pub(super) fn start_at(&self, root: Location) {
+        let _cwd = self.0.write().cwd.replace(root.clone());
+        let _root = self.0.write().root.replace(root);
+    }
+}
+
+fn check_enterable(task: &CurrentTask, place: &Location) -> Result<()> {
+    if !place.inode().is_directory() {
+        return Err(Errno::ENOTDIR);
+    }
+    place.inode().check_access(task, &task.credentials(), Access::EXEC)
+}

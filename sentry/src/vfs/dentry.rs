@@ -1,0 +1,271 @@
+//! Dentries: the names of inodes, and the cache of lookups.
+//!
+//! A dentry keeps its parent alive, so that it always has a path, and a parent keeps its cached
+//! children. Those cycles are broken when a name goes away, and by [`Dentry::prune`] when the cache
+//! has outgrown its [`Budget`]. A dentry that is in use is never pruned, so a name has one dentry.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use foldhash::HashMap;
+use ravelin_abi::fs::NAME_MAX;
+use ravelin_abi::{Errno, Result};
+
+use super::{Inode, Name};
+use crate::CurrentTask;
+use crate::sync::{RwLock, WriteGuard, rank};
+
+/// Counts the names that were cached since the last pruning.
+#[derive(Default)]
+pub(super) struct Budget(AtomicUsize);
+
+impl Budget {
+    const NAMES: usize = 1 << 18;
+
+    /// Whether the cache should be pruned now. Only one caller is told so.
+    pub fn take_overdraft(&self) -> bool {
+        self.0.load(Ordering::Relaxed) > Self::NAMES
+            && self.0.swap(0, Ordering::Relaxed) > Self::NAMES
+    }
+}
+
+pub struct Dentry {
+    inode: Arc<Inode>,
+    place: RwLock<Place>,
+    children: RwLock<HashMap<Name, Cached>, { rank::DENTRY }>,
+    /// Held for writing while the names in this directory change, and for reading during a lookup.
+    names: RwLock<(), { rank::DIRECTORY }>,
+    removed: AtomicBool,
+    mounted_on: AtomicBool,
+    /// Whether a mount is here or below. Such a name stays, whatever its file system says.
+    anchored: AtomicBool,
+}
+
+struct Place {
+    parent: Option<Arc<Dentry>>,
+    name: Name,
+}
+
+#[derive(Clone)]
+struct Cached {
+    /// `None` if the name is known not to exist.
+    dentry: Option<Arc<Dentry>>,
+    /// The directory's `names_version` before the lookup.
+    version: u64,
+}
+
+impl Dentry {
+    pub(super) fn new(parent: Option<Arc<Self>>, name: Name, inode: Arc<Inode>) -> Arc<Self> {
+        Arc::new(Self {
+            inode,
+            place: RwLock::new(Place { parent, name }),
+            children: Default::default(),
+            names: Default::default(),
+            removed: AtomicBool::new(false),
+            mounted_on: AtomicBool::new(false),
+            anchored: AtomicBool::new(false),
+        })
+    }
+
+    pub fn inode(&self) -> &Arc<Inode> {
+        &self.inode
+    }
+
+    pub fn name(&self) -> Name {
+        self.place.read().name.clone()
+    }
+
+    pub fn parent(&self) -> Option<Arc<Self>> {
+        self.place.read().parent.clone()
+    }
+
+    /// Whether this name no longer exists.
+    pub fn is_removed(&self) -> bool {
+        self.removed.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn is_mount_point(&self) -> bool {
+        self.mounted_on.load(Ordering::Acquire)
+    }
+
+    /// Whether this is `other` or lies below it.
+    pub(super) fn is_within(self: &Arc<Self>, other: &Arc<Self>) -> bool {
+        self.ancestry().any(|dentry| Arc::ptr_eq(&dentry, other))
+    }
+
+    fn ancestry(self: &Arc<Self>) -> impl Iterator<Item = Arc<Self>> {
+        std::iter::successors(Some(self.clone()), |dentry| dentry.parent())
+    }
+
+    /// Finds a name in this directory.
+    pub(super) fn child(self: &Arc<Self>, task: &CurrentTask, name: &[u8]) -> Result<Arc<Self>> {
+        let version = self.inode.ops().names_version();
+        if let Some(known) = self.cached(name, version) {
+            return known.ok_or(Errno::ENOENT);
+        }
+        let _names = version.map(|_| self.names.read());
+        self.look_up(task, name, version)?.ok_or(Errno::ENOENT)
+    }
+
+    /// Keeps this directory's names from changing, other than through the result.
+    pub(super) fn lock(self: &Arc<Self>) -> Locked<'_> {
+        // Directories nest from ancestor to descendant, or else under the rename lock.
+        Locked { directory: self, _names: self.names.write_nested() }
+    }
+
+    fn cached(&self, name: &[u8], version: Option<u64>) -> Option<Option<Arc<Self>>> {
+        let children = self.children.read();
+        let cached = children.get(name)?;
+        let is_anchored = |dentry: &Arc<Self>| dentry.anchored.load(Ordering::Relaxed);
+        (Some(cached.version) == version || cached.dentry.as_ref().is_some_and(is_anchored))
+            .then(|| cached.dentry.clone())
+    }
+
+    fn look_up(
+        self: &Arc<Self>,
+        task: &CurrentTask,
+        name: &[u8],
+        version: Option<u64>,
+    ) -> Result<Option<Arc<Self>>> {
+        if self.is_removed() {
+            return Err(Errno::ENOENT);
+        }
+        if name.len() > NAME_MAX {
+            return Err(Errno::ENAMETOOLONG);
+        }
+        let inode = match self.inode.ops().lookup(task, &self.inode, name) {
+            Err(Errno::ENOENT) => None,
+            found => Some(found?),
+        };
+        Ok(match version {
+            Some(version) => self.remember(task, name, inode, version),
+            None => inode.map(|inode| Self::new(Some(self.clone()), name.into(), inode)),
+        })
+    }
+
+    /// Caches what `name` stands for. If that is what it stood for, the dentry stays the same.
+    fn remember(
+        self: &Arc<Self>,
+        task: &CurrentTask,
+        name: &[u8],
+        inode: Option<Arc<Inode>>,
+        version: u64,
+    ) -> Option<Arc<Self>> {
+        let mut children = self.children.write();
+        if let Some(cached) = children.get_mut(name)
+            && cached.dentry.as_ref().map(|it| Arc::as_ptr(&it.inode))
+                == inode.as_ref().map(Arc::as_ptr)
+        {
+            cached.version = version;
+            return cached.dentry.clone();
+        }
+        let name = Name::from(name);
+        let dentry = inode.map(|inode| Self::new(Some(self.clone()), name.clone(), inode));
+        let stale = children.insert(name, Cached { dentry: dentry.clone(), version });
+        drop(children);
+        match stale {
+            Some(stale) => stale.dentry.iter().for_each(Self::disown),
+            None => _ = task.kernel().vfs().cache.0.fetch_add(1, Ordering::Relaxed),
+        }
+        dentry
+    }
+
+    /// Marks a dentry that has left its parent's cache as gone, with all that is cached below it.
+    pub(super) fn disown(self: &Arc<Self>) {
+        let mut next = Some(self.clone());
+        let mut pending = Vec::new();
+        while let Some(dentry) = next {
+            dentry.removed.store(true, Ordering::Relaxed);
+            let children = std::mem::take(&mut *dentry.children.write());
+            pending.extend(children.into_values().filter_map(|cached| cached.dentry));
+            next = pending.pop();
+        }
+    }
+
+    /// Makes this a mount point, and pins the names that lead to it.
+    pub(super) fn anchor(self: &Arc<Self>) {
+        self.mounted_on.store(true, Ordering::Release);
+        for dentry in self.ancestry() {
+            dentry.anchored.store(true, Ordering::Relaxed);
+            if let Some(parent) = dentry.parent() {
+                let name = dentry.name();
+                let cached = Cached { dentry: Some(dentry), version: 0 };
+                let _replaced = parent.children.write().insert(name, cached);
+            }
+        }
+    }
+
+    /// Forgets every name below this one that is not in use.
+    pub(super) fn prune(self: &Arc<Self>) {
+        let mut directories = vec![self.clone()];
+        let mut visited = 0;
+        while let Some(directory) = directories.get(visited).cloned() {
+            let children = directory.children.read();
+            let dentries = children.values().filter_map(|cached| cached.dentry.as_ref());
+            directories.extend(dentries.filter(|it| it.inode.is_directory()).cloned());
+            visited += 1;
+        }
+        // Deepest first, since a cached child counts as a user of its parent.
+        while let Some(directory) = directories.pop() {
+            let in_use = |dentry: &Arc<Self>| Arc::strong_count(dentry) > 1;
+            let mut children = directory.children.write();
+            let unused: Vec<_> =
+                children.extract_if(|_, it| !it.dentry.as_ref().is_some_and(in_use)).collect();
+            children.shrink_to_fit();
+            // Dropping an inode may take its file system's locks.
+            drop(children);
+            drop(unused);
+        }
+    }
+}
+
+impl Drop for Dentry {
+    /// The guest decides how deep the tree is, so the chain of parents is not dropped by recursion.
+    fn drop(&mut self) {
+        let mut parent = self.place.get_mut().parent.take();
+        while let Some(mut last_use) = parent.and_then(Arc::into_inner) {
+            parent = last_use.place.get_mut().parent.take();
+        }
+    }
+}
+
+/// A directory whose names only the holder changes. The holder tells the cache what it has done.
+pub(super) struct Locked<'a> {
+    directory: &'a Arc<Dentry>,
+    _names: WriteGuard<'a, ()>,
+}
+
+impl Locked<'_> {
+    pub fn child(&self, task: &CurrentTask, name: &[u8]) -> Result<Option<Arc<Dentry>>> {
+        let version = self.directory.inode.ops().names_version();
+        match self.directory.cached(name, version) {
+            Some(known) => Ok(known),
+            None => self.directory.look_up(task, name, version),
+        }
+    }
+
+    pub fn added(&self, name: &[u8], inode: Arc<Inode>) -> Arc<Dentry> {
+        let dentry = Dentry::new(Some(self.directory.clone()), name.into(), inode);
+        self.insert(dentry.name(), &dentry);
+        dentry
+    }
+
+    /// Takes `name` out of the cache. Its dentry is then moved or disowned.
+    pub fn forget(&self, name: &[u8]) {
+        let _forgotten = self.directory.children.write().remove(name);
+    }
+
+    pub fn moved_in(&self, name: &[u8], dentry: &Arc<Dentry>) {
+        let name = Name::from(name);
+        let place = Place { parent: Some(self.directory.clone()), name: name.clone() };
+        let _left = std::mem::replace(&mut *dentry.place.write(), place);
+        self.insert(name, dentry);
+    }
+
+    fn insert(&self, name: Name, dentry: &Arc<Dentry>) {
+        if let Some(version) = self.directory.inode.ops().names_version() {
+            let cached = Cached { dentry: Some(dentry.clone()), version };
+            let _replaced = self.directory.children.write().insert(name, cached);
+        }
+    }
+}

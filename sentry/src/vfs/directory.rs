@@ -1,0 +1,77 @@
+//! Open directories.
+//!
+//! Reading from position 0 takes a snapshot of the names, and a position is an index into it. So
+//! no name is skipped or repeated, whatever happens to the directory meanwhile.
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::FileType;
+use ravelin_abi::{Errno, Result};
+
+use super::{DirEntry, File, FileOps, Location, Shape};
+use crate::CurrentTask;
+use crate::sync::Mutex;
+
+#[derive(Default)]
+pub(super) struct OpenDirectory {
+    snapshot: Mutex<Option<Arc<Vec<DirEntry>>>>,
+}
+
+impl FileOps for OpenDirectory {
+    fn shape(&self) -> Shape {
+        Shape::Seekable
+    }
+
+    fn read(&self, _: &CurrentTask, _: &File, _offset: u64, _: &mut [u8]) -> Result<usize> {
+        Err(Errno::EISDIR)
+    }
+
+    fn sync(&self, task: &CurrentTask, file: &File, _data_only: bool) -> Result<()> {
+        file.inode().ops().sync(task)
+    }
+}
+
+impl File {
+    /// Offers `accept` each entry from the file's position on, with the position after it, until
+    /// it declines one. Says whether the end was reached.
+    pub fn read_directory(
+        &self,
+        task: &CurrentTask,
+        mut accept: impl FnMut(&DirEntry, u64) -> bool,
+    ) -> Result<bool> {
+        let directory = self.downcast::<OpenDirectory>().ok_or(Errno::ENOTDIR)?;
+        if self.location().dentry.is_removed() {
+            return Err(Errno::ENOENT);
+        }
+        let mut position = self.position.lock();
+        let known = directory.snapshot.lock().clone().filter(|_| *position > 0);
+        let entries = match known {
+            Some(entries) => entries,
+            None => {
+                let entries = Arc::new(list(task, self.location())?);
+                directory.snapshot.lock().insert(entries).clone()
+            }
+        };
+        for entry in entries.get(*position as usize..).unwrap_or_default() {
+            if !accept(entry, *position + 1) {
+                return Ok(false);
+            }
+            *position += 1;
+        }
+        Ok(true)
+    }
+}
+
+fn list(task: &CurrentTask, directory: &Location) -> Result<Vec<DirEntry>> {
+    let inode = directory.inode();
+    inode.ops().refresh(task);
+    let parent = directory.dentry.parent().map_or(inode.number(), |it| it.inode().number());
+    let dots = [(".", inode.number()), ("..", parent)].map(|(name, number)| DirEntry {
+        name: name.as_bytes().into(),
+        number,
+        kind: FileType::Directory,
+    });
+    let mut entries = inode.ops().list(task)?;
+    entries.splice(..0, dots);
+    Ok(entries)
+}

@@ -1,0 +1,243 @@
+//! A task's descriptors.
+//!
+//! A call that makes descriptors first reserves their numbers, then does all that can fail, and
+//! installs the files last, so that no other thread sees a descriptor that is then taken back.
+//! Files are closed only after the table's lock is released.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use ravelin_abi::fs::{FdFlags, OpenFlags};
+use ravelin_abi::process::Resource;
+use ravelin_abi::{Errno, Fd, Result};
+
+use super::File;
+use crate::CurrentTask;
+use crate::sync::{RwLock, rank};
+
+/// Linux's `nr_open`: the most descriptors, whatever `RLIMIT_NOFILE` says.
+const MAX_DESCRIPTORS: u64 = 1 << 20;
+
+#[derive(Clone)]
+pub struct Descriptor {
+    pub file: Arc<File>,
+    pub flags: FdFlags,
+}
+
+#[derive(Clone, Default)]
+enum Slot {
+    #[default]
+    Free,
+    Reserved,
+    Open(Descriptor),
+}
+
+#[derive(Default)]
+struct Slots {
+    slots: Vec<Slot>,
+    /// No slot below this one is free.
+    first_free: usize,
+}
+
+#[derive(Default)]
+pub struct FdTable(RwLock<Slots, { rank::FD_TABLE }>);
+
+impl Slots {
+    fn get(&self, fd: Fd) -> Result<&Descriptor> {
+        match self.slots.get(fd.0 as usize) {
+            Some(Slot::Open(descriptor)) => Ok(descriptor),
+            _ => Err(Errno::EBADF),
+        }
+    }
+
+    fn replace(&mut self, index: usize, slot: Slot) -> Slot {
+        if index >= self.slots.len() {
+            self.slots.resize(index + 1, Slot::Free);
+        }
+        if matches!(slot, Slot::Free) {
+            self.first_free = self.first_free.min(index);
+        }
+        std::mem::replace(&mut self.slots[index], slot)
+    }
+
+    /// Puts `slot` in the first free place from `lowest` on.
+    fn claim(&mut self, lowest: usize, limit: usize, slot: Slot) -> Result<Fd> {
+        let is_free = |&index: &usize| matches!(self.slots.get(index), None | Some(Slot::Free));
+        let index = (lowest.max(self.first_free)..limit).find(is_free).ok_or(Errno::EMFILE)?;
+        if lowest <= self.first_free {
+            self.first_free = index + 1;
+        }
+        self.replace(index, slot);
+        Ok(Fd(index as i32))
+    }
+}
+
+impl FdTable {
+    /// The file behind `fd`, unless it was opened with `O_PATH`.
+    pub fn get(&self, fd: Fd) -> Result<Arc<File>> {
+        let file = self.get_any(fd)?;
+        if file.flags().contains(OpenFlags::PATH) { Err(Errno::EBADF) } else { Ok(file) }
+    }
+
+    /// The file behind `fd`, even if it was opened with `O_PATH`.
+    pub fn get_any(&self, fd: Fd) -> Result<Arc<File>> {
+        Ok(self.0.read().get(fd)?.file.clone())
+    }
+
+    pub fn descriptor(&self, fd: Fd) -> Result<Descriptor> {
+        self.0.read().get(fd).cloned()
+    }
+
+    /// The open descriptors, in order.
+    pub fn list(&self) -> Vec<Fd> {
+        let table = self.0.read();
+        (0..table.slots.len() as i32).map(Fd).filter(|&fd| table.get(fd).is_ok()).collect()
+    }
+
+    /// The size that Linux's table would have: `FDSize` in `/proc`, and how far `select` looks.
+    pub fn capacity(&self) -> usize {
+        self.0.read().slots.len().next_power_of_two().max(64)
+    }
+
+    /// Gives `file` the lowest free number.
+    pub fn install(&self, task: &CurrentTask, file: Arc<File>, flags: FdFlags) -> Result<Fd> {
+        self.claim(0, limit(task), file, flags)
+    }
+
+    /// Gives `file` the lowest free number from `lowest` on, as `F_DUPFD` does.
+    pub fn install_from(
+        &self,
+        task: &CurrentTask,
+        lowest: Fd,
+        file: Arc<File>,
+        flags: FdFlags,
+    ) -> Result<Fd> {
+        match (lowest.0 as usize, limit(task)) {
+            (lowest, limit) if lowest < limit => self.claim(lowest, limit, file, flags),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    fn claim(&self, lowest: usize, limit: usize, file: Arc<File>, flags: FdFlags) -> Result<Fd> {
+        // The clone keeps a file that finds no place from being closed under the lock.
+        self.0.write().claim(lowest, limit, Slot::Open(Descriptor { file: file.clone(), flags }))
+    }
+
+    /// Gives `file` the number `fd` and closes what had it, as `dup2` does.
+    pub fn install_at(
+        &self,
+        task: &CurrentTask,
+        fd: Fd,
+        file: Arc<File>,
+        flags: FdFlags,
+    ) -> Result<()> {
+        let index = fd.0 as usize;
+        if index >= limit(task) {
+            return Err(Errno::EBADF);
+        }
+        let mut table = self.0.write();
+        if let Some(Slot::Reserved) = table.slots.get(index) {
+            return Err(Errno::EBUSY);
+        }
+        let replaced = table.replace(index, Slot::Open(Descriptor { file, flags }));
+        drop(table);
+        self.release(replaced);
+        Ok(())
+    }
+
+    /// Sets aside the `N` lowest free numbers.
+    pub fn reserve<const N: usize>(self: &Arc<Self>, task: &CurrentTask) -> Result<Reserved<N>> {
+        let limit = limit(task);
+        let mut reserved = Reserved { table: self.clone(), numbers: [Fd(-1); N], held: 0 };
+        for number in &mut reserved.numbers {
+            *number = self.0.write().claim(0, limit, Slot::Reserved)?;
+            reserved.held += 1;
+        }
+        Ok(reserved)
+    }
+
+    pub fn set_flags(&self, fd: Fd, flags: FdFlags) -> Result<()> {
+        match self.0.write().slots.get_mut(fd.0 as usize) {
+            Some(Slot::Open(descriptor)) => descriptor.flags = flags,
+            _ => return Err(Errno::EBADF),
+        }
+        Ok(())
+    }
+
+    pub fn close(&self, fd: Fd) -> Result<()> {
+        let mut table = self.0.write();
+        table.get(fd)?;
+        let closed = table.replace(fd.0 as usize, Slot::Free);
+        drop(table);
+        self.release(closed);
+        Ok(())
+    }
+
+    pub fn close_range(&self, range: RangeInclusive<u32>) {
+        self.close_where(|index, _| range.contains(&(index as u32)));
+    }
+
+    /// Closes the descriptors that do not survive `execve`.
+    pub fn close_on_exec(&self) {
+        self.close_where(|_, descriptor| descriptor.flags.contains(FdFlags::CLOEXEC));
+    }
+
+    fn close_where(&self, is_doomed: impl Fn(usize, &Descriptor) -> bool) {
+        let mut table = self.0.write();
+        let mut closed = Vec::new();
+        for index in 0..table.slots.len() {
+            if matches!(&table.slots[index], Slot::Open(open) if is_doomed(index, open)) {
+                closed.push(table.replace(index, Slot::Free));
+            }
+        }
+        drop(table);
+        closed.into_iter().for_each(|slot| self.release(slot));
+    }
+
+    fn release(&self, slot: Slot) {
+        drop(slot);
+    }
+
+    /// A copy, for a child.
+    pub fn fork(&self) -> Self {
+        let table = self.0.read();
+        let used = table.slots.iter().rposition(|slot| matches!(slot, Slot::Open(_)));
+        let copy = |slot: &Slot| if let Slot::Reserved = slot { Slot::Free } else { slot.clone() };
+        let slots = table.slots[..used.map_or(0, |last| last + 1)].iter().map(copy).collect();
+        Self(RwLock::new(Slots { slots, first_free: 0 }))
+    }
+}
+
+fn limit(task: &CurrentTask) -> usize {
+    task.process().limit(Resource::OpenFiles).soft.min(MAX_DESCRIPTORS) as usize
+}
+
+/// Numbers that have been set aside. Dropping this frees them.
+pub struct Reserved<const N: usize> {
+    table: Arc<FdTable>,
+    numbers: [Fd; N],
+    held: usize,
+}
+
+impl<const N: usize> Reserved<N> {
+    pub fn numbers(&self) -> [Fd; N] {
+        self.numbers
+    }
+
+    pub fn install(mut self, files: [Arc<File>; N], flags: FdFlags) -> [Fd; N] {
+        self.held = 0;
+        let mut table = self.table.0.write();
+        for (fd, file) in self.numbers.into_iter().zip(files) {
+            table.replace(fd.0 as usize, Slot::Open(Descriptor { file, flags }));
+        }
+        self.numbers
+    }
+}
+
+impl<const N: usize> Drop for Reserved<N> {
+    fn drop(&mut self) {
+        for fd in &self.numbers[..self.held] {
+            self.table.0.write().replace(fd.0 as usize, Slot::Free);
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Open files: what descriptors refer to, and share after `dup` and `fork`.
+
+use std::any::Any;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use ravelin_abi::fs::{MountFlags, OpenFlags, Seals, Whence};
+use ravelin_abi::memory::Prot;
+use ravelin_abi::poll::Events;
+use ravelin_abi::{Errno, Result};
+
+use super::inode::Claim;
+use super::{Backing, FileId, FileOps, Inode, Location, Shape};
+use crate::CurrentTask;
+use crate::sync::{Mutex, rank};
+use crate::wait::{WaitQueue, Watcher};
+
+/// An open file. Dropping the last `Arc` closes it, so do that with no lock held.
+pub struct File {
+    location: Location,
+    flags: AtomicU32,
+    shape: Shape,
+    pub(super) position: Mutex<u64, { rank::FILE_POSITION }>,
+    ops: Box<dyn FileOps>,
+    closing: OnceLock<WaitQueue>,
+    _claim: Option<Claim>,
+}
+
+impl File {
+    /// Flags that have done their work once the file is open.
+    const FORGOTTEN: OpenFlags = OpenFlags::CREAT
+        .union(OpenFlags::EXCL)
+        .union(OpenFlags::NOCTTY)
+        .union(OpenFlags::TRUNC)
+        .union(OpenFlags::CLOEXEC);
+
+    pub(super) fn new(
+        location: Location,
+        flags: OpenFlags,
+        ops: Box<dyn FileOps>,
+        claim: Option<Claim>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            location,
+            flags: AtomicU32::new((flags - Self::FORGOTTEN).bits()),
+            shape: ops.shape(),
+            position: Mutex::new(0),
+            ops,
+            closing: OnceLock::new(),
+            _claim: claim,
+        })
+    }
+
+    /// Opens `location` with the given behaviour and no checks, as for the ends of a new pipe.
+    pub fn with_ops(location: Location, flags: OpenFlags, ops: impl FileOps) -> Arc<Self> {
+        Self::new(location, flags, Box::new(ops), None)
+    }
+
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+
+    pub fn inode(&self) -> &Arc<Inode> {
+        self.location.inode()
+    }
+
+    pub fn id(&self) -> FileId {
+        self.inode().id()
+    }
+
+    /// As [`Location::path`].
+    pub fn path(&self, task: &CurrentTask) -> Vec<u8> {
+        self.location.path(task)
+    }
+
+    pub fn ops(&self) -> &dyn FileOps {
+        &*self.ops
+    }
+
+    pub fn downcast<T: FileOps>(&self) -> Option<&T> {
+        (self.ops() as &dyn Any).downcast_ref()
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    pub fn flags(&self) -> OpenFlags {
+        OpenFlags::from_bits_retain(self.flags.load(Ordering::Relaxed))
+    }
+
+    /// Sets or clears status flags, such as `NONBLOCK`.
+    pub fn set_flag(&self, flag: OpenFlags, on: bool) {
+        match on {
+            true => self.flags.fetch_or(flag.bits(), Ordering::Relaxed),
+            false => self.flags.fetch_and(!flag.bits(), Ordering::Relaxed),
+        };
+    }
+
+    pub fn is_nonblocking(&self) -> bool {
+        self.flags().contains(OpenFlags::NONBLOCK)
+    }
+
+    pub fn position(&self) -> u64 {
+        *self.position.lock()
+    }
+
+    pub fn readiness(&self, task: &CurrentTask) -> Events {
+        self.ops.readiness(task)
+    }
+
+    pub fn watch(&self, task: &CurrentTask, watcher: &mut Watcher) {
+        self.ops.watch(task, watcher);
+    }
+
+    /// Whether readiness ever changes. If not, epoll refuses the file with `EPERM`.
+    pub fn can_wait(&self) -> bool {
+        matches!(self.shape, Shape::Stream | Shape::Messages)
+    }
+
+    /// Notified of every event at the last close, when a `Weak<File>` no longer upgrades.
+    pub fn closing(&self) -> &WaitQueue {
+        self.closing.get_or_init(WaitQueue::default)
+    }
+
+    /// Calls `attempt` until it gives anything but `EAGAIN`, waiting for `events` in between,
+    /// unless the file is non-blocking or its timeout runs out.
+    pub fn block_on<T>(
+        &self,
+        task: &CurrentTask,
+        events: Events,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        match attempt() {
+            Err(Errno::EAGAIN) if !self.is_nonblocking() => {}
+            done => return done,
+        }
+        let deadline = self.ops.timeout(events).map(|wait| task.kernel().clocks().now() + wait);
+        let subscribe = |watcher: &mut Watcher| self.watch(task, watcher.interested_in(events));
+        // The attempt's own `ETIMEDOUT`, from a connection, is not the end of our patience.
+        let outcome = task.block_on(deadline, subscribe, || match attempt() {
+            Err(Errno::EAGAIN) => Err(Errno::EAGAIN),
+            done => Ok(done),
+        });
+        match outcome {
+            Err(Errno::ETIMEDOUT) => Err(Errno::EAGAIN),
+            // signal(7): a call with a timeout is never restarted.
+            Err(Errno::ERESTARTSYS) if deadline.is_some() => Err(Errno::EINTR),
+            outcome => outcome?,
+        }
+    }
+
+    pub fn seek(&self, task: &CurrentTask, offset: i64, whence: Whence) -> Result<u64> {
+        match self.shape {
+            Shape::Seekable => {}
+            Shape::Endless => return Ok(0),
+            Shape::Stream | Shape::Messages => return self.ops.seek(offset, whence),
+        }
+        let mut position = self.position.lock();
+        let from = |base: u64| (base as i64).checked_add(offset).filter(|&sum| sum >= 0);
+        *position = match whence {
+            Whence::Start => from(0).ok_or(Errno::EINVAL)? as u64,
+            Whence::Current => from(*position).ok_or(Errno::EINVAL)? as u64,
+            Whence::End => from(self.size(task)?).ok_or(Errno::EINVAL)? as u64,
+            Whence::Data | Whence::Hole => {
+                let size = self.size(task)?;
+                let offset = u64::try_from(offset).ok().filter(|&offset| offset < size);
+                self.ops.next_extent(offset.ok_or(Errno::ENXIO)?, size, whence == Whence::Hole)?
+            }
+        };
+        Ok(*position)
+    }
+
+    pub fn size(&self, task: &CurrentTask) -> Result<u64> {
+        self.inode().ops().refresh(task);
+        Ok(self.inode().attributes(task)?.size)
+    }
+
+    /// The most that a mapping of this file may ever allow. Fails as `mmap` does if that is less
+    /// than `prot`.
+    pub fn mapping_rights(&self, prot: Prot, shared: bool) -> Result<Prot> {
+        let flags = self.flags();
+        let sealed = self.inode().ops().seals().is_some_and(|it| it.intersects(Seals::ANY_WRITE));
+        if !flags.can_read() || (shared && prot.contains(Prot::WRITE) && !flags.can_write()) {
+            return Err(Errno::EACCES);
+        }
+        let mut rights = Prot::READ;
+        rights.set(Prot::WRITE, !shared || (flags.can_write() && !sealed));
+        rights.set(Prot::EXEC, !self.location.mount.flags().contains(MountFlags::NOEXEC));
+        if rights.contains(prot) { Ok(rights) } else { Err(Errno::EPERM) }
+    }
+
+    /// What to map. A host file allows no more than this file's access mode does.
+    pub fn backing(&self, task: &CurrentTask) -> Result<Backing> {
+        if !self.flags().can_read() {
+            return Err(Errno::EACCES);
+        }
+        self.ops.backing(task, self)
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        if let Some(closing) = self.closing.get() {
+            closing.notify_all();
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! What each kind of open file implements.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ravelin_abi::fs::{AllocateFlags, Whence};
+use ravelin_abi::poll::Events;
+use ravelin_abi::{Errno, GuestAddr, Result};
+use ravelin_platform::HostFile;
+
+use super::File;
+use crate::CurrentTask;
+use crate::wait::Watcher;
+
+/// What mapping a file maps.
+pub enum Backing {
+    /// Writable only if the guest opened the file for writing.
+    Host(Arc<HostFile>),
+    /// Fresh zeroed memory, as from `/dev/zero`.
+    Zero,
+}
+
+/// How a file's data is laid out, which decides how [`File`] reads and writes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// Bytes at offsets, and never a wait: regular files, also those of `/proc`.
+    Seekable,
+    /// Takes any offset and ignores it, and never a wait: `/dev/null`, `/dev/zero`.
+    Endless,
+    /// Bytes in order: pipes, terminals, stream sockets. A blocking write goes on until all is
+    /// taken, and `EPIPE` comes with `SIGPIPE`.
+    Stream,
+    /// Each read or write is one whole operation: datagrams, eventfds.
+    Messages,
+}
+
+/// What an open file does. Nothing here blocks: it fails with `EAGAIN`, and [`File`] waits.
+///
+/// It is dropped at the last close. The access mode has been checked before any call.
+#[allow(unused_variables)]
+pub trait FileOps: Any + Send + Sync {
+    /// Asked once, when the file is opened.
+    fn shape(&self) -> Shape {
+        Shape::Stream
+    }
+
+    /// `offset` means something only to a [`Shape::Seekable`] file. `buffer` is empty only for
+    /// [`Shape::Messages`].
+    fn read(
+        &self,
+        task: &CurrentTask,
+        file: &File,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<usize> {
+        Err(Errno::EINVAL)
+    }
+
+    /// May take only some of `bytes`, which is empty only for [`Shape::Messages`].
+    fn write(&self, task: &CurrentTask, file: &File, offset: u64, bytes: &[u8]) -> Result<usize> {
+        Err(Errno::EINVAL)
+    }
+
+    /// Writes at the end of a [`Shape::Seekable`] file. Returns where that was, and the count.
+    fn append(&self, task: &CurrentTask, file: &File, bytes: &[u8]) -> Result<(u64, usize)> {
+        let end = file.inode().attributes(task)?.size;
+        Ok((end, self.write(task, file, end, bytes)?))
+    }
+
+    /// Whether writes succeed without their bytes being looked at, as on `/dev/null`.
+    fn discards_writes(&self) -> bool {
+        false
+    }
+
+    /// `lseek` for a [`Shape::Stream`] or [`Shape::Messages`].
+    fn seek(&self, offset: i64, whence: Whence) -> Result<u64> {
+        Err(Errno::ESPIPE)
+    }
+
+    /// The first offset from `offset` on that is in data, or in a hole. `offset` is below `size`.
+    fn next_extent(&self, offset: u64, size: u64, hole: bool) -> Result<u64> {
+        Ok(if hole { size } else { offset })
+    }
+
+    fn readiness(&self, task: &CurrentTask) -> Events {
+        Events::READABLE | Events::WRITABLE
+    }
+
+    /// Subscribes to the queues that are notified when readiness may have changed.
+    fn watch(&self, task: &CurrentTask, watcher: &mut Watcher) {}
+
+    /// How long a read (`Events::READABLE`) or a write waits: `SO_RCVTIMEO` and `SO_SNDTIMEO`.
+    fn timeout(&self, direction: Events) -> Option<Duration> {
+        None
+    }
+
+    /// Gets the requests that are not the same for all files. May block.
+    fn ioctl(&self, task: &CurrentTask, file: &File, request: u32, arg: GuestAddr) -> Result<u64> {
+        Err(Errno::ENOTTY)
+    }
+
+    /// Gets `F_GETPIPE_SZ` and `F_SETPIPE_SZ`.
+    fn fcntl(&self, task: &CurrentTask, command: u32, arg: u64) -> Result<u64> {
+        Err(Errno::EBADF)
+    }
+
+    fn backing(&self, task: &CurrentTask, file: &File) -> Result<Backing> {
+        Err(Errno::ENODEV)
+    }
+
+    fn sync(&self, task: &CurrentTask, file: &File, data_only: bool) -> Result<()> {
+        Err(Errno::EINVAL)
+    }
+
+    /// `fallocate`, of a range that ends within the largest offset.
+    fn allocate(&self, task: &CurrentTask, mode: AllocateFlags, at: u64, len: u64) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+}

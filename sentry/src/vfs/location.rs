@@ -1,0 +1,121 @@
+//! Places in the tree of mounts, and their paths.
+
+use std::sync::Arc;
+
+use ravelin_abi::{Errno, Result};
+
+use super::{Attributes, Dentry, Inode, Link, Mount, Name};
+use crate::CurrentTask;
+
+/// A dentry, as seen through a mount.
+#[derive(Clone)]
+pub struct Location {
+    pub mount: Arc<Mount>,
+    pub dentry: Arc<Dentry>,
+}
+
+impl PartialEq for Location {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.dentry, &other.dentry) && self.shares_mount_with(other)
+    }
+}
+
+impl Location {
+    pub fn inode(&self) -> &Arc<Inode> {
+        self.dentry.inode()
+    }
+
+    pub fn attributes(&self, task: &CurrentTask) -> Result<Attributes> {
+        self.inode().attributes(task)
+    }
+
+    pub fn is_mount_root(&self) -> bool {
+        self.mount.has_root(&self.dentry)
+    }
+
+    pub(super) fn shares_mount_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.mount, &other.mount)
+    }
+
+    /// Another dentry of the same mount.
+    pub(super) fn with(&self, dentry: Arc<Dentry>) -> Self {
+        Self { mount: self.mount.clone(), dentry }
+    }
+
+    /// What is seen here: the root of the last mount on this place, if there is one.
+    pub(super) fn topmost(mut self) -> Self {
+        while self.dentry.is_mount_point()
+            && let Some(mount) = self.mount.child_at(&self.dentry)
+        {
+            self = mount.root();
+        }
+        self
+    }
+
+    /// The directory that holds this, and the name that it has there. Nothing is above `root`.
+    pub(super) fn step_up(&self, root: &Self) -> Option<(Self, Name)> {
+        let mut here = self;
+        while here != root && here.is_mount_root() {
+            here = here.mount.covered()?;
+        }
+        let parent = here.dentry.parent().filter(|_| here != root)?;
+        Some((here.with(parent), here.dentry.name()))
+    }
+
+    /// The path from `root`, or from the top of the tree if this is not below `root`, and which.
+    fn trace(&self, root: &Self) -> (Vec<u8>, bool) {
+        let mut names = Vec::new();
+        let mut here = self.clone();
+        while let Some((parent, name)) = here.step_up(root) {
+            names.push(name);
+            here = parent;
+        }
+        let mut path = Vec::new();
+        for name in names.iter().rev() {
+            path.push(b'/');
+            path.extend_from_slice(name);
+        }
+        if path.is_empty() {
+            path.push(b'/');
+        }
+        let mut stack = std::iter::successors(Some(&here), |it| it.mount.covered());
+        (path, stack.any(|it| it == root))
+    }
+
+    pub(super) fn path_within(&self, root: &Self) -> Option<Vec<u8>> {
+        let (path, is_within) = self.trace(root);
+        is_within.then_some(path)
+    }
+
+    /// The name that `/proc` shows `task` for this: a path, one that ends in ` (deleted)`, or a
+    /// description such as `pipe:[7]`.
+    pub fn path(&self, task: &CurrentTask) -> Vec<u8> {
+        if self.dentry.parent().is_none() && !self.is_mount_root() {
+            return self.dentry.name().to_vec();
+        }
+        let (mut path, _) = self.trace(&task.fs().root().unwrap_or_else(|_| self.mount.root()));
+        if self.dentry.is_removed() {
+            path.extend_from_slice(b" (deleted)");
+        }
+        path
+    }
+
+    /// The path that `getcwd` gives for this directory.
+    pub fn directory_path(&self, task: &CurrentTask) -> Result<Vec<u8>> {
+        if self.dentry.is_removed() {
+            return Err(Errno::ENOENT);
+        }
+        Ok(match self.trace(&task.fs().root()?) {
+            (path, true) => path,
+            (path, false) => [b"(unreachable)", &path[..]].concat(),
+        })
+    }
+
+    /// What `readlink` gives for this symlink.
+    pub fn link_text(&self, task: &CurrentTask) -> Result<Name> {
+        Ok(match self.inode().ops().read_link(task)? {
+            Link::Path(path) => path,
+            Link::Magic(target) => target.path(task).into(),
+        })
+    }
+}

@@ -1,0 +1,194 @@
+//! Opening files: open(2), and the checks of execve(2).
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::{Access, AtFlags, FileType, Mode, MountFlags, OpenFlags, ResolveFlags};
+use ravelin_abi::{Errno, Gid, Result, Uid};
+
+use super::directory::OpenDirectory;
+use super::inode::Claim;
+use super::names::{add_name, new_file};
+use super::walk::{Component, Parent, Walk};
+use super::{Dentry, File, FileOps, Link, Location, Path, resolve};
+use crate::CurrentTask;
+
+/// Opens, and perhaps makes, the file at `path`. `mode` is for a new file.
+pub fn open(task: &CurrentTask, path: Path, flags: OpenFlags, mode: Mode) -> Result<Arc<File>> {
+    open_with(task, path, flags, mode, ResolveFlags::empty())
+}
+
+/// As [`open`], with limits on the walk.
+pub fn open_with(
+    task: &CurrentTask,
+    path: Path,
+    mut flags: OpenFlags,
+    mode: Mode,
+    limits: ResolveFlags,
+) -> Result<Arc<File>> {
+    flags |= OpenFlags::LARGEFILE;
+    if flags.contains(OpenFlags::PATH) {
+        flags &= OpenFlags::PATH | OpenFlags::DIRECTORY | OpenFlags::NOFOLLOW;
+    }
+    if flags.contains(OpenFlags::SYNC) {
+        flags |= OpenFlags::DSYNC;
+    }
+    let is_unnamed = flags.contains(OpenFlags::TMPFILE);
+    let wants_directory = flags.contains(OpenFlags::DIRECTORY);
+    if (wants_directory && flags.contains(OpenFlags::CREAT))
+        || (is_unnamed && !(wants_directory && flags.intersects(OpenFlags::ACCESS_MODE)))
+    {
+        return Err(Errno::EINVAL);
+    }
+
+    let mut walk = Walk::new(task, task.credentials(), limits);
+    let parent = walk.parent(path)?;
+    if flags.contains(OpenFlags::CREAT) {
+        return open_or_create(task, &mut walk, parent, flags, mode);
+    }
+    let place = walk.finish(parent, !flags.contains(OpenFlags::NOFOLLOW))?;
+    if wants_directory && !place.inode().is_directory() {
+        return Err(Errno::ENOTDIR);
+    }
+    if is_unnamed {
+        return open_unnamed(task, &place, flags, mode);
+    }
+    open_location(task, place, flags)
+}
+
+fn open_or_create(
+    task: &CurrentTask,
+    walk: &mut Walk,
+    parent: Parent,
+    flags: OpenFlags,
+    mode: Mode,
+) -> Result<Arc<File>> {
+    if parent.trailing_slash && matches!(parent.last, Component::Name(_)) {
+        return Err(Errno::EISDIR);
+    }
+    let is_exclusive = flags.contains(OpenFlags::EXCL);
+    let mut place = loop {
+        match walk.step(parent.directory.clone(), parent.last, false) {
+            Err(Errno::ENOENT) => {}
+            Ok(_) if is_exclusive => return Err(Errno::EEXIST),
+            found => break found?,
+        }
+        let made = add_name(task, &parent, FileType::Regular, |directory, name| {
+            let new = new_file(task, directory, FileType::Regular, mode)?;
+            directory.ops().create(task, directory, name, &new)
+        });
+        match made {
+            // Someone else was faster.
+            Err(Errno::EEXIST) if task.signal_is_due() => return Err(Errno::ERESTARTNOINTR),
+            Err(Errno::EEXIST) if !is_exclusive => _ = parent.directory.inode().ops().refresh(task),
+            // Whoever makes a file may use it as asked, whatever its mode.
+            made => return open_unchecked(task, made?, flags - OpenFlags::TRUNC),
+        }
+    };
+    if place.inode().kind() == FileType::Symlink && !flags.contains(OpenFlags::NOFOLLOW) {
+        place = match walk.read_link(&place)? {
+            Link::Magic(target) => target,
+            Link::Path(text) => {
+                let parent = walk.link_parent(parent.directory, &text)?;
+                return open_or_create(task, walk, parent, flags, mode);
+            }
+        };
+    }
+    if place.inode().is_directory() {
+        return Err(Errno::EISDIR);
+    }
+    open_location(task, place, flags)
+}
+
+fn open_unnamed(
+    task: &CurrentTask,
+    directory: &Location,
+    flags: OpenFlags,
+    mode: Mode,
+) -> Result<Arc<File>> {
+    directory.check_access(task, &task.credentials(), Access::WRITE | Access::EXEC)?;
+    let parent = directory.inode();
+    let new = new_file(task, parent, FileType::Regular, mode)?;
+    let inode = parent.ops().create_unnamed(task, parent, &new)?;
+    let name = format!("#{}", inode.number());
+    let dentry = Dentry::new(Some(directory.dentry.clone()), name.as_bytes().into(), inode);
+    dentry.disown();
+    open_unchecked(task, directory.with(dentry), flags - OpenFlags::TRUNC)
+}
+
+/// Opens a file that has been found already.
+pub fn open_location(task: &CurrentTask, place: Location, flags: OpenFlags) -> Result<Arc<File>> {
+    if flags.contains(OpenFlags::PATH) {
+        return Ok(File::new(place, flags, Box::new(PathOnly), None));
+    }
+    match place.inode().kind() {
+        FileType::Symlink => return Err(Errno::ELOOP),
+        FileType::Directory if flags.access().contains(Access::WRITE) => return Err(Errno::EISDIR),
+        kind if kind.is_device() && place.mount.flags().contains(MountFlags::NODEV) => {
+            return Err(Errno::EACCES);
+        }
+        _ => {}
+    }
+    let who = task.credentials();
+    place.check_access(task, &who, flags.access())?;
+    if flags.contains(OpenFlags::NOATIME) && !place.attributes(task)?.is_owned_by(&who) {
+        return Err(Errno::EPERM);
+    }
+    open_unchecked(task, place, flags)
+}
+
+pub(crate) fn open_unchecked(
+    task: &CurrentTask,
+    place: Location,
+    flags: OpenFlags,
+) -> Result<Arc<File>> {
+    let inode = place.inode();
+    let writes = inode.is_regular() && flags.access().contains(Access::WRITE);
+    let claim = writes.then(|| Claim::write(inode)).transpose()?;
+    if writes && flags.contains(OpenFlags::TRUNC) {
+        inode.ops().truncate(task, inode, 0)?;
+    }
+    let ops = match inode.kind() {
+        FileType::Directory => Box::new(OpenDirectory::default()),
+        FileType::CharDevice => {
+            crate::dev::open(task, &place, place.attributes(task)?.device, flags)?
+        }
+        FileType::Fifo => crate::pipe::open_fifo(task, inode, flags)?,
+        FileType::BlockDevice | FileType::Socket => return Err(Errno::ENXIO),
+        _ => inode.ops().open(task, inode, flags)?,
+    };
+    Ok(File::new(place, flags, ops, claim.filter(|_| flags.can_write())))
+}
+
+/// A file opened with `O_PATH`, which only stands for its location.
+struct PathOnly;
+
+impl FileOps for PathOnly {}
+
+/// A program that is open to be run. Nobody can write the file while this exists.
+pub struct Executable {
+    /// Open for reading, whether or not the task may read it.
+    pub file: Arc<File>,
+    /// Whom the program runs as, if its mode and its mount say so.
+    pub set_uid: Option<Uid>,
+    pub set_gid: Option<Gid>,
+    _claim: Claim,
+}
+
+/// Opens a program or its interpreter. Of `flags`, `SYMLINK_NOFOLLOW` and `EMPTY_PATH` count.
+pub fn open_executable(task: &CurrentTask, path: Path, flags: AtFlags) -> Result<Executable> {
+    let place = resolve(task, path, flags)?;
+    match place.inode().kind() {
+        FileType::Regular => place.check_access(task, &task.credentials(), Access::EXEC)?,
+        FileType::Symlink => return Err(Errno::ELOOP),
+        _ => return Err(Errno::EACCES),
+    }
+    let program = place.attributes(task)?;
+    let honoured = !place.mount.flags().contains(MountFlags::NOSUID);
+    let has = |bits| honoured && program.mode.contains(bits);
+    Ok(Executable {
+        set_uid: has(Mode::SET_UID).then_some(program.uid),
+        set_gid: has(Mode::SET_GID | Mode::GROUP_EXEC).then_some(program.gid),
+        _claim: Claim::run(place.inode())?,
+        file: open_unchecked(task, place, OpenFlags::LARGEFILE)?,
+    })
+}

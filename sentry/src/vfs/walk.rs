@@ -1,0 +1,251 @@
+//! The path walk: path_resolution(7), with the limits of openat2(2).
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::{Access, AtFlags, FileType, ResolveFlags};
+use ravelin_abi::{Errno, Fd, Result};
+
+use super::{Link, Location};
+use crate::CurrentTask;
+use crate::task::Credentials;
+
+/// How many symlinks one walk follows.
+const MAX_LINKS: u32 = 40;
+
+/// A path, and the directory that it starts from if it is relative.
+#[derive(Clone, Copy, Debug)]
+pub struct Path<'a> {
+    pub start: Fd,
+    pub text: &'a [u8],
+}
+
+impl<'a> Path<'a> {
+    /// Relative to the working directory.
+    pub fn new(text: &'a [u8]) -> Self {
+        Self::at(Fd::CWD, text)
+    }
+
+    pub fn at(start: Fd, text: &'a [u8]) -> Self {
+        Self { start, text }
+    }
+
+    /// As [`resolve`], but with the permissions of `who`.
+    pub fn resolve_as(
+        self,
+        task: &CurrentTask,
+        who: Arc<Credentials>,
+        flags: AtFlags,
+    ) -> Result<Location> {
+        let mut walk = Walk::new(task, who, ResolveFlags::empty());
+        if self.text.is_empty() && flags.contains(AtFlags::EMPTY_PATH) {
+            let place = walk.descriptor(self.start)?;
+            walk.refresh(&place);
+            return Ok(place);
+        }
+        walk.resolve(self, !flags.contains(AtFlags::SYMLINK_NOFOLLOW))
+    }
+}
+
+/// Finds what a path names. Of `flags`, `SYMLINK_NOFOLLOW` and `EMPTY_PATH` count.
+pub fn resolve(task: &CurrentTask, path: Path, flags: AtFlags) -> Result<Location> {
+    path.resolve_as(task, task.credentials(), flags)
+}
+
+/// Finds the name of a Unix socket, to connect or send to what is attached to its inode.
+pub fn resolve_socket(task: &CurrentTask, path: &[u8]) -> Result<Location> {
+    let place = resolve(task, Path::new(path), AtFlags::empty())?;
+    place.inode().check_access(task, &task.credentials(), Access::WRITE)?;
+    if place.inode().kind() == FileType::Socket { Ok(place) } else { Err(Errno::ECONNREFUSED) }
+}
+
+/// One part of a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Component<'a> {
+    /// The last part of a path that is all slashes.
+    Root,
+    Dot,
+    DotDot,
+    Name(&'a [u8]),
+}
+
+impl<'a> From<&'a [u8]> for Component<'a> {
+    fn from(text: &'a [u8]) -> Self {
+        match text {
+            b"" => Self::Root,
+            b"." => Self::Dot,
+            b".." => Self::DotDot,
+            name => Self::Name(name),
+        }
+    }
+}
+
+/// A path that has been walked up to its last component.
+pub(super) struct Parent<'a> {
+    pub directory: Location,
+    pub last: Component<'a>,
+    /// Whether slashes follow, which demand a directory.
+    pub trailing_slash: bool,
+}
+
+/// The state of one resolution.
+pub(super) struct Walk<'a> {
+    task: &'a CurrentTask,
+    pub who: Arc<Credentials>,
+    limits: ResolveFlags,
+    /// Where `/` leads and `..` ends. Most walks never ask.
+    root: Option<Location>,
+    links: u32,
+    refreshed: bool,
+}
+
+impl<'a> Walk<'a> {
+    const SCOPED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::IN_ROOT);
+
+    pub fn new(task: &'a CurrentTask, who: Arc<Credentials>, limits: ResolveFlags) -> Self {
+        let vfs = task.kernel().vfs();
+        if vfs.cache.take_overdraft() {
+            vfs.mounts.prune();
+        }
+        Self { task, who, limits, root: None, links: 0, refreshed: false }
+    }
+
+    pub fn plain(task: &'a CurrentTask) -> Self {
+        Self::new(task, task.credentials(), ResolveFlags::empty())
+    }
+
+    pub fn resolve(&mut self, path: Path, follow: bool) -> Result<Location> {
+        let parent = self.parent(path)?;
+        self.finish(parent, follow)
+    }
+
+    /// Walks all of `path` but its last component.
+    pub fn parent<'p>(&mut self, path: Path<'p>) -> Result<Parent<'p>> {
+        self.links = 0;
+        let is_absolute = *path.text.first().ok_or(Errno::ENOENT)? == b'/';
+        let start = if is_absolute && !self.limits.contains(ResolveFlags::IN_ROOT) {
+            self.forbid(ResolveFlags::BENEATH, Errno::EXDEV)?;
+            self.root()?.clone()
+        } else {
+            self.descriptor(path.start)?
+        };
+        if self.limits.intersects(Self::SCOPED) {
+            self.root = Some(start.clone());
+        }
+        self.refresh(&start);
+        self.descend(start, path.text)
+    }
+
+    /// Walks all but the last component of the target of a symlink in `directory`.
+    pub fn link_parent<'p>(&mut self, directory: Location, text: &'p [u8]) -> Result<Parent<'p>> {
+        if *text.first().ok_or(Errno::ENOENT)? != b'/' {
+            return self.descend(directory, text);
+        }
+        self.forbid(ResolveFlags::BENEATH, Errno::EXDEV)?;
+        let root = self.root()?.clone();
+        let root = self.cross(&directory, root)?;
+        self.descend(root, text)
+    }
+
+    fn descend<'p>(&mut self, mut directory: Location, text: &'p [u8]) -> Result<Parent<'p>> {
+        let mut parts = text.split(|&byte| byte == b'/').filter(|part| !part.is_empty());
+        let mut last = parts.next().unwrap_or_default();
+        loop {
+            if !directory.inode().is_directory() {
+                return Err(Errno::ENOTDIR);
+            }
+            if !last.is_empty() {
+                directory.inode().check_access(self.task, &self.who, Access::EXEC)?;
+            }
+            let Some(next) = parts.next() else { break };
+            directory = self.step(directory, last.into(), true)?;
+            last = next;
+        }
+        Ok(Parent { directory, last: last.into(), trailing_slash: text.ends_with(b"/") })
+    }
+
+    pub fn finish(&mut self, parent: Parent, follow: bool) -> Result<Location> {
+        let found = self.step(parent.directory, parent.last, follow || parent.trailing_slash)?;
+        if parent.trailing_slash && !found.inode().is_directory() {
+            return Err(Errno::ENOTDIR);
+        }
+        Ok(found)
+    }
+
+    pub fn step(&mut self, mut here: Location, to: Component, follow: bool) -> Result<Location> {
+        let name = match to {
+            Component::Root | Component::Dot => return Ok(here),
+            Component::DotDot => return self.step_up(here),
+            Component::Name(name) => name,
+        };
+        let dentry = here.dentry.child(self.task, name)?;
+        if dentry.is_mount_point() {
+            return self.cross(&here, here.with(dentry).topmost());
+        }
+        if !follow || dentry.inode().kind() != FileType::Symlink {
+            here.dentry = dentry;
+            return Ok(here);
+        }
+        match self.read_link(&here.with(dentry))? {
+            Link::Magic(target) => Ok(target),
+            Link::Path(text) => {
+                let parent = self.link_parent(here, &text)?;
+                self.finish(parent, true)
+            }
+        }
+    }
+
+    fn step_up(&mut self, here: Location) -> Result<Location> {
+        match here.step_up(self.root()?) {
+            Some((parent, _)) => self.cross(&here, parent.topmost()),
+            None => self.forbid(ResolveFlags::BENEATH, Errno::EXDEV).map(|()| here),
+        }
+    }
+
+    /// Reads a symlink in order to follow it.
+    pub fn read_link(&mut self, link: &Location) -> Result<Link> {
+        self.links += 1;
+        if self.links > MAX_LINKS {
+            return Err(Errno::ELOOP);
+        }
+        self.forbid(ResolveFlags::NO_SYMLINKS, Errno::ELOOP)?;
+        match link.inode().ops().read_link(self.task)? {
+            Link::Magic(target) => {
+                self.forbid(ResolveFlags::NO_MAGICLINKS, Errno::ELOOP)?;
+                self.forbid(Self::SCOPED, Errno::EXDEV)?;
+                self.cross(link, target).map(Link::Magic)
+            }
+            path => Ok(path),
+        }
+    }
+
+    /// Goes to a place that may be in another mount.
+    fn cross(&mut self, from: &Location, to: Location) -> Result<Location> {
+        if !to.shares_mount_with(from) {
+            self.forbid(ResolveFlags::NO_XDEV, Errno::EXDEV)?;
+            self.refresh(&to);
+        }
+        Ok(to)
+    }
+
+    fn refresh(&mut self, place: &Location) {
+        self.refreshed = self.refreshed || place.inode().ops().refresh(self.task);
+    }
+
+    fn descriptor(&self, fd: Fd) -> Result<Location> {
+        match fd {
+            Fd::CWD => self.task.fs().cwd(),
+            _ => Ok(self.task.files().get_any(fd)?.location().clone()),
+        }
+    }
+
+    fn root(&mut self) -> Result<&Location> {
+        match &mut self.root {
+            Some(root) => Ok(root),
+            unknown => Ok(unknown.insert(self.task.fs().root()?)),
+        }
+    }
+
+    fn forbid(&self, limits: ResolveFlags, error: Errno) -> Result<()> {
+        if self.limits.intersects(limits) { Err(error) } else { Ok(()) }
+    }
+}
