@@ -1,1 +1,173 @@
-pub struct Timekeeper;
+//! The sandbox's clock, which the Sentry and the vDSO both read.
+//!
+//! A page that guests can read turns processor cycles into nanoseconds, for a short window of
+//! cycles. Whoever finds the window over asks the Sentry, which compares with the host's clock and
+//! opens the next. So nothing runs while nobody asks the time, and start-up needs no calibration:
+//! windows grow with the time over which the rate has been measured.
+
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use ravelin_abi::{PAGE_SIZE, Result};
+
+use crate::host_file::Mapping;
+use crate::{HostFile, arch};
+
+/// Rates are nanoseconds a cycle, with this many bits after the point.
+pub const RATE_SHIFT: u32 = 32;
+/// The rate is measured over at least this many nanoseconds before it is used.
+const SHORTEST_WINDOW: u64 = 50_000;
+/// A step of the host's clock shows within this many nanoseconds.
+const LONGEST_WINDOW: u64 = 100_000_000;
+/// The host's two clocks cannot be read at once. A change in their distance that is below this many
+/// nanoseconds is noise, and passing it on would make the time of day go backwards.
+const SMALLEST_STEP: u64 = 1_000_000;
+
+#[repr(C)]
+pub struct ClockPage {
+    /// Odd while the rest is being changed.
+    pub sequence: AtomicU64,
+    /// The window, in cycles.
+    pub start: AtomicU64,
+    pub len: AtomicU64,
+    pub rate: AtomicU64,
+    /// The monotonic time at the start of the window.
+    pub base: AtomicU64,
+    /// The time of day less the monotonic time.
+    pub realtime_offset: AtomicU64,
+}
+
+/// The cycle counter and the host's clock at one moment.
+#[derive(Clone, Copy)]
+struct Sample {
+    cycles: u64,
+    nanos: u64,
+}
+
+pub struct Timekeeper {
+    page: Mapping,
+    boot: Instant,
+    steady: bool,
+    /// Where the measurement of the rate began.
+    reference: Mutex<Sample>,
+}
+
+impl Timekeeper {
+    /// Starts a clock at zero. The file holds the page for the vDSO.
+    pub(crate) fn new() -> Result<(Self, HostFile)> {
+        let file = HostFile::memory("ravelin-clock", PAGE_SIZE)?;
+        let (page, steady) = (Mapping::new(&file, PAGE_SIZE as usize)?, arch::cycles_are_steady());
+        let boot = Instant::now();
+        let clock = Self { page, boot, steady, reference: Mutex::new(sample(boot).0) };
+        clock.refresh();
+        Ok((clock, file))
+    }
+
+    /// The time since the sandbox booted.
+    pub fn monotonic(&self) -> Duration {
+        Duration::from_nanos(self.read().unwrap_or_else(|| self.refresh()))
+    }
+
+    /// The time of day at which the monotonic clock showed zero.
+    pub fn realtime_offset(&self) -> Duration {
+        Duration::from_nanos(self.page().realtime_offset.load(Ordering::Relaxed))
+    }
+
+    fn page(&self) -> &ClockPage {
+        // SAFETY: the mapping is a page long, and any bytes are valid atomics.
+        unsafe { self.page.start().cast().as_ref() }
+    }
+
+    /// What the vDSO does.
+    fn read(&self) -> Option<u64> {
+        let page = self.page();
+        let sequence = page.sequence.load(Ordering::Acquire);
+        let elapsed = arch::cycles().wrapping_sub(page.start.load(Ordering::Relaxed));
+        let nanos = (elapsed < page.len.load(Ordering::Relaxed)).then(|| page.after(elapsed));
+        fence(Ordering::Acquire);
+        nanos.filter(|_| sequence & 1 == 0 && sequence == page.sequence.load(Ordering::Relaxed))
+    }
+
+    #[cold]
+    fn refresh(&self) -> u64 {
+        let mut reference = self.reference.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(nanos) = self.read() {
+            return nanos;
+        }
+        let page = self.page();
+        let (now, uncertainty) = sample(self.boot);
+        // The last window may have run a little fast. The next runs slow to make up for it.
+        let base = now.nanos.max(page.after(page.len.load(Ordering::Relaxed)));
+        let measured = now.nanos - reference.nanos;
+        let cycles = now.cycles.saturating_sub(reference.cycles);
+        let window = measured.min(LONGEST_WINDOW);
+        let is_known = self.steady && measured >= SHORTEST_WINDOW && uncertainty < cycles / 128;
+        let len = match is_known {
+            true => (u128::from(cycles) * u128::from(window) / u128::from(measured)) as u64,
+            false => 0,
+        };
+        let to_go = (now.nanos + window).saturating_sub(base);
+
+        page.sequence.fetch_add(1, Ordering::SeqCst);
+        page.start.store(now.cycles, Ordering::Relaxed);
+        page.len.store(len, Ordering::Relaxed);
+        page.rate.store((to_go << RATE_SHIFT).checked_div(len).unwrap_or(0), Ordering::Relaxed);
+        page.base.store(base, Ordering::Relaxed);
+        self.follow_time_of_day();
+        page.sequence.fetch_add(1, Ordering::Release);
+
+        // Begin again now and then, so that a change of rate, or a suspended host, is forgotten.
+        if measured > LONGEST_WINDOW && (is_known || cycles == 0) {
+            *reference = now;
+        }
+        base
+    }
+
+    fn follow_time_of_day(&self) {
+        let before = self.boot.elapsed();
+        let day = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let after = self.boot.elapsed();
+        let (offset, old) = (day.saturating_sub(before), self.realtime_offset());
+        if offset.abs_diff(old) > Duration::from_nanos(SMALLEST_STEP) + (after - before) {
+            self.page().realtime_offset.store(offset.as_nanos() as u64, Ordering::Relaxed);
+        }
+    }
+}
+
+impl ClockPage {
+    fn after(&self, cycles: u64) -> u64 {
+        let nanos = cycles.wrapping_mul(self.rate.load(Ordering::Relaxed)) >> RATE_SHIFT;
+        self.base.load(Ordering::Relaxed).wrapping_add(nanos)
+    }
+}
+
+/// Also gives by how many cycles the sample may be off. Of a few tries, one is not preempted.
+fn sample(boot: Instant) -> (Sample, u64) {
+    let once = || {
+        let before = arch::cycles();
+        let nanos = boot.elapsed().as_nanos() as u64;
+        let cycles = arch::cycles();
+        (Sample { cycles, nanos }, cycles.wrapping_sub(before))
+    };
+    (0..2).fold(once(), |best, _| std::cmp::min_by_key(best, once(), |&(_, off)| off))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_never_goes_back_and_stays_with_the_host() {
+        let (clock, _) = Timekeeper::new().unwrap();
+        let mut last = Duration::ZERO;
+        while last < Duration::from_millis(250) {
+            let (before, now, after) =
+                (clock.boot.elapsed(), clock.monotonic(), clock.boot.elapsed());
+            let slack = Duration::from_millis(1);
+            assert!(now >= last, "{now:?} came after {last:?}");
+            assert!(now + slack >= before && now <= after + slack, "{now:?} is not {before:?}");
+            last = now;
+        }
+    }
+}

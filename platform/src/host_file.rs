@@ -1,10 +1,13 @@
 //! Host files that can be mapped into a guest.
 
 use std::fs::File;
+use std::num::NonZero;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memfd::{FileSeal, MemfdOptions};
+use nix::sys::mman::{self, MapFlags, ProtFlags};
 use ravelin_abi::{Errno, Result};
 
 /// An open host file. Mapping any of it hands the descriptor to the guest's stub, so its access
@@ -42,6 +45,38 @@ impl HostFile {
 impl AsFd for HostFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
+    }
+}
+
+/// The Sentry's own view of a [`HostFile::memory`], which cannot shrink under it.
+pub(crate) struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: this only owns addresses. Those who reach through them allow for other writers.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn new(file: &HostFile, len: usize) -> Result<Self> {
+        let prot = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let size = NonZero::new(len).ok_or(Errno::EINVAL)?;
+        // SAFETY: the host picks free addresses.
+        let start = unsafe { mman::mmap(None, size, prot, MapFlags::MAP_SHARED, file, 0) }?;
+        Ok(Self { start: start.cast(), len })
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the addresses are ours, and references into them borrow `self`.
+        let _ = unsafe { mman::munmap(self.start.cast(), self.len) };
     }
 }
 

@@ -1,11 +1,17 @@
 //! What every platform offers. `tests/contract.rs` holds each of them to it.
 
+use std::fmt;
+use std::ops::{Add, Sub};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, str};
 
-use ravelin_abi::Result;
+use ravelin_abi::arch::{Registers, TrapInfo};
+use ravelin_abi::memory::Prot;
+use ravelin_abi::signal::Signal;
+use ravelin_abi::{GuestAddr, GuestRange, Result};
+
+use crate::{FpState, HostFile, Timekeeper};
 
 /// The platforms, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,9 +58,207 @@ pub trait Meter: Send + Sync {
     fn resident(&self, process: HostPid) -> Option<Resident>;
 }
 
+/// Processor time that guest code has used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CpuTime {
+    pub user: Duration,
+    pub system: Duration,
+}
+
+impl CpuTime {
+    pub fn total(self) -> Duration {
+        self.user + self.system
+    }
+}
+
+impl Add for CpuTime {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { user: self.user + other.user, system: self.system + other.system }
+    }
+}
+
+impl Sub for CpuTime {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        let total = self.total().saturating_sub(other.total());
+        let user = self.user.saturating_sub(other.user).min(total);
+        Self { user, system: total - user }
+    }
+}
+
 pub trait Platform: Send + Sync {
     fn kind(&self) -> Kind;
 
+    /// Makes an address space in which no guest code has ever run, and gives its first thread.
+    /// All of [`crate::GUEST_RANGE`] is free in it.
+    fn create(&self) -> Result<Box<dyn Context>>;
+
+    /// The clock that the vDSO reads.
+    fn clock(&self) -> &Timekeeper;
+
+    /// Where patched call sites should jump, if that is any faster than a `syscall` instruction.
+    fn syscall_entry(&self) -> Option<GuestAddr>;
+
+    /// The host calls that the platform makes once it has started.
+    fn host_syscalls(&self) -> Vec<libc::c_long>;
+
     /// The one socket on which the platform calls `sendmsg`, if it does so at all.
     fn handover_socket(&self) -> Option<RawFd>;
+}
+
+/// Guest memory, as any thread of the Sentry can reach it. It lives while this or any of its
+/// [`Context`]s does.
+pub trait AddressSpace: Send + Sync {
+    /// Fails with `EPERM` on hosts that deny one process the memory of another.
+    fn read(&self, from: GuestAddr, buffer: &mut [u8]) -> Result<()>;
+
+    fn write(&self, to: GuestAddr, bytes: &[u8]) -> Result<()>;
+
+    /// Ends every thread at once: each of their contexts gives [`Stop::Gone`].
+    fn kill(&self);
+
+    /// The time used by all threads that have ever run here.
+    fn cpu_time(&self) -> CpuTime;
+
+    fn resident(&self) -> Resident;
+}
+
+/// One guest thread. It may move to another thread of the Sentry until it is first used.
+///
+/// Addresses that are not mapped as needed give `EFAULT`. Everything fails with `ESRCH` once the
+/// address space is gone.
+pub trait Context: Send {
+    fn space(&self) -> Arc<dyn AddressSpace>;
+
+    fn interrupter(&self) -> Arc<dyn Interrupt>;
+
+    /// Runs guest code from `registers`, and leaves there the state in which it stopped.
+    fn run(&mut self, registers: &mut Registers) -> Stop;
+
+    /// Says that the Sentry's thread is going to sleep, or that it has woken up.
+    fn rest(&mut self, _resting: bool) {}
+
+    /// Changes the memory map, in order. Nothing after the first change that fails is done.
+    fn change(&mut self, changes: &[Change<'_>]) -> Result<()>;
+
+    /// Copies the address space, and gives the one thread of the copy.
+    fn fork(&mut self) -> Result<Box<dyn Context>>;
+
+    /// Adds a thread to the address space.
+    fn spawn(&mut self) -> Result<Box<dyn Context>>;
+
+    fn read(&mut self, from: GuestAddr, buffer: &mut [u8]) -> Result<()>;
+
+    /// Writes so that every thread sees it on return.
+    fn write(&mut self, to: GuestAddr, bytes: &[u8]) -> Result<()>;
+
+    /// Writes before this thread next reads or runs. Should the write fail only then, the syscall
+    /// at which the thread is stopped returns `EFAULT`.
+    fn write_soon(&mut self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+        self.write(to, bytes)
+    }
+
+    /// Atomically stores `new` if the word is `old`. Gives what it was.
+    fn compare_exchange(&mut self, at: GuestAddr, width: Width, old: u64, new: u64) -> Result<u64>;
+
+    /// A new thread has [`FpState::initial`].
+    fn fp_state(&mut self) -> Result<FpState>;
+
+    fn set_fp_state(&mut self, state: &FpState) -> Result<()>;
+
+    /// A clock that runs while this thread does. It need not start at zero.
+    fn cpu_time(&mut self) -> Result<Duration>;
+}
+
+/// Stops a [`Context`] from another thread.
+pub trait Interrupt: Send + Sync {
+    /// Makes the current [`Context::run`] return soon, for this or any other reason. Between runs,
+    /// makes the next one return at once.
+    fn interrupt(&self);
+}
+
+/// Why guest code stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// It ran a syscall instruction.
+    Syscall,
+    /// It made a syscall by way of a patched call site.
+    PatchedSyscall,
+    /// It made a syscall in an ABI other than the native one.
+    ForeignSyscall,
+    Fault(Fault),
+    /// It was interrupted, or stopped for no reason.
+    Interrupted,
+    /// The address space was killed, by the Sentry or by the host.
+    Gone,
+}
+
+/// An exception, as Linux would report it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub signal: Signal,
+    pub code: i32,
+    pub address: GuestAddr,
+    pub trap: TrapInfo,
+}
+
+/// The size of an atomic word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Width {
+    Bits32,
+    Bits64,
+}
+
+impl Width {
+    pub(crate) fn truncate(self, register: u64) -> u64 {
+        if self == Self::Bits32 { u64::from(register as u32) } else { register }
+    }
+}
+
+/// A change to a memory map. Ranges are whole pages within [`crate::GUEST_RANGE`].
+#[derive(Clone, Copy, Debug)]
+pub enum Change<'a> {
+    /// Replaces whatever was there.
+    Map {
+        range: GuestRange,
+        prot: Prot,
+        source: Source<'a>,
+        hints: Hints,
+    },
+    Unmap(GuestRange),
+    Protect(GuestRange, Prot),
+    /// Moves pages that lie in one mapping over whatever was at `to`, which may be longer or
+    /// shorter. With the same start, grows the mapping in place into free addresses.
+    Move {
+        from: GuestRange,
+        to: GuestRange,
+    },
+    /// Drops private pages, so that they read as when first mapped.
+    Discard(GuestRange),
+}
+
+/// What a mapping shows.
+#[derive(Clone, Copy, Debug)]
+pub enum Source<'a> {
+    /// Private zeroed memory.
+    Zero,
+    /// A file from an offset on, copied on write.
+    Private(&'a Arc<HostFile>, u64),
+    Shared(&'a Arc<HostFile>, u64),
+}
+
+bitflags::bitflags! {
+    /// How a mapping will be used.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Hints: u8 {
+        /// Most of it may never be touched, so it needs no room set aside.
+        const SPARSE = 1;
+        /// Huge pages would be wasted on it.
+        const STACK = 2;
+        /// All of it will be touched soon.
+        const POPULATE = 4;
+    }
 }

@@ -3,21 +3,40 @@
 //! The Sentry owns the memory *map* and decides every change to it; a platform owns *paging*. So
 //! this interface speaks of ranges, never of pages, and nothing above it knows which platform runs.
 //!
-//! A platform is made by a process that is already in its namespaces and its Landlock domain, and
-//! that has no other children. It starts no thread until its first address space is asked for, so
-//! that the Sentry can install its seccomp filter in between.
+//! A platform is made by a process that is already in its namespaces and its Landlock domain. It
+//! starts no thread until its first address space is asked for, so that the Sentry can install its
+//! seccomp filter in between.
 
+mod arch;
 mod clock;
 mod host_file;
 mod interface;
+mod ptrace;
+mod seccomp;
+mod stub;
 
 use std::sync::Arc;
 
+pub use arch::{FpState, hardware_capabilities, patch};
 pub use clock::Timekeeper;
 pub use host_file::HostFile;
 pub use interface::*;
+pub use stub::layout::{GUEST_RANGE, VDSO};
 
 /// Starts a platform: the given one, or the best that works on this host.
-pub fn start(_kind: Option<Kind>, _meter: Arc<dyn Meter>) -> Result<Arc<dyn Platform>, StartError> {
-    todo!()
+pub fn start(kind: Option<Kind>, meter: Arc<dyn Meter>) -> Result<Arc<dyn Platform>, StartError> {
+    let Some(kind) = kind else {
+        return start(Some(Kind::Seccomp), meter.clone()).or_else(|best| {
+            tracing::info!("{best}; trying ptrace");
+            start(Some(Kind::Ptrace), meter).map_err(|last| StartError {
+                cause: format!("{}; nor ptrace: {}", best.cause, last.cause),
+                ..best
+            })
+        });
+    };
+    let started = FpState::check_processor().and_then(|()| match kind {
+        Kind::Seccomp => seccomp::start(meter),
+        Kind::Ptrace => ptrace::start(meter),
+    });
+    started.map_err(|cause| StartError { kind, cause })
 }

@@ -1,0 +1,4 @@
+//! What differs between processors.
+
+mod x86_64;
+pub use x86_64::*;

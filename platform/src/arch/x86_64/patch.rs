@@ -1,0 +1,239 @@
+//! Plans the rewriting of a call site into a jump to the stub.
+//!
+//! A jump takes five bytes and `syscall` has two, so there are two forms:
+//!
+//! - `mov $nr,%eax; syscall`: the `mov` becomes a jump to a trampoline that does the `mov`.
+//! - Any other: `syscall` becomes a short jump into nearby padding, which jumps on.
+//!
+//! Both replace one whole instruction by one store within a cache line, and move no other. So they
+//! are safe against running threads and against jumps into the site. A site in doubt gets no plan.
+
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
+use ravelin_abi::arch::SYSCALL;
+use ravelin_abi::{GuestAddr, GuestRange};
+
+/// How many bytes on each side of a site [`plan`] would like to see.
+pub const CONTEXT: u64 = 160;
+pub const TRAMPOLINE_LEN: u64 = 32;
+/// How far a trampoline may be from its site.
+pub const REACH: u64 = (1 << 31) - (1 << 16);
+
+const CACHE_LINE: u64 = 64;
+const JUMP_LEN: u64 = 5;
+const MOV_EAX: u8 = 0xb8;
+const JUMP: u8 = 0xe9;
+const SHORT_JUMP: u8 = 0xeb;
+
+/// A syscall instruction that has just trapped, and the code around it.
+pub struct Site<'a> {
+    pub address: GuestAddr,
+    pub number: u32,
+    pub text: Vec<u8>,
+    pub text_start: GuestAddr,
+    /// The patches that may show in `text`.
+    pub neighbours: &'a [&'a Patch],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Patch {
+    pub trampoline: GuestAddr,
+    pub code: [u8; TRAMPOLINE_LEN as usize],
+    /// To be made in this order once the trampoline is in place, and undone in the reverse.
+    pub edits: Vec<Edit>,
+    /// The instruction that was replaced. A thread that is on its way from there to the stub has
+    /// changed only registers that the site changes anyway, so it can be put back there.
+    pub entry: GuestAddr,
+}
+
+/// A change to a few bytes of one cache line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Edit {
+    pub at: GuestAddr,
+    pub old: Vec<u8>,
+    pub new: Vec<u8>,
+}
+
+impl Edit {
+    pub fn range(&self) -> GuestRange {
+        GuestRange::at(self.at, self.new.len() as u64)
+    }
+
+    /// The eight bytes that one atomic store must cover to make this edit.
+    pub fn word(&self) -> GuestAddr {
+        self.at.min(self.at.align_down(CACHE_LINE) + (CACHE_LINE - 8))
+    }
+}
+
+impl Patch {
+    /// Whether a thread at `ip` is on its way to the stub.
+    pub fn is_under_way(&self, ip: GuestAddr) -> bool {
+        GuestRange::at(self.trampoline, TRAMPOLINE_LEN).contains(ip)
+            || self.edits.iter().any(|edit| edit.at == ip && ip != self.entry)
+    }
+}
+
+/// Plans to lead `site` through a trampoline at `trampoline` to the stub's `entry`.
+pub fn plan(mut site: Site, trampoline: GuestAddr, entry: GuestAddr) -> Option<Patch> {
+    site.undo_neighbours();
+    let back = site.address + SYSCALL.len() as u64;
+    if site.bytes(site.address, SYSCALL.len() as u64)? != SYSCALL {
+        return None;
+    }
+    let (edits, mut code) = match site.replace_mov(trampoline) {
+        Some(edit) => (vec![edit.clone()], edit.old),
+        None => (site.hop_through_padding(trampoline)?, Vec::new()),
+    };
+    // lea back(%rip),%r11; movabs $entry,%rcx; jmp *%rcx
+    code.extend([0x4c, 0x8d, 0x1d]);
+    code.extend(displacement(trampoline + (code.len() + 4) as u64, back)?);
+    code.extend([[0x48, 0xb9].as_slice(), &entry.0.to_le_bytes(), &[0xff, 0xe1]].concat());
+    code.resize(TRAMPOLINE_LEN as usize, 0xcc);
+    Some(Patch { trampoline, code: code.try_into().ok()?, entry: edits.last()?.at, edits })
+}
+
+impl Site<'_> {
+    fn undo_neighbours(&mut self) {
+        for edit in self.neighbours.iter().flat_map(|patch| &patch.edits) {
+            for (index, &byte) in edit.old.iter().enumerate() {
+                let offset = (edit.at + index as u64 - self.text_start) as usize;
+                if let Some(shown) = self.text.get_mut(offset) {
+                    *shown = byte;
+                }
+            }
+        }
+    }
+
+    fn bytes(&self, at: GuestAddr, len: u64) -> Option<&[u8]> {
+        self.text.get((at - self.text_start) as usize..)?.get(..len as usize)
+    }
+
+    fn decode_from(&self, start: GuestAddr) -> impl Iterator<Item = Instruction> {
+        let text = self.text.get((start - self.text_start) as usize..).unwrap_or_default();
+        let decoder = Decoder::with_ip(64, text, start.0, DecoderOptions::NONE);
+        decoder.into_iter().take_while(|instruction| !instruction.is_invalid())
+    }
+
+    fn edit(&self, at: GuestAddr, new: Vec<u8>) -> Option<Edit> {
+        let edit = Edit { at, old: self.bytes(at, new.len() as u64)?.to_vec(), new };
+        let mut earlier = self.neighbours.iter().flat_map(|patch| &patch.edits);
+        let is_free = !earlier.any(|other| other.range().overlaps(edit.range()));
+        (is_free && edit.range().end <= edit.word() + 8).then_some(edit)
+    }
+
+    fn jump(&self, from: GuestAddr, to: GuestAddr) -> Option<Edit> {
+        self.edit(from, [[JUMP].as_slice(), &displacement(from + JUMP_LEN, to)?].concat())
+    }
+
+    fn replace_mov(&self, trampoline: GuestAddr) -> Option<Edit> {
+        let mov = self.address - JUMP_LEN;
+        let [MOV_EAX, operand @ ..] = self.bytes(mov, JUMP_LEN)? else { return None };
+        if operand != self.number.to_le_bytes() {
+            return None;
+        }
+        // Those bytes could be the tail of a longer instruction. One of any 15 bytes in a row starts
+        // an instruction, so every decoding from them that meets the site must agree.
+        let last_before = |start| {
+            let mut before = self.decode_from(start).take_while(|it| it.ip() < self.address.0);
+            before.find(|it| it.next_ip() == self.address.0).map(|it| it.ip())
+        };
+        let mut verdicts = (32..47).filter_map(|back| last_before(self.address - back)).peekable();
+        verdicts.peek()?;
+        verdicts.all(|start| start == mov.0).then(|| self.jump(mov, trampoline))?
+    }
+
+    fn hop_through_padding(&self, trampoline: GuestAddr) -> Option<Vec<Edit>> {
+        let back = self.address + SYSCALL.len() as u64;
+        let mut places =
+            self.paddings(back).into_iter().flat_map(|it| it.start.0..=it.end.0 - JUMP_LEN);
+        places.find_map(|place| {
+            let distance = i8::try_from(place - back.0).ok()?;
+            let hop = self.edit(self.address, vec![SHORT_JUMP, distance as u8])?;
+            Some(vec![self.jump(GuestAddr(place), trampoline)?, hop])
+        })
+    }
+
+    /// The filler after `start` that no thread can reach: it follows a jump or a return, and aligns
+    /// whatever comes next.
+    fn paddings(&self, start: GuestAddr) -> Vec<GuestRange> {
+        let mut paddings = Vec::new();
+        let mut dead_from = None;
+        for instruction in self.decode_from(start) {
+            let end = GuestAddr(instruction.next_ip());
+            dead_from = match (instruction.mnemonic(), dead_from) {
+                (Mnemonic::Ret | Mnemonic::Jmp, _) => Some(end).filter(|end| end.0 % 16 != 0),
+                (Mnemonic::Nop | Mnemonic::Int3, Some(from)) => {
+                    if end.0 % 8 == 0 && end - from >= JUMP_LEN {
+                        paddings.push(GuestRange::new(from, end));
+                    }
+                    // A function may begin with instructions that do nothing.
+                    Some(from).filter(|_| end.0 % 16 != 0)
+                }
+                _ => None,
+            };
+        }
+        paddings
+    }
+}
+
+fn displacement(from: GuestAddr, to: GuestAddr) -> Option<[u8; 4]> {
+    i32::try_from((to - from) as i64).ok().map(i32::to_le_bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const START: GuestAddr = GuestAddr(0x40_0000);
+    const TRAMPOLINE: GuestAddr = GuestAddr(0x3f_0000);
+    /// `xor %ecx,%ecx`, as harmless code in front of a site.
+    const FILLER: [u8; 2] = [0x31, 0xc9];
+
+    /// Plans for the syscall that follows `before`, which starts 64 bytes into a cache line pair.
+    fn plan_for(before: &[u8], after: &[u8], neighbours: &[&Patch]) -> Option<Patch> {
+        let text = [&FILLER.repeat(32), before, &SYSCALL, after].concat();
+        let address = START + (64 + before.len()) as u64;
+        let site = Site { address, number: 39, text, text_start: START, neighbours };
+        plan(site, TRAMPOLINE, GuestAddr(0x7000_0000_0000))
+    }
+
+    fn edited(patch: &Patch) -> Vec<(u64, usize)> {
+        patch.edits.iter().map(|edit| (edit.at - START, edit.new.len())).collect()
+    }
+
+    #[test]
+    fn a_mov_of_the_number_becomes_the_jump() {
+        let patch = plan_for(&[MOV_EAX, 39, 0, 0, 0], &[0xc3], &[]).unwrap();
+        assert_eq!(edited(&patch), [(64, 5)]);
+        assert_eq!(patch.code[..5], [MOV_EAX, 39, 0, 0, 0]);
+    }
+
+    #[test]
+    fn the_tail_of_a_longer_instruction_is_left_alone() {
+        // movl $39,-0x48(%rbp)
+        assert_eq!(plan_for(&[0xc7, 0x45, MOV_EAX, 39, 0, 0, 0], &[0xc3], &[]), None);
+    }
+
+    #[test]
+    fn a_bare_syscall_hops_through_padding() {
+        let after = [[0xc3].as_slice(), &[0xcc; 11]].concat();
+        let first = plan_for(&FILLER, &after, &[]).unwrap();
+        assert_eq!(edited(&first), [(69, 5), (66, 2)]);
+        assert!(first.is_under_way(START + 69) && !first.is_under_way(first.entry));
+
+        let taken = Patch { edits: first.edits[..1].to_vec(), ..first };
+        assert_eq!(edited(&plan_for(&FILLER, &after, &[&taken]).unwrap()), [(74, 5), (66, 2)]);
+    }
+
+    #[test]
+    fn filler_that_threads_run_through_is_no_padding() {
+        assert_eq!(plan_for(&FILLER, &[0x90; 12], &[]), None);
+        let function_after_return = [&FILLER.repeat(5)[..], &[0x90, 0xc3], &[0x90; 16]].concat();
+        assert_eq!(plan_for(&FILLER, &function_after_return, &[]), None);
+    }
+
+    #[test]
+    fn no_edit_crosses_a_cache_line() {
+        let before = [&FILLER.repeat(31)[..], &[MOV_EAX, 39, 0, 0, 0]].concat();
+        assert_eq!(plan_for(&before, &[0xc3], &[]), None);
+    }
+}

@@ -1,0 +1,88 @@
+//! Registers, as `ptrace` has them.
+
+use std::arch::x86_64::__cpuid_count;
+use std::sync::LazyLock;
+
+use libc::user_regs_struct;
+use ravelin_abi::arch::{GeneralRegisters, Registers, TrapInfo};
+use ravelin_abi::signal::Signal;
+use ravelin_abi::{GuestAddr, raw};
+
+use super::stub;
+use crate::Width;
+use crate::stub::HostCall;
+
+/// `NT_X86_XSTATE`.
+pub const FP_REGISTER_SET: usize = 0x202;
+
+/// The host takes that register set only whole, with the components that no stub has.
+pub fn fp_register_set_len() -> usize {
+    static LEN: LazyLock<u32> = LazyLock::new(|| __cpuid_count(0xd, 0).ebx);
+    *LEN as usize
+}
+
+macro_rules! conversions {
+    ($($name:ident)*) => {
+        /// Outside a syscall, so that the host restarts nothing.
+        pub fn to_host(registers: &Registers) -> user_regs_struct {
+            let Registers { general, fs_base, gs_base } = *registers;
+            user_regs_struct {
+                $($name: general.$name,)*
+                eflags: general.rflags,
+                orig_rax: u64::MAX,
+                fs_base,
+                gs_base,
+                cs: 0x33,
+                ss: 0x2b,
+                ds: 0,
+                es: 0,
+                fs: 0,
+                gs: 0,
+            }
+        }
+
+        /// At a syscall, the host has moved the call's number aside.
+        pub fn from_host(host: &user_regs_struct, at_syscall: bool) -> Registers {
+            let mut general = GeneralRegisters { $($name: host.$name,)* rflags: host.eflags };
+            if at_syscall {
+                general.rax = host.orig_rax;
+            }
+            Registers { general, fs_base: host.fs_base, gs_base: host.gs_base }
+        }
+    };
+}
+
+conversions!(r8 r9 r10 r11 r12 r13 r14 r15 rdi rsi rbp rbx rdx rax rcx rsp rip);
+
+/// The state in which a thread makes `call`, and runs to the stub's breakpoint.
+pub fn for_call(call: HostCall) -> Registers {
+    let mut registers = Registers::at_entry(stub::gate(), GuestAddr::NULL);
+    registers.general.rax = call.number as u64;
+    registers.general.r15 =
+        if call.number == libc::SYS_clone { stub::after_clone() } else { stub::stop() }.0;
+    registers.set_syscall_args(call.args);
+    registers
+}
+
+/// As [`for_call`], for a compare-and-exchange.
+pub fn for_exchange(at: GuestAddr, width: Width, old: u64, new: u64) -> Registers {
+    let code = if width == Width::Bits32 { stub::exchange32() } else { stub::exchange64() };
+    let mut registers = Registers::at_entry(code, GuestAddr::NULL);
+    (registers.general.rdi, registers.general.rsi, registers.general.rax) = (at.0, new, old);
+    registers
+}
+
+/// A tracer is not told the exception. This is the usual one behind the signal.
+pub fn guess_trap(signal: Signal, code: i32) -> TrapInfo {
+    const FROM_USER: u64 = 4;
+    let (number, error_code) = match (signal, code as u32) {
+        (Signal::SIGFPE, raw::FPE_INTDIV) => (0, 0),
+        (Signal::SIGFPE, _) => (19, 0),
+        (Signal::SIGTRAP, raw::SI_KERNEL) => (3, 0),
+        (Signal::SIGTRAP, _) => (1, 0),
+        (Signal::SIGILL, _) => (6, 0),
+        (_, raw::SI_KERNEL) => (13, 0),
+        _ => (14, FROM_USER),
+    };
+    TrapInfo { number, error_code }
+}

@@ -1,0 +1,360 @@
+// The stub: all the code of ours that runs in a guest's host process.
+//
+// It decides nothing. It boots by a script, and then carries out the Sentry's orders. The guest can
+// jump to any instruction here, so safety rests on the seccomp filter alone. No vector register is
+// touched, and no stack but for one word.
+
+.pushsection .rodata.ravelin_stub, "a"
+.macro label name
+    .globl ravelin_stub_\name
+    .hidden ravelin_stub_\name
+ravelin_stub_\name:
+.endm
+
+// Loads a call's number and six arguments from memory.
+.macro load_call base
+    mov rax, [\base]
+    mov rdi, [\base + 8]
+    mov rsi, [\base + 16]
+    mov rdx, [\base + 24]
+    mov r10, [\base + 32]
+    mov r8, [\base + 40]
+    mov r9, [\base + 48]
+.endm
+
+// Makes a host call that needs the Sentry's consent.
+.macro gated_call
+    lea r15, [rip + 9f]
+    jmp ravelin_stub_gate
+9:
+.endm
+
+// Jumps to `outside` unless from <= rax < to.
+.macro unless_within from, to, outside
+    lea rcx, [rip + \from]
+    cmp rax, rcx
+    jb \outside
+    lea rcx, [rip + \to]
+    cmp rax, rcx
+    jae \outside
+.endm
+
+// Applies `move` to each register that a syscall keeps, with its offset in `GeneralRegisters`.
+.macro each_register move
+    \move r8, 0
+    \move r9, 8
+    \move r10, 16
+    \move r12, 32
+    \move r13, 40
+    \move r14, 48
+    \move r15, 56
+    \move rdi, 64
+    \move rsi, 72
+    \move rbp, 80
+    \move rbx, 88
+    \move rdx, 96
+    \move rax, 104
+    \move rsp, 120
+.endm
+.macro save register, offset
+    mov gs:[{REGISTERS} + \offset], \register
+.endm
+.macro restore register, offset
+    mov \register, gs:[{REGISTERS} + \offset]
+.endm
+.set .Lr11, 24
+.set .Lrbx, 88
+.set .Lrcx, 112
+.set .Lrsp, 120
+.set .Lrip, 128
+.set .Lrflags, 136
+
+.balign 64
+label image
+    // An ELF header, and the one segment: this page, the boot script and the vDSO.
+    .ascii "\177ELF\2\1\1"
+    .zero 9
+    .short 2, 62                        // ET_EXEC, EM_X86_64
+    .long 1
+    .quad {BASE} + (.Lboot - ravelin_stub_image), 64, 0
+    .long 0
+    .short 64, 56, 2, 0, 0, 0
+    .long 1, 5                          // PT_LOAD, readable and executable
+    .quad 0, {BASE}, 0, {IMAGE_LEN}, {IMAGE_LEN}, 4096
+    .long 0x6474e551, 6                 // PT_GNU_STACK
+    .quad 0, 0, 0, 0, 0, 16
+
+// Runs the boot script. A step is a call, and the status to exit with if it fails, or zero. The
+// last step has a negative number, and the address at which to go on.
+.Lboot:
+    movabs rbp, {SCRIPT}
+1:  load_call rbp
+    test rax, rax
+    js 2f
+    syscall
+    mov rdi, [rbp + 56]
+    add rbp, 64
+    cmp rax, -4095
+    jb 1b
+    test edi, edi
+    jz 1b
+.Lexit:
+    mov eax, {SYS_EXIT}
+    syscall
+2:  jmp rdi
+
+// The one instruction from which the filter lets calls through that change anything.
+label gate
+    syscall
+label gate_end
+    jmp r15
+
+// ---- ptrace: the Sentry sets the registers, and runs one of these up to its breakpoint.
+
+label exchange32
+    lock cmpxchg [rdi], esi
+    jmp ravelin_stub_stop
+label exchange64
+    lock cmpxchg [rdi], rsi
+    jmp ravelin_stub_stop
+label after_clone
+    test rax, rax
+    jz ravelin_stub_park
+label stop
+    int3
+
+// Where a thread waits while no thread of the Sentry traces it.
+label park
+    mov eax, {SYS_PAUSE}
+    gated_call
+    jmp ravelin_stub_park
+
+// ---- seccomp: rbx is the thread's slot of the mailbox, and rbp the order being carried out.
+
+// A patched call site lands here, with its return address in r11. Like `syscall`, this may use rcx
+// and r11 and must keep the flags. GS points at the slot, unless the guest has a use for GS.
+.balign 16
+label entry
+    rdgsbase rcx
+    bswap rcx
+    lea ecx, [rcx + {LESS_BASE_HIGH_SWAPPED}]
+    jrcxz 1f
+label entry_without_gs
+    ud2
+1:  each_register save
+    save r11, .Lrip
+    rdgsbase rbx
+    lea rsp, [rbx + {SLOT_LEN}]
+    pushfq
+    pop qword ptr [rbx + {REGISTERS} + .Lrflags]
+    rdfsbase rax
+    mov [rbx + {FS_BASE}], rax
+    mov eax, {CALLED}
+
+// Gives the turn to the Sentry with the report in eax, and waits to get it back.
+.Lreport:
+    mov [rbx + {REPORT}], eax
+    rdtscp
+    and ecx, 0xfff
+    mov [rbx + {CPU}], ecx
+    mov eax, {SENTRYS_TURN}
+    xchg [rbx], eax
+    test al, {ASLEEP}
+    jz 1f
+    mov esi, {FUTEX_WAKE}
+    mov edx, 1
+    mov rdi, rbx
+    mov eax, {SYS_FUTEX}
+    syscall
+1:  xor r12d, r12d
+.Lround:
+    mov ecx, [rbx + {SPINS}]
+2:  test dword ptr [rbx], {SENTRYS_TURN}
+    jz .Lorders
+    pause
+    dec ecx
+    jns 2b
+    inc r12d
+    cmp r12d, [rbx + {YIELDS}]
+    ja .Lsleep
+    mov eax, {SYS_SCHED_YIELD}
+    syscall
+    jmp .Lround
+.Lsleep:
+    mov eax, {SENTRYS_TURN}
+    mov edx, {SENTRYS_TURN} | {ASLEEP}
+    lock cmpxchg [rbx], edx
+    test al, {SENTRYS_TURN}
+    jz .Lorders
+    mov esi, {FUTEX_WAIT}
+    xor r10d, r10d
+    mov rdi, rbx
+    mov eax, {SYS_FUTEX}
+    syscall
+    test dword ptr [rbx], {SENTRYS_TURN}
+    jnz .Lsleep
+
+.Lorders:
+    lea rbp, [rbx + {ORDERS} - 64]
+.Lnext:
+    add rbp, 64
+    mov eax, [rbp + 56]
+    mov rdi, [rbp]
+    mov rsi, [rbp + 8]
+    mov rdx, [rbp + 16]
+    cmp eax, {RESUME}
+    je .Lleave
+    cmp eax, {COPY}
+    je .Lcopy
+    cmp eax, {CALL}
+    je .Lcall
+    cmp eax, {CLONE}
+    je .Lclone
+    cmp eax, {EXCHANGE32}
+    je .Lexchange32
+    cmp eax, {EXCHANGE64}
+    je .Lexchange64
+    cmp eax, {TRAP}
+    jne .Ldone
+    ud2
+
+// A fault between these two labels fails the order.
+.Lmay_fault:
+.Lcopy:
+    cld
+    mov rcx, rdx
+    rep movsb
+    jmp .Lnext
+.Lexchange32:
+    mov eax, edx
+    lock cmpxchg [rdi], esi
+    jmp 1f
+.Lexchange64:
+    mov rax, rdx
+    lock cmpxchg [rdi], rsi
+1:  mov [rbx + {RESULT}], rax
+    jmp .Lnext
+.Lfaulted:
+    mov rax, -{EFAULT}
+.Lfailed:
+    mov [rbx + {RESULT}], rax
+    mov eax, {FAILED}
+    jmp .Lreport
+
+.Lcall:
+    load_call rbp
+    gated_call
+.Lcalled:
+    cmp rax, -4095
+    jae .Lfailed
+    jmp .Lnext
+
+// A forked child still sees its parent's mailbox, and the parent may have moved on. So all that the
+// child needs is in registers, and it touches no memory until it has a mailbox of its own.
+.Lclone:
+    mov r12, rdi
+    mov r13, rdx
+    xor edx, edx
+    xor r10d, r10d
+    xor r8d, r8d
+    xor r9d, r9d
+    mov eax, {SYS_CLONE}
+    gated_call
+    test rax, rax
+    jnz .Lcalled
+    // Check in. The call turns on Syscall User Dispatch if the host has it, and ignores r9.
+    mov edi, {PR_SET_SYSCALL_USER_DISPATCH}
+    mov esi, 1
+    movabs rdx, {BASE}
+    mov r10d, 4096
+    mov r9, r13
+    mov eax, {SYS_PRCTL}
+    gated_call
+    test r12d, {CLONE_VM}
+    jnz .Lborn
+    movabs rdi, {MAILBOX}
+    mov esi, {MAILBOX_LEN}
+    mov edx, {MAILBOX_PROT}
+    mov r10d, {MAILBOX_FLAGS}
+    mov r8d, {FILE_SLOT}
+    xor r9d, r9d
+    mov eax, {SYS_MMAP}
+    gated_call
+    cmp rax, rdi
+    jne .Lexit
+label first_report
+    movabs rsp, {MAILBOX} + {SLOT_LEN}
+.Lborn:
+    lea rbx, [rsp - {SLOT_LEN}]
+.Ldone:
+    mov eax, {DONE}
+    jmp .Lreport
+
+// Goes back to the guest: through the signal frame that the order names, or else directly. An
+// interrupt that comes in between starts this again, so it must be safe to repeat.
+.Lleave:
+    cmp dword ptr [rbx + {INTERRUPT_SEEN}], 0
+    jne .Linterrupted
+    mov rax, [rbx + {FS_BASE}]
+    wrfsbase rax
+    mov rax, [rbx + {FRAME}]
+    test rax, rax
+    jz 1f
+    mov rcx, [rbx + {GS_BASE}]
+    wrgsbase rcx
+    mov rsp, rax
+.Lsigreturn:
+    pop rax
+    mov eax, {SYS_RT_SIGRETURN}
+    syscall
+1:  push qword ptr [rbx + {REGISTERS} + .Lrflags]
+    popfq
+    restore r11, .Lr11
+    restore rcx, .Lrcx
+    each_register restore
+    jmp qword ptr gs:[{REGISTERS} + .Lrip]
+.Lleave_end:
+.Linterrupted:
+    mov dword ptr [rbx + {INTERRUPT_SEEN}], 0
+    mov eax, {INTERRUPTED}
+    jmp .Lreport
+
+// The handler of every signal. It runs on the stack in the thread's slot, with interrupts blocked.
+label handler
+    mov rbx, rsp
+    and rbx, -{SLOT_LEN}
+    lea rbp, [rdx + {FRAME_REGISTERS}]
+    mov rax, [rbp + .Lrip]
+    cmp edi, {INTERRUPT}
+    je 1f
+    unless_within .Lmay_fault, .Lfaulted, .Ltrapped
+    mov [rbp + .Lrip], rcx
+    jmp .Lsigreturn
+    // An interrupt of the stub's own code waits for the way out.
+1:  unless_within ravelin_stub_image, ravelin_stub_image_end, .Ltrapped
+    mov dword ptr [rbx + {INTERRUPT_SEEN}], 1
+    unless_within .Lleave, .Lleave_end, .Lsigreturn
+    lea rax, [rip + .Lleave]
+    mov [rbp + .Lrip], rax
+    mov [rbp + .Lrbx], rbx
+    lea rax, [rbx + {SLOT_LEN}]
+    mov [rbp + .Lrsp], rax
+    jmp .Lsigreturn
+.Ltrapped:
+    mov [rbx + {FRAME}], rsp
+    rdfsbase rax
+    mov [rbx + {FS_BASE}], rax
+    rdgsbase rax
+    mov [rbx + {GS_BASE}], rax
+    mov eax, {TRAPPED}
+    jmp .Lreport
+label image_end
+
+.purgem label
+.purgem load_call
+.purgem gated_call
+.purgem unless_within
+.purgem each_register
+.purgem save
+.purgem restore
+.popsection

@@ -1,0 +1,114 @@
+//! Assembles `stub.S`, and gives the addresses that its labels have in a stub.
+
+use std::mem::offset_of;
+
+use ravelin_abi::GuestAddr;
+use ravelin_abi::arch::{Registers, UContext, flag};
+
+use crate::seccomp::protocol::{self, Header, Op, Report, turn};
+use crate::stub::{INTERRUPT_SIGNAL, fd, layout};
+
+std::arch::global_asm!(
+    include_str!("stub.S"),
+    BASE = const layout::BASE.0,
+    LESS_BASE_HIGH_SWAPPED = const -((layout::BASE.0 >> 32) as i32).swap_bytes(),
+    IMAGE_LEN = const layout::IMAGE_LEN,
+    SCRIPT = const layout::SCRIPT.0,
+    MAILBOX = const layout::MAILBOX.0,
+    MAILBOX_LEN = const protocol::MAILBOX_LEN,
+    MAILBOX_PROT = const protocol::MAP_MAILBOX.args[2],
+    MAILBOX_FLAGS = const protocol::MAP_MAILBOX.args[3],
+    FILE_SLOT = const fd::FILE,
+    SLOT_LEN = const protocol::SLOT_LEN,
+    ORDERS = const protocol::ORDERS,
+    REPORT = const offset_of!(Header, report),
+    CPU = const offset_of!(Header, cpu),
+    SPINS = const offset_of!(Header, spins),
+    YIELDS = const offset_of!(Header, yields),
+    INTERRUPT_SEEN = const offset_of!(Header, interrupt_seen),
+    RESULT = const offset_of!(Header, result),
+    FRAME = const offset_of!(Header, frame),
+    REGISTERS = const offset_of!(Header, registers.general),
+    FS_BASE = const offset_of!(Header, registers.fs_base),
+    GS_BASE = const offset_of!(Header, registers.gs_base),
+    FRAME_REGISTERS = const offset_of!(UContext, context.general),
+    SENTRYS_TURN = const turn::SENTRY,
+    ASLEEP = const turn::ASLEEP,
+    DONE = const Report::DONE.0,
+    FAILED = const Report::FAILED.0,
+    CALLED = const Report::CALLED.0,
+    TRAPPED = const Report::TRAPPED.0,
+    INTERRUPTED = const Report::INTERRUPTED.0,
+    RESUME = const Op::Resume as u64,
+    COPY = const Op::Copy as u64,
+    CALL = const Op::Call as u64,
+    CLONE = const Op::Clone as u64,
+    EXCHANGE32 = const Op::Exchange32 as u64,
+    EXCHANGE64 = const Op::Exchange64 as u64,
+    TRAP = const Op::Trap as u64,
+    INTERRUPT = const INTERRUPT_SIGNAL.number(),
+    EFAULT = const libc::EFAULT,
+    CLONE_VM = const libc::CLONE_VM,
+    FUTEX_WAIT = const libc::FUTEX_WAIT,
+    FUTEX_WAKE = const libc::FUTEX_WAKE,
+    PR_SET_SYSCALL_USER_DISPATCH = const ravelin_abi::prctl::PR_SET_SYSCALL_USER_DISPATCH,
+    SYS_CLONE = const libc::SYS_clone,
+    SYS_EXIT = const libc::SYS_exit,
+    SYS_FUTEX = const libc::SYS_futex,
+    SYS_MMAP = const libc::SYS_mmap,
+    SYS_PAUSE = const libc::SYS_pause,
+    SYS_PRCTL = const libc::SYS_prctl,
+    SYS_RT_SIGRETURN = const libc::SYS_rt_sigreturn,
+    SYS_SCHED_YIELD = const libc::SYS_sched_yield,
+);
+
+unsafe extern "C" {
+    safe static ravelin_stub_image: u8;
+    safe static ravelin_stub_image_end: u8;
+}
+
+/// The stub's first page: an ELF header and all of its code.
+pub fn code() -> &'static [u8] {
+    super::between(&raw const ravelin_stub_image, &raw const ravelin_stub_image_end)
+}
+
+macro_rules! labels {
+    ($($name:ident = $symbol:ident,)*) => {$(
+        pub fn $name() -> GuestAddr {
+            unsafe extern "C" {
+                safe static $symbol: u8;
+            }
+            layout::BASE + ((&raw const $symbol).addr() - code().as_ptr().addr()) as u64
+        }
+    )*};
+}
+
+labels! {
+    gate = ravelin_stub_gate,
+    gate_end = ravelin_stub_gate_end,
+    exchange32 = ravelin_stub_exchange32,
+    exchange64 = ravelin_stub_exchange64,
+    after_clone = ravelin_stub_after_clone,
+    stop = ravelin_stub_stop,
+    park = ravelin_stub_park,
+    entry = ravelin_stub_entry,
+    entry_without_gs = ravelin_stub_entry_without_gs,
+    first_report = ravelin_stub_first_report,
+    handler = ravelin_stub_handler,
+}
+
+/// Completes the state of a thread that came to [`entry`], as `syscall` would have left it.
+pub fn finish_patched_call(registers: &mut Registers, back: GuestAddr) {
+    let general = &mut registers.general;
+    (general.rip, general.rcx, general.r11) = (back.0, back.0, general.rflags);
+}
+
+/// Where a thread that stopped at [`entry_without_gs`] would have returned to.
+pub fn return_address(registers: &Registers) -> GuestAddr {
+    GuestAddr(registers.general.r11)
+}
+
+/// Whether only `rt_sigreturn` can put a thread in this state.
+pub fn needs_frame(registers: &Registers) -> bool {
+    registers.gs_base != 0 || registers.general.rflags & flag::TRAP != 0
+}

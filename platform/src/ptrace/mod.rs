@@ -1,0 +1,95 @@
+//! The `ptrace` platform: the plain, portable reference.
+//!
+//! Guest code runs under `PTRACE_SYSEMU`, so none of its syscalls is ever made. The Sentry changes
+//! the memory map by injecting host calls, and a seccomp filter stands behind both. Only the thread
+//! that traces can command, so a host thread waits untraced, in the stub's own code, until the
+//! Sentry thread that will serve it first uses it.
+
+mod context;
+mod handover;
+mod tracee;
+
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::{Arc, Mutex};
+
+use ravelin_abi::signal::SigSet;
+use ravelin_abi::{GuestAddr, PAGE_SIZE, Result};
+
+use self::context::{Siblings, TracedContext};
+use self::handover::Handover;
+use crate::stub::boot::Script;
+use crate::stub::{self, HostCall, Space, fd, filter, layout, lock};
+use crate::{Context, HostPid, Kind, Meter, Platform, Timekeeper, arch};
+
+/// What all contexts share.
+struct Shared {
+    handover: Handover,
+    meter: Arc<dyn Meter>,
+    _lifeline: OwnedFd,
+}
+
+struct Ptrace {
+    shared: Arc<Shared>,
+    clock: Timekeeper,
+    /// Held while a thread traces the template.
+    template: Mutex<(HostPid, Arc<Space<Siblings>>)>,
+}
+
+pub fn start(meter: Arc<dyn Meter>) -> Result<Arc<dyn Platform>, String> {
+    let platform = boot(meter).map_err(|error| error.to_string())?;
+    let traced = platform.with_template(|template| template.tracee().map(drop));
+    traced.map_err(|errno| format!("cannot trace a child process: {errno}"))?;
+    Ok(Arc::new(platform))
+}
+
+fn boot(meter: Arc<dyn Meter>) -> io::Result<Ptrace> {
+    let handover = Handover::new()?;
+    let mut script = Script::new();
+    let socket = script.inherit(handover.stubs_end())?;
+    script.call("move a descriptor", libc::SYS_dup2, [socket, fd::HANDOVER]);
+    let prot = (libc::PROT_READ | libc::PROT_WRITE) as u64;
+    let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED) as u64;
+    script.call("map a page", libc::SYS_mmap, [layout::SCRATCH.0, PAGE_SIZE, prot, flags]);
+    script.block_signals(SigSet::EMPTY);
+
+    let own = [libc::SYS_close, libc::SYS_recvmsg, libc::SYS_pause];
+    let filter = filter::gate_only(&[&HostCall::NUMBERS[..], &own].concat());
+    let template = script.boot(&filter, None, arch::stub::park())?;
+    let shared = Arc::new(Shared { handover, meter, _lifeline: template.lifeline });
+    let space = Siblings::space(template.pid, &shared);
+    Ok(Ptrace { shared, clock: template.clock, template: Mutex::new((template.pid, space)) })
+}
+
+impl Ptrace {
+    fn with_template<T>(&self, action: impl FnOnce(&mut TracedContext) -> T) -> T {
+        let template = lock(&self.template);
+        action(&mut TracedContext::new(template.0, template.1.clone(), self.shared.clone()))
+    }
+}
+
+impl Platform for Ptrace {
+    fn kind(&self) -> Kind {
+        Kind::Ptrace
+    }
+
+    fn create(&self) -> Result<Box<dyn Context>> {
+        self.with_template(TracedContext::fork)
+    }
+
+    fn clock(&self) -> &Timekeeper {
+        &self.clock
+    }
+
+    fn syscall_entry(&self) -> Option<GuestAddr> {
+        None
+    }
+
+    fn host_syscalls(&self) -> Vec<libc::c_long> {
+        [stub::HOST_SYSCALLS, &[libc::SYS_ptrace, libc::SYS_read, libc::SYS_sendmsg]].concat()
+    }
+
+    fn handover_socket(&self) -> Option<RawFd> {
+        Some(self.shared.handover.sentrys_end())
+    }
+}

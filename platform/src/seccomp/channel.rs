@@ -1,0 +1,151 @@
+//! The Sentry's conversation with one thread of a stub: collecting orders, and taking turns.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use ravelin_abi::{Errno, GuestAddr, Result};
+
+use super::Shared;
+use super::mailbox::Slot;
+use super::pace::Patience;
+use super::protocol::{DATA, Header, MAX_ORDERS, ORDERS, Order, Report, STACK, turn};
+use super::warden::{Permit, Thread};
+use crate::stub::lock;
+
+/// A stub is killed if it keeps the Sentry waiting for this many ticks. Counting ticks, and not
+/// time, spares one that was only frozen along with the Sentry.
+const DEADLINE_TICKS: u32 = 60;
+
+pub struct Channel {
+    pub shared: Arc<Shared>,
+    pub thread: Arc<Thread>,
+    /// How many orders wait in the slot, and where their data ends.
+    orders: usize,
+    data_end: usize,
+    has_permits: bool,
+    is_busy: bool,
+}
+
+impl Channel {
+    /// The most bytes that one order can copy.
+    pub const CAPACITY: usize = STACK - DATA - Self::DATA_ALIGN;
+    const DATA_ALIGN: usize = 64;
+
+    pub fn new(shared: Arc<Shared>, thread: Arc<Thread>) -> Self {
+        Self { shared, thread, orders: 0, data_end: DATA, has_permits: false, is_busy: false }
+    }
+
+    pub fn slot(&self) -> &Slot {
+        &self.thread.slot
+    }
+
+    /// Makes room for one more order, and gives the offset of `len` bytes for its data.
+    pub fn reserve(&mut self, len: usize) -> Result<usize> {
+        // The last place is for the order that ends the list.
+        if self.orders + 1 == MAX_ORDERS || self.data_end + len > STACK {
+            self.flush()?;
+        }
+        let offset = self.data_end;
+        self.data_end = (offset + len).next_multiple_of(Self::DATA_ALIGN);
+        Ok(offset)
+    }
+
+    /// Adds an order, for which room has been reserved.
+    pub fn push(&mut self, order: Order) {
+        self.slot().put(ORDERS + self.orders * size_of::<Order>(), order);
+        self.orders += 1;
+    }
+
+    pub fn push_with_permit(&mut self, order: Order, permit: Permit) {
+        lock(&self.thread.permits).push(permit);
+        self.has_permits = true;
+        self.push(order);
+    }
+
+    /// Adds an order to copy `bytes` into guest memory.
+    pub fn push_write(&mut self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+        let offset = self.reserve(bytes.len())?;
+        self.slot().write(offset, bytes);
+        self.push(Order::copy(to, self.slot().address(offset), bytes.len()));
+        Ok(())
+    }
+
+    /// Has the stub carry out the orders that wait.
+    pub fn flush(&mut self) -> Result<()> {
+        if self.orders == 0 { Ok(()) } else { self.finish(Order::DONE, Report::DONE) }
+    }
+
+    /// Ends the list with `last`, which the stub must answer with `expected`.
+    pub fn finish(&mut self, last: Order, expected: Report) -> Result<()> {
+        match self.exchange(last, || true)? {
+            report if report == expected => Ok(()),
+            _ => Err(self.misbehaved()),
+        }
+    }
+
+    /// Ends the list with `last` and waits for the report. The deadline runs while `is_due`.
+    pub fn exchange(&mut self, last: Order, is_due: impl Fn() -> bool) -> Result<Report> {
+        self.push(last);
+        (self.orders, self.data_end) = (0, DATA);
+        let patience = self.patience();
+        self.slot().advise(patience);
+        self.slot().give_turn(turn::STUB);
+        let report = self.await_report(patience, is_due);
+        if std::mem::take(&mut self.has_permits) {
+            lock(&self.thread.permits).clear();
+        }
+        report
+    }
+
+    pub fn await_report(&self, patience: Patience, is_due: impl Fn() -> bool) -> Result<Report> {
+        let mut ticks = 0;
+        self.slot().await_turn(patience, || {
+            ticks += u32::from(is_due());
+            if ticks == DEADLINE_TICKS {
+                tracing::warn!("killing a stub that does not answer");
+                self.thread.stub.process.kill();
+                self.slot().mailbox().close();
+            }
+        })?;
+        match self.slot().get(offset_of!(Header, report)) {
+            Report::FAILED => Err(Errno::check(self.result()).err().unwrap_or(Errno::EIO)),
+            report => Ok(report),
+        }
+    }
+
+    pub fn result(&self) -> u64 {
+        self.slot().get(offset_of!(Header, result))
+    }
+
+    pub fn patience(&self) -> Patience {
+        self.shared.pace.patience(self.slot().get(offset_of!(Header, cpu)))
+    }
+
+    pub fn has_orders(&self) -> bool {
+        self.orders > 0
+    }
+
+    /// Counts this thread among those that want a processor, or not.
+    pub fn set_busy(&mut self, busy: bool) {
+        if std::mem::replace(&mut self.is_busy, busy) != busy {
+            self.shared.pace.count(busy);
+            if !busy {
+                self.slot().advise(Patience::NONE);
+            }
+        }
+    }
+
+    /// Kills a stub whose report makes no sense.
+    pub fn misbehaved(&self) -> Errno {
+        tracing::warn!("killing a stub that broke the protocol");
+        self.thread.stub.process.kill();
+        self.slot().mailbox().close();
+        Errno::ESRCH
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.set_busy(false);
+    }
+}

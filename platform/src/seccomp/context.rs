@@ -1,0 +1,340 @@
+//! A guest thread on the `seccomp` platform.
+
+use std::mem::offset_of;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ravelin_abi::arch::{Registers, SignalFrame, UContext};
+use ravelin_abi::signal::{SigInfo, SigSet, SigStack};
+use ravelin_abi::time::Timespec;
+use ravelin_abi::{Errno, GuestAddr, Result};
+
+use super::Shared;
+use super::channel::Channel;
+use super::protocol::{self, Header, Order, Report, SLOT_LEN, STACK};
+use super::warden::{Permit, Thread};
+use crate::arch::stub;
+use crate::stub::{Doorbell, HostCall, HostProcess, Space, lock, stop_for_signal};
+use crate::{AddressSpace, Change, Context, FpState, Interrupt, Stop, Width};
+
+const UCONTEXT: usize = offset_of!(SignalFrame, ucontext);
+const FRAME_REGISTERS: usize = UCONTEXT + offset_of!(UContext, context.general);
+/// Up to this many bytes, two copies through the mailbox are cheaper than one host call.
+const SMALL_COPY: usize = 16 << 10;
+
+/// What the threads of one stub share.
+#[derive(Default)]
+pub struct Siblings {
+    /// Host threads never exit. Those whose guest thread has ended wait here for the next.
+    idle: Mutex<Vec<Arc<Thread>>>,
+    /// Held while orders rely on the one descriptor for files.
+    changing: Mutex<()>,
+}
+
+/// Where the floating-point state of a stopped thread is.
+enum FpHome {
+    /// Still in the processor: the thread came through a patched call site.
+    Live,
+    /// In the host's signal frame, at this offset in the slot.
+    Frame(usize),
+    /// Here, until the thread runs from a frame of our making.
+    Pending(FpState),
+}
+
+pub struct MailboxContext {
+    channel: Channel,
+    space: Arc<Space<Siblings>>,
+    doorbell: Arc<Doorbell>,
+    fp: FpHome,
+}
+
+impl MailboxContext {
+    /// Takes over a thread that has made its first report.
+    fn new(channel: Channel, space: Arc<Space<Siblings>>) -> Result<Self> {
+        let id = *channel.thread.id.get().ok_or_else(|| channel.misbehaved())?;
+        let doorbell = Doorbell::new(space.process.clone(), id);
+        let fp = FpHome::Pending(FpState::initial());
+        Ok(Self { channel, space, doorbell, fp })
+    }
+
+    /// Takes over the template, once it has booted.
+    pub fn template(shared: Arc<Shared>, thread: Arc<Thread>) -> Result<Self> {
+        let space = Space { process: thread.stub.process.clone(), platform: Siblings::default() };
+        let channel = Channel::new(shared, thread);
+        channel.await_report(channel.patience(), || true)?;
+        Self::new(channel, Arc::new(space))
+    }
+
+    /// Has the stub make the `clone` call, from which `child` is to come.
+    fn clone_as(
+        &mut self,
+        call: HostCall,
+        child: Arc<Thread>,
+        space: Arc<Space<Siblings>>,
+    ) -> Result<Self> {
+        // The child starts with its parent's signal mask, and a signal would restart the call.
+        self.save_fp()?;
+        let shared = self.channel.shared.clone();
+        let channel = Channel::new(shared.clone(), child.clone());
+        child.slot.advise(self.channel.patience());
+        shared.warden.expect(&child, |token| {
+            self.channel.reserve(0)?;
+            self.channel.push_with_permit(Order::clone(call, token), Permit::new(call, None));
+            self.channel.flush()?;
+            channel.await_report(self.channel.patience(), || true).map_err(|_| Errno::EAGAIN)
+        })?;
+        Self::new(channel, space)
+    }
+
+    /// Gets the floating-point state out of the processor.
+    fn save_fp(&mut self) -> Result<()> {
+        if let FpHome::Live = self.fp {
+            self.channel.finish(Order::TRAP, Report::TRAPPED)?;
+            self.fp = FpHome::Frame(self.reported_frame()?);
+        }
+        Ok(())
+    }
+
+    fn reported_frame(&self) -> Result<usize> {
+        let slot = self.channel.slot();
+        let frame = slot.locate(slot.get(offset_of!(Header, frame)), size_of::<SignalFrame>());
+        frame.ok_or_else(|| self.channel.misbehaved())
+    }
+
+    fn fp_in_frame(&self, frame: usize) -> Result<usize> {
+        let slot = self.channel.slot();
+        let address = slot.get(frame + UCONTEXT + offset_of!(UContext, context.fp_state));
+        slot.locate(address, FpState::len()).ok_or_else(|| self.channel.misbehaved())
+    }
+
+    /// Puts `registers` where the stub will resume from.
+    fn load(&mut self, registers: &Registers) -> Result<()> {
+        if stub::needs_frame(registers) {
+            self.save_fp()?;
+        }
+        let frame = match &self.fp {
+            FpHome::Live => None,
+            FpHome::Frame(frame) => {
+                self.channel.slot().put(frame + FRAME_REGISTERS, registers.general);
+                Some(*frame)
+            }
+            FpHome::Pending(state) => {
+                let fp = self.channel.reserve(FpState::len() + size_of::<SignalFrame>() + 8)?;
+                let (slot, frame) =
+                    (self.channel.slot(), (fp + FpState::len()).next_multiple_of(8));
+                // A new thread gets its signal stack this way, with no call of its own.
+                let size = (SLOT_LEN - STACK) as u64;
+                let stack = SigStack { base: slot.address(STACK), size, ..SigStack::default() };
+                slot.write(fp, state.as_bytes());
+                let context =
+                    UContext::new(registers.general, slot.address(fp), stack, SigSet::EMPTY);
+                slot.put(frame + UCONTEXT, context);
+                Some(frame)
+            }
+        };
+        let slot = self.channel.slot();
+        let gs_base = if registers.gs_base == 0 { slot.address(0).0 } else { registers.gs_base };
+        slot.put(offset_of!(Header, registers), Registers { gs_base, ..*registers });
+        slot.put(offset_of!(Header, frame), frame.map_or(GuestAddr::NULL, |it| slot.address(it)));
+        Ok(())
+    }
+
+    fn resume(&mut self, registers: &mut Registers) -> Result<Stop> {
+        self.load(registers)?;
+        let doorbell = &self.doorbell;
+        let report = self.channel.exchange(Order::RESUME, || doorbell.has_rung())?;
+        if report == Report::INTERRUPTED {
+            return Ok(Stop::Interrupted);
+        }
+        let slot = self.channel.slot();
+        *registers = slot.get(offset_of!(Header, registers));
+        if registers.gs_base == slot.address(0).0 {
+            registers.gs_base = 0;
+        }
+        match report {
+            Report::CALLED => {
+                self.fp = FpHome::Live;
+                stub::finish_patched_call(registers, registers.ip());
+                Ok(Stop::PatchedSyscall)
+            }
+            Report::TRAPPED => {
+                let frame = self.reported_frame()?;
+                self.fp = FpHome::Frame(frame);
+                let context = slot.get::<UContext>(frame + UCONTEXT).context;
+                registers.general = context.general;
+                if registers.ip() == stub::entry_without_gs() {
+                    stub::finish_patched_call(registers, stub::return_address(registers));
+                    return Ok(Stop::PatchedSyscall);
+                }
+                let info: SigInfo = slot.get(frame + offset_of!(SignalFrame, info));
+                Ok(stop_for_signal(&info, context.trap))
+            }
+            _ => Err(self.channel.misbehaved()),
+        }
+    }
+
+    /// Whether the stub can copy `len` bytes sooner than the host would.
+    fn stub_copies_faster(&self, len: usize) -> bool {
+        len <= SMALL_COPY
+            && (self.channel.has_orders()
+                || !self.channel.slot().stub_is_asleep() && self.channel.patience().is_quick())
+    }
+
+    /// Copies with a host call. Gives `None` if the stub must do it after all.
+    fn copy_directly(
+        &mut self,
+        copy: impl FnOnce(&HostProcess) -> Result<()>,
+    ) -> Option<Result<()>> {
+        let copied = self.channel.flush().and_then(|()| copy(&self.space.process));
+        (copied != Err(Errno::EPERM)).then_some(copied)
+    }
+}
+
+impl Context for MailboxContext {
+    fn space(&self) -> Arc<dyn AddressSpace> {
+        self.space.clone()
+    }
+
+    fn interrupter(&self) -> Arc<dyn Interrupt> {
+        self.doorbell.clone()
+    }
+
+    fn run(&mut self, registers: &mut Registers) -> Stop {
+        self.channel.set_busy(true);
+        let stop =
+            if self.doorbell.may_run() { self.resume(registers) } else { Ok(Stop::Interrupted) };
+        self.doorbell.stopped();
+        match stop {
+            Ok(stop) => stop,
+            // A write that was put off has failed.
+            Err(Errno::EFAULT) => {
+                registers.set_result(Errno::EFAULT.to_register());
+                Stop::Interrupted
+            }
+            Err(Errno::ESRCH) => Stop::Gone,
+            Err(_) => {
+                self.channel.misbehaved();
+                Stop::Gone
+            }
+        }
+    }
+
+    fn rest(&mut self, resting: bool) {
+        self.channel.set_busy(!resting);
+    }
+
+    fn change(&mut self, changes: &[Change<'_>]) -> Result<()> {
+        let _changing = lock(&self.space.platform.changing);
+        let queued = changes.iter().try_for_each(|change| {
+            let (call, file) = HostCall::for_change(change)?;
+            self.channel.reserve(0)?;
+            self.channel.push_with_permit(Order::call(call), Permit::new(call, file.cloned()));
+            Ok(())
+        });
+        self.channel.flush().and(queued)
+    }
+
+    fn fork(&mut self) -> Result<Box<dyn Context>> {
+        let process = HostProcess::new(None, self.channel.shared.meter.clone());
+        let (child, mailbox) = Thread::first(process.clone())?;
+        lock(&child.permits).push(Permit::new(protocol::MAP_MAILBOX, Some(Arc::new(mailbox))));
+        let space = Arc::new(Space { process, platform: Siblings::default() });
+        Ok(Box::new(self.clone_as(HostCall::FORK, child, space)?))
+    }
+
+    fn spawn(&mut self) -> Result<Box<dyn Context>> {
+        let (shared, space) = (self.channel.shared.clone(), self.space.clone());
+        self.channel.flush()?;
+        let idle = lock(&self.space.platform.idle).pop();
+        if let Some(thread) = idle {
+            return Ok(Box::new(Self::new(Channel::new(shared, thread), space)?));
+        }
+        let child = Thread::new(&self.channel.thread.stub)?;
+        let call = HostCall::thread(child.slot.address(SLOT_LEN));
+        Ok(Box::new(self.clone_as(call, child, space)?))
+    }
+
+    fn read(&mut self, from: GuestAddr, buffer: &mut [u8]) -> Result<()> {
+        if !self.stub_copies_faster(buffer.len())
+            && let Some(copied) = self.copy_directly(|process| process.read(from, buffer))
+        {
+            return copied;
+        }
+        for (index, part) in buffer.chunks_mut(Channel::CAPACITY).enumerate() {
+            let (from, offset) =
+                (from + (index * Channel::CAPACITY) as u64, self.channel.reserve(part.len())?);
+            self.channel.push(Order::copy(self.channel.slot().address(offset), from, part.len()));
+            self.channel.flush()?;
+            self.channel.slot().read(offset, part);
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+        if !self.stub_copies_faster(bytes.len())
+            && let Some(copied) = self.copy_directly(|process| process.write(to, bytes))
+        {
+            return copied;
+        }
+        for (index, part) in bytes.chunks(Channel::CAPACITY).enumerate() {
+            self.channel.push_write(to + (index * Channel::CAPACITY) as u64, part)?;
+        }
+        self.channel.flush()
+    }
+
+    fn write_soon(&mut self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+        if bytes.len() <= SMALL_COPY {
+            self.channel.push_write(to, bytes)
+        } else {
+            self.write(to, bytes)
+        }
+    }
+
+    fn compare_exchange(&mut self, at: GuestAddr, width: Width, old: u64, new: u64) -> Result<u64> {
+        self.channel.reserve(0)?;
+        self.channel.push(Order::exchange(at, width, old, new));
+        self.channel.flush()?;
+        Ok(width.truncate(self.channel.result()))
+    }
+
+    fn fp_state(&mut self) -> Result<FpState> {
+        self.save_fp()?;
+        match &self.fp {
+            FpHome::Pending(state) => Ok(state.clone()),
+            FpHome::Frame(frame) => {
+                let mut area = vec![0; FpState::len()];
+                self.channel.slot().read(self.fp_in_frame(*frame)?, &mut area);
+                Ok(FpState::from_host(&area))
+            }
+            FpHome::Live => Err(Errno::ESRCH),
+        }
+    }
+
+    fn set_fp_state(&mut self, state: &FpState) -> Result<()> {
+        match self.fp {
+            FpHome::Frame(frame) => {
+                self.channel.slot().write(self.fp_in_frame(frame)?, state.as_bytes())
+            }
+            _ => self.fp = FpHome::Pending(state.clone()),
+        }
+        Ok(())
+    }
+
+    fn cpu_time(&mut self) -> Result<Duration> {
+        if self.channel.slot().mailbox().has_one_slot() {
+            return Ok(self.space.process.exact_time());
+        }
+        let offset = self.channel.reserve(size_of::<Timespec>())?;
+        let call = HostCall::thread_time(self.channel.slot().address(offset));
+        self.channel.push_with_permit(Order::call(call), Permit::new(call, None));
+        self.channel.flush()?;
+        self.channel.slot().get::<Timespec>(offset).duration()
+    }
+}
+
+impl Drop for MailboxContext {
+    fn drop(&mut self) {
+        self.channel.set_busy(false);
+        lock(&self.space.platform.idle).push(self.channel.thread.clone());
+    }
+}

@@ -1,0 +1,178 @@
+//! The Sentry's view of a mailbox.
+//!
+//! The guest can write any byte of it at any time. So nothing here lends out a reference to its
+//! contents: a value is copied out once, and only then looked at.
+
+use std::hint;
+use std::mem::offset_of;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering, compiler_fence};
+use std::time::Duration;
+
+use ravelin_abi::time::Timespec;
+use ravelin_abi::{Errno, GuestAddr, Plain, Result};
+
+use super::pace::Patience;
+use super::protocol::{Header, MAILBOX_LEN, SLOT_LEN, SLOTS, turn};
+use crate::HostFile;
+use crate::host_file::Mapping;
+use crate::stub::layout;
+
+/// How often a sleeping Sentry thread asks whether its stub is overdue.
+pub const TICK: Duration = Duration::from_secs(1);
+
+pub struct Mailbox {
+    memory: Mapping,
+    slots_taken: AtomicUsize,
+    closed: AtomicBool,
+}
+
+impl Mailbox {
+    /// The file is for one stub, and is never used again.
+    pub fn new() -> Result<(Arc<Self>, HostFile)> {
+        let file = HostFile::memory("ravelin-mailbox", MAILBOX_LEN as u64)?;
+        let memory = Mapping::new(&file, MAILBOX_LEN)?;
+        Ok((Arc::new(Self { memory, slots_taken: 0.into(), closed: false.into() }), file))
+    }
+
+    pub fn take_slot(self: &Arc<Self>) -> Result<Slot> {
+        let next = |taken| (taken < SLOTS).then_some(taken + 1);
+        let index = self.slots_taken.fetch_update(Ordering::SeqCst, Ordering::SeqCst, next);
+        Ok(self.slot(index.map_err(|_| Errno::EAGAIN)?))
+    }
+
+    fn slot(self: &Arc<Self>, index: usize) -> Slot {
+        Slot { mailbox: self.clone(), start: index * SLOT_LEN }
+    }
+
+    /// Whether the stub has only ever had one thread.
+    pub fn has_one_slot(&self) -> bool {
+        self.slots_taken.load(Ordering::Relaxed) == 1
+    }
+
+    /// Says that the stub has died, to all who wait for it now or later.
+    pub fn close(self: &Arc<Self>) {
+        self.closed.store(true, Ordering::SeqCst);
+        for index in 0..self.slots_taken.load(Ordering::SeqCst) {
+            self.slot(index).give_turn(turn::SENTRY);
+        }
+    }
+}
+
+/// One thread's part of a mailbox.
+pub struct Slot {
+    mailbox: Arc<Mailbox>,
+    start: usize,
+}
+
+impl Slot {
+    pub fn mailbox(&self) -> &Arc<Mailbox> {
+        &self.mailbox
+    }
+
+    /// Where the stub sees `offset`.
+    pub fn address(&self, offset: usize) -> GuestAddr {
+        layout::MAILBOX + (self.start + offset) as u64
+    }
+
+    /// The offset of `len` bytes at an address that the stub gave, if they are in this slot.
+    pub fn locate(&self, address: GuestAddr, len: usize) -> Option<usize> {
+        let offset = (address - self.address(0)) as usize;
+        (offset.checked_add(len)? <= SLOT_LEN).then_some(offset)
+    }
+
+    fn pointer(&self, offset: usize, len: usize) -> NonNull<u8> {
+        assert!(offset <= SLOT_LEN && len <= SLOT_LEN - offset);
+        // SAFETY: the slot lies in the mapping.
+        unsafe { self.mailbox.memory.start().add(self.start + offset) }
+    }
+
+    pub fn read(&self, offset: usize, buffer: &mut [u8]) {
+        let from = self.pointer(offset, buffer.len());
+        // SAFETY: both sides have that many bytes, and no reference points into the mailbox.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), buffer.as_mut_ptr(), buffer.len()) };
+        // Or else the compiler could read the mailbox again in place of the copy.
+        compiler_fence(Ordering::SeqCst);
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        let to = self.pointer(offset, bytes.len());
+        // SAFETY: as in `read`.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to.as_ptr(), bytes.len()) };
+    }
+
+    pub fn get<T: Plain>(&self, offset: usize) -> T {
+        let mut value = T::new_zeroed();
+        self.read(offset, value.as_mut_bytes());
+        value
+    }
+
+    pub fn put<T: Plain>(&self, offset: usize, value: T) {
+        self.write(offset, value.as_bytes());
+    }
+
+    fn turn(&self) -> &AtomicU32 {
+        // SAFETY: the word is aligned, lives as long as `self`, and is only ever used atomically.
+        unsafe { self.pointer(offset_of!(Header, turn), 4).cast().as_ref() }
+    }
+
+    pub fn stub_is_asleep(&self) -> bool {
+        self.turn().load(Ordering::Relaxed) & turn::ASLEEP != 0
+    }
+
+    /// Sets how long the stub waits for its turn before it sleeps. It sees a change at once.
+    pub fn advise(&self, patience: Patience) {
+        self.put(offset_of!(Header, spins), patience.spins);
+        self.put(offset_of!(Header, yields), patience.yields);
+    }
+
+    pub fn give_turn(&self, side: u32) {
+        if self.turn().swap(side, Ordering::SeqCst) & turn::ASLEEP != 0 {
+            let _ = self.futex(libc::FUTEX_WAKE, 1, None);
+        }
+    }
+
+    /// Waits for the Sentry's turn, and calls `tick` once every [`TICK`] until then.
+    pub fn await_turn(&self, patience: Patience, mut tick: impl FnMut()) -> Result<()> {
+        let is_closed = || self.mailbox.closed.load(Ordering::SeqCst);
+        let mut arrived = self.poll(patience);
+        while !arrived && !is_closed() {
+            let asleep = turn::STUB | turn::ASLEEP;
+            let _ = self.turn().compare_exchange(
+                turn::STUB,
+                asleep,
+                Ordering::SeqCst,
+                Ordering::SeqCst,
+            );
+            if self.futex(libc::FUTEX_WAIT, asleep, Some(TICK.into())) == Err(Errno::ETIMEDOUT) {
+                tick();
+            }
+            // A word that is neither side's turn has been scribbled on, and so has the report.
+            arrived = self.turn().load(Ordering::Acquire) & !turn::ASLEEP != turn::STUB;
+        }
+        if is_closed() { Err(Errno::ESRCH) } else { Ok(()) }
+    }
+
+    fn poll(&self, patience: Patience) -> bool {
+        for round in 0..=patience.yields {
+            if round > 0 {
+                std::thread::yield_now();
+            }
+            for _ in 0..=patience.spins {
+                if self.turn().load(Ordering::Acquire) != turn::STUB {
+                    return true;
+                }
+                hint::spin_loop();
+            }
+        }
+        false
+    }
+
+    fn futex(&self, op: i32, value: u32, timeout: Option<Timespec>) -> Result<()> {
+        let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+        // SAFETY: the word and the timeout outlive the call.
+        let result = unsafe { libc::syscall(libc::SYS_futex, self.turn(), op, value, timeout) };
+        Ok(nix::errno::Errno::result(result).map(drop)?)
+    }
+}

@@ -1,0 +1,136 @@
+//! The `seccomp` platform: guest code runs at full speed in a stub, whose filter traps its syscalls.
+//!
+//! - **Catch.** A syscall raises `SIGSYS` in the stub, or jumps there from a patched call site.
+//! - **Hand over.** The stub's thread and the Sentry's take turns at a [`mailbox`].
+//! - **Copy.** Small buffers travel in the mailbox, and large ones by `process_vm_readv`.
+//! - **Consent.** The stub makes the host calls that the Sentry orders, and the [`warden`] lets no
+//!   others through.
+//!
+//! The guest can take its stub over, so nothing that a stub says is believed.
+
+mod channel;
+mod context;
+mod listener;
+mod mailbox;
+mod pace;
+pub mod protocol;
+mod warden;
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex};
+
+use ravelin_abi::signal::{ActionFlags, SigAction, Signal};
+use ravelin_abi::{Errno, GuestAddr, Result};
+
+use self::context::MailboxContext;
+use self::listener::Listener;
+use self::pace::Pace;
+use self::warden::{Thread, Warden};
+use crate::stub::boot::Script;
+use crate::stub::{self, FAULT_SIGNALS, HostCall, HostProcess, INTERRUPT_SIGNAL, filter, lock};
+use crate::{Context, Kind, Meter, Platform, Timekeeper, arch};
+
+/// What all contexts share.
+struct Shared {
+    warden: Arc<Warden>,
+    pace: Pace,
+    meter: Arc<dyn Meter>,
+    _lifeline: std::os::fd::OwnedFd,
+}
+
+struct Seccomp {
+    shared: Arc<Shared>,
+    clock: Timekeeper,
+    template_thread: Arc<Thread>,
+    /// Made, with the warden's threads, when the first address space is.
+    template: Mutex<Option<MailboxContext>>,
+}
+
+pub fn start(meter: Arc<dyn Meter>) -> Result<Arc<dyn Platform>, String> {
+    arch::check_mailbox_support()?;
+    boot(meter).map_err(|error| error.to_string())
+}
+
+fn boot(meter: Arc<dyn Meter>) -> io::Result<Arc<dyn Platform>> {
+    let (thread, mailbox) = Thread::first(HostProcess::new(None, meter.clone()))?;
+    let mut script = Script::new();
+    let mut map = protocol::MAP_MAILBOX.args;
+    map[4] = script.inherit(mailbox)?;
+    script.call("map its mailbox", libc::SYS_mmap, map);
+
+    let flags = ActionFlags::SIGINFO
+        | ActionFlags::ONSTACK
+        | ActionFlags::RESTART
+        | ActionFlags::NODEFER
+        | ActionFlags::RESTORER;
+    let (handler, mask) = (arch::stub::handler(), INTERRUPT_SIGNAL.into());
+    let action = script.value(SigAction { handler, flags: flags.bits(), restorer: handler, mask });
+    for signal in FAULT_SIGNALS.into_iter().chain([Signal::SIGSYS, INTERRUPT_SIGNAL]) {
+        script.call(
+            "catch signals",
+            libc::SYS_rt_sigaction,
+            [signal.number() as u64, action, 0, 8],
+        );
+    }
+    // As in the handler, in which every later stub is forked.
+    script.block_signals(mask);
+
+    let gated = [&HostCall::NUMBERS[..], &[libc::SYS_prctl]].concat();
+    let (strict, consent) = (filter::gate_and_mailbox(&gated), filter::ask_consent());
+    let template = script.boot(&strict, Some(&consent), arch::stub::first_report())?;
+    let listener = Listener::new(template.listener.ok_or(Errno::EBADF)?);
+    let warden = Warden::new(listener, &thread, template.pid);
+    Ok(Arc::new(Seccomp {
+        shared: Arc::new(Shared { warden, pace: Pace::new(), meter, _lifeline: template.lifeline }),
+        clock: template.clock,
+        template_thread: thread,
+        template: Mutex::new(None),
+    }))
+}
+
+impl Platform for Seccomp {
+    fn kind(&self) -> Kind {
+        Kind::Seccomp
+    }
+
+    fn create(&self) -> Result<Box<dyn Context>> {
+        let mut template = lock(&self.template);
+        let template = match &mut *template {
+            Some(template) => template,
+            None => {
+                self.shared.warden.start()?;
+                let thread = self.template_thread.clone();
+                template.insert(MailboxContext::template(self.shared.clone(), thread)?)
+            }
+        };
+        template.fork()
+    }
+
+    fn clock(&self) -> &Timekeeper {
+        &self.clock
+    }
+
+    fn syscall_entry(&self) -> Option<GuestAddr> {
+        Some(arch::stub::entry())
+    }
+
+    fn host_syscalls(&self) -> Vec<libc::c_long> {
+        let own = [
+            libc::SYS_fcntl,
+            libc::SYS_ftruncate,
+            libc::SYS_futex,
+            libc::SYS_getcpu,
+            libc::SYS_getrandom,
+            libc::SYS_ioctl,
+            libc::SYS_memfd_create,
+            libc::SYS_mmap,
+            libc::SYS_sched_yield,
+        ];
+        [stub::HOST_SYSCALLS, &own].concat()
+    }
+
+    fn handover_socket(&self) -> Option<RawFd> {
+        None
+    }
+}

@@ -1,0 +1,131 @@
+//! What the Sentry and a stub say to each other, and where.
+//!
+//! A stub has one mailbox, with a slot for each thread. A slot holds a [`Header`], a list of
+//! [`Order`]s, the data that they copy, and the thread's signal stack. The two sides take turns:
+//! the stub carries out the orders and leaves a [`Report`].
+
+use ravelin_abi::arch::Registers;
+use ravelin_abi::{GuestAddr, PAGE_SIZE, layouts, prctl};
+
+use crate::Width;
+use crate::stub::{HostCall, fd, layout};
+
+pub const SLOT_LEN: usize = 64 << 10;
+/// The most threads that an address space can have.
+pub const SLOTS: usize = 16 << 10;
+pub const MAILBOX_LEN: usize = SLOTS * SLOT_LEN;
+
+pub const ORDERS: usize = size_of::<Header>().next_multiple_of(size_of::<Order>());
+pub const MAX_ORDERS: usize = 20;
+pub const DATA: usize = ORDERS + MAX_ORDERS * size_of::<Order>();
+pub const STACK: usize = SLOT_LEN / 2;
+
+/// The bits of [`Header::turn`]. A new slot starts with the stub's turn.
+pub mod turn {
+    pub const STUB: u32 = 0;
+    pub const SENTRY: u32 = 1;
+    /// The side whose turn it is not sleeps on the word, and wants a wake-up.
+    pub const ASLEEP: u32 = 2;
+}
+
+#[repr(C)]
+pub struct Header {
+    pub turn: u32,
+    pub report: Report,
+    /// The processor on which the stub made its report.
+    pub cpu: u32,
+    /// How long the stub should wait for its turn before it sleeps: see [`super::pace`].
+    pub spins: u32,
+    pub yields: u32,
+    /// Set while an interrupt waits for the stub to leave for the guest.
+    pub interrupt_seen: u32,
+    pub result: u64,
+    /// The signal frame that holds the guest's state, or null if `registers` does.
+    pub frame: GuestAddr,
+    pub registers: Registers,
+}
+
+layouts! {
+    pub struct Report(pub u32);
+
+    pub struct Order {
+        operands: [u64; 7],
+        op: u64,
+    }
+}
+
+impl Report {
+    /// All orders were carried out.
+    pub const DONE: Self = Self(1);
+    /// An order failed, with [`Header::result`].
+    pub const FAILED: Self = Self(2);
+    /// The guest came through a patched call site.
+    pub const CALLED: Self = Self(3);
+    /// A host signal stopped the thread, and left a frame.
+    pub const TRAPPED: Self = Self(4);
+    /// An interrupt came before the guest could be resumed.
+    pub const INTERRUPTED: Self = Self(5);
+}
+
+pub enum Op {
+    Done,
+    Resume,
+    Copy,
+    Call,
+    Clone,
+    Exchange32,
+    Exchange64,
+    Trap,
+}
+
+impl Order {
+    // Every list ends with one of these three.
+    pub const DONE: Self = Self::new(Op::Done, []);
+    pub const RESUME: Self = Self::new(Op::Resume, []);
+    /// Enters the signal handler, which saves the floating-point state and blocks interrupts.
+    pub const TRAP: Self = Self::new(Op::Trap, []);
+
+    const fn new<const N: usize>(op: Op, given: [u64; N]) -> Self {
+        let mut operands = [0; 7];
+        operands.split_at_mut(N).0.copy_from_slice(&given);
+        Self { operands, op: op as u64 }
+    }
+
+    pub fn copy(to: GuestAddr, from: GuestAddr, len: usize) -> Self {
+        Self::new(Op::Copy, [to.0, from.0, len as u64])
+    }
+
+    pub fn call(HostCall { number, args: [a, b, c, d, e, f] }: HostCall) -> Self {
+        Self::new(Op::Call, [number as u64, a, b, c, d, e, f])
+    }
+
+    /// Makes a `clone` call. The child makes the call [`check_in`]; a new process then makes
+    /// [`MAP_MAILBOX`] and takes the first slot, and a new thread takes the slot of its stack.
+    pub fn clone(call: HostCall, token: u64) -> Self {
+        Self::new(Op::Clone, [call.args[0], call.args[1], token])
+    }
+
+    pub fn exchange(at: GuestAddr, width: Width, old: u64, new: u64) -> Self {
+        let op = if width == Width::Bits32 { Op::Exchange32 } else { Op::Exchange64 };
+        Self::new(op, [at.0, new, old])
+    }
+}
+
+/// The first call of every new thread. It turns on Syscall User Dispatch, which also catches the
+/// calls that new kernels let past seccomp, and carries a token in an argument that the host ignores.
+pub const fn check_in(token: u64) -> HostCall {
+    let (option, on) =
+        (prctl::PR_SET_SYSCALL_USER_DISPATCH as u64, prctl::PR_SYS_DISPATCH_ON as u64);
+    HostCall::new(libc::SYS_prctl, [option, on, layout::BASE.0, PAGE_SIZE, 0, token])
+}
+
+pub const MAP_MAILBOX: HostCall = HostCall::new(
+    libc::SYS_mmap,
+    [
+        layout::MAILBOX.0,
+        MAILBOX_LEN as u64,
+        (libc::PROT_READ | libc::PROT_WRITE) as u64,
+        (libc::MAP_SHARED | libc::MAP_FIXED) as u64,
+        fd::FILE,
+    ],
+);

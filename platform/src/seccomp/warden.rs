@@ -1,0 +1,214 @@
+//! Knows every stub and thread by the id that the host gave it, consents to their host calls, and
+//! reaps them.
+//!
+//! A call runs only if its thread holds a [`Permit`] for those very arguments. They are all in
+//! registers, so they cannot change after the check. Consent does not prove that a call ran, and
+//! nothing relies on it.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
+
+use ravelin_abi::{Errno, Result};
+
+use super::listener::{Held, Listener};
+use super::mailbox::{Mailbox, Slot};
+use super::protocol;
+use crate::stub::{HostCall, HostProcess, fd, lock, wait};
+use crate::{HostFile, HostPid};
+
+/// Leave to make one host call. A signal can restart a call, so the leave lasts until a later one is
+/// used or the orders are over; only `clone` would gain by being repeated, and it is not.
+pub struct Permit {
+    call: HostCall,
+    file: Option<Arc<HostFile>>,
+    spent: bool,
+}
+
+impl Permit {
+    /// `file` is handed in before the call runs.
+    pub fn new(call: HostCall, file: Option<Arc<HostFile>>) -> Self {
+        Self { call, file, spent: false }
+    }
+}
+
+pub struct Stub {
+    pub process: Arc<HostProcess>,
+    mailbox: Arc<Mailbox>,
+    /// The id of the file at [`fd::FILE`].
+    file: AtomicU64,
+}
+
+/// A thread of a stub.
+pub struct Thread {
+    pub stub: Arc<Stub>,
+    pub slot: Slot,
+    /// Set when it checks in.
+    pub id: OnceLock<HostPid>,
+    pub permits: Mutex<Vec<Permit>>,
+}
+
+impl Thread {
+    /// The first thread of a new stub, and the file of its mailbox.
+    pub fn first(process: Arc<HostProcess>) -> Result<(Arc<Self>, HostFile)> {
+        let (mailbox, file) = Mailbox::new()?;
+        Ok((Self::new(&Arc::new(Stub { process, mailbox, file: u64::MAX.into() }))?, file))
+    }
+
+    pub fn new(stub: &Arc<Stub>) -> Result<Arc<Self>> {
+        let slot = stub.mailbox.take_slot()?;
+        Ok(Arc::new(Self {
+            stub: stub.clone(),
+            slot,
+            id: OnceLock::new(),
+            permits: Mutex::default(),
+        }))
+    }
+
+    /// Finds the permit for `call`, and gives the file that goes with it.
+    fn use_permit(&self, call: HostCall) -> Result<Option<Arc<HostFile>>> {
+        let mut permits = lock(&self.permits);
+        let Some(index) = permits.iter().position(|permit| permit.call == call) else {
+            tracing::warn!("killing a stub that tried {call:x?} unasked");
+            self.stub.process.kill();
+            return Err(Errno::EPERM);
+        };
+        permits.drain(..index);
+        let permit = &mut permits[0];
+        if std::mem::replace(&mut permit.spent, call.number == libc::SYS_clone) {
+            return Err(Errno::EAGAIN);
+        }
+        Ok(permit.file.clone())
+    }
+}
+
+pub struct Warden {
+    listener: Listener,
+    /// The process group of all stubs.
+    group: HostPid,
+    roll: Mutex<Roll>,
+    /// No stub is left.
+    finished: AtomicBool,
+}
+
+#[derive(Default)]
+struct Roll {
+    threads: HashMap<HostPid, Arc<Thread>>,
+    /// Each stub, with the ids of its threads.
+    stubs: HashMap<HostPid, (Arc<Stub>, Vec<HostPid>)>,
+    /// Threads that have been ordered and have not checked in, by token.
+    expected: HashMap<u64, Arc<Thread>>,
+}
+
+impl Warden {
+    pub fn new(listener: Listener, template: &Arc<Thread>, pid: HostPid) -> Arc<Self> {
+        let mut roll = Roll::default();
+        roll.add(template, pid, pid);
+        Arc::new(Self { listener, group: pid, roll: Mutex::new(roll), finished: false.into() })
+    }
+
+    /// Starts the two threads, which end with the last stub.
+    pub fn start(self: &Arc<Self>) -> Result<()> {
+        let jobs: [(&str, fn(&Self)); 2] = [("consent", Self::consent), ("reaper", Self::reap)];
+        for (name, job) in jobs {
+            let warden = self.clone();
+            thread::Builder::new().name(name.into()).spawn(move || job(&warden))?;
+        }
+        Ok(())
+    }
+
+    /// Runs `create` with a token, by which one new host thread can check in as `thread` meanwhile.
+    pub fn expect<T>(
+        &self,
+        thread: &Arc<Thread>,
+        create: impl FnOnce(u64) -> Result<T>,
+    ) -> Result<T> {
+        let token = getrandom::u64().map_err(|_| Errno::EAGAIN)?;
+        lock(&thread.permits).insert(0, Permit::new(protocol::check_in(token), None));
+        lock(&self.roll).expected.insert(token, thread.clone());
+        let created = create(token);
+        lock(&self.roll).expected.remove(&token);
+        lock(&thread.permits).clear();
+        created
+    }
+
+    fn consent(&self) {
+        while !self.finished.load(Ordering::Relaxed) {
+            if let Ok(held) = self.listener.receive() {
+                let verdict = self.judge(&held);
+                self.listener.answer(held, verdict);
+            }
+        }
+    }
+
+    fn judge(&self, held: &Held) -> Result<()> {
+        let thread = self.identify(held).ok_or(Errno::EPERM)?;
+        if let Some(file) = thread.use_permit(held.call)?
+            && thread.stub.file.load(Ordering::Relaxed) != file.id()
+        {
+            thread.stub.file.store(u64::MAX, Ordering::Relaxed);
+            self.listener.hand_in(held, &file, fd::FILE)?;
+            thread.stub.file.store(file.id(), Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// The thread that made a call. If the call checks it in, the host must confirm what it is.
+    fn identify(&self, held: &Held) -> Option<Arc<Thread>> {
+        let (id, token) = (held.thread, held.call.args[5]);
+        let mut roll = lock(&self.roll);
+        if held.call != protocol::check_in(token) || !roll.expected.contains_key(&token) {
+            return roll.threads.get(&id).cloned();
+        }
+        let thread = roll.expected.remove(&token)?;
+        let process = &thread.stub.process;
+        let is_own_child =
+            || wait(libc::P_PID, id, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT).is_ok();
+        let pid = match process.pid() {
+            _ if roll.stubs.contains_key(&id) => return None,
+            Some(pid) if process.signal_thread(id, 0) => pid,
+            None if thread.slot.mailbox().has_one_slot() && is_own_child() => id,
+            _ => return None,
+        };
+        roll.add(&thread, id, pid);
+        Some(thread)
+    }
+
+    fn reap(&self) {
+        while let Ok(event) = wait(libc::P_PGID, self.group, libc::WEXITED | libc::WNOWAIT) {
+            // The id is freed with the roll locked, so that no check-in sees it half gone.
+            let mut roll = lock(&self.roll);
+            let dead = roll.remove(event.pid);
+            let _ = wait(libc::P_PID, event.pid, libc::WEXITED);
+            drop(roll);
+            if let Some(stub) = dead {
+                stub.mailbox.close();
+            }
+        }
+        self.finished.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Roll {
+    fn add(&mut self, thread: &Arc<Thread>, id: HostPid, pid: HostPid) {
+        let _ = thread.id.set(id);
+        if id == pid {
+            thread.stub.process.set_pid(Some(pid));
+        }
+        self.stubs.entry(pid).or_insert_with(|| (thread.stub.clone(), Vec::new())).1.push(id);
+        self.threads.insert(id, thread.clone());
+    }
+
+    fn remove(&mut self, pid: HostPid) -> Option<Arc<Stub>> {
+        let (stub, threads) = self.stubs.remove(&pid)?;
+        stub.process.set_pid(None);
+        for id in threads {
+            // The host frees the id of any thread but the first without asking.
+            if self.threads.get(&id).is_some_and(|thread| Arc::ptr_eq(&thread.stub, &stub)) {
+                self.threads.remove(&id);
+            }
+        }
+        Some(stub)
+    }
+}

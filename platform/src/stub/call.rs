@@ -1,0 +1,106 @@
+//! The host calls that the Sentry has a stub make.
+
+use std::sync::Arc;
+
+use libc::c_long;
+use ravelin_abi::memory::Prot;
+use ravelin_abi::{Errno, GuestAddr, GuestRange, Result};
+
+use super::fd;
+use super::layout::GUEST_RANGE;
+use crate::{Change, Hints, HostFile, Source};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HostCall {
+    pub number: c_long,
+    pub args: [u64; 6],
+}
+
+impl HostCall {
+    /// The calls that both platforms have their stubs make.
+    pub const NUMBERS: [c_long; 7] = [
+        libc::SYS_mmap,
+        libc::SYS_mprotect,
+        libc::SYS_munmap,
+        libc::SYS_madvise,
+        libc::SYS_mremap,
+        libc::SYS_clone,
+        libc::SYS_clock_gettime,
+    ];
+
+    pub const fn new<const N: usize>(number: c_long, given: [u64; N]) -> Self {
+        let mut args = [0; 6];
+        args.split_at_mut(N).0.copy_from_slice(&given);
+        Self { number, args }
+    }
+
+    /// Every stub is the Sentry's own child, so that the Sentry alone decides when its id is freed.
+    pub const FORK: Self =
+        Self::new(libc::SYS_clone, [(libc::CLONE_PARENT | libc::SIGCHLD) as u64]);
+
+    pub const fn thread(stack: GuestAddr) -> Self {
+        const FLAGS: i32 = libc::CLONE_VM
+            | libc::CLONE_FS
+            | libc::CLONE_FILES
+            | libc::CLONE_SIGHAND
+            | libc::CLONE_THREAD;
+        Self::new(libc::SYS_clone, [FLAGS as u64, stack.0])
+    }
+
+    /// The host tells a thread's time only to the threads of its own process.
+    pub const fn thread_time(timespec: GuestAddr) -> Self {
+        Self::new(libc::SYS_clock_gettime, [libc::CLOCK_THREAD_CPUTIME_ID as u64, timespec.0])
+    }
+
+    /// The call that makes `change`, and the file that must be at [`fd::FILE`] for it.
+    pub fn for_change<'a>(change: &Change<'a>) -> Result<(Self, Option<&'a Arc<HostFile>>)> {
+        let call = match *change {
+            Change::Map { range, prot, source, hints } => {
+                let [start, len] = span(range)?;
+                let (sharing, file, offset) = match source {
+                    Source::Zero => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, None, 0),
+                    Source::Private(file, offset) => (libc::MAP_PRIVATE, Some(file), offset),
+                    Source::Shared(file, offset) => (libc::MAP_SHARED, Some(file), offset),
+                };
+                let flags = (libc::MAP_FIXED | sharing | map_flags(hints)) as u64;
+                let args = [start, len, host_prot(prot), flags, fd::FILE, offset];
+                return Ok((Self::new(libc::SYS_mmap, args), file));
+            }
+            Change::Unmap(range) => Self::new(libc::SYS_munmap, span(range)?),
+            Change::Protect(range, prot) => {
+                let [start, len] = span(range)?;
+                Self::new(libc::SYS_mprotect, [start, len, host_prot(prot)])
+            }
+            Change::Move { from, to } => {
+                let ([old, old_len], [new, new_len]) = (span(from)?, span(to)?);
+                let flags = if old == new { 0 } else { libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED };
+                Self::new(libc::SYS_mremap, [old, old_len, new_len, flags as u64, new])
+            }
+            Change::Discard(range) => {
+                let [start, len] = span(range)?;
+                Self::new(libc::SYS_madvise, [start, len, libc::MADV_DONTNEED as u64])
+            }
+        };
+        Ok((call, None))
+    }
+}
+
+/// No order ever touches the stub's own pages: the clock page, for one, is shared by all stubs.
+fn span(range: GuestRange) -> Result<[u64; 2]> {
+    let is_guests = range.start <= range.end && GUEST_RANGE.covers(range);
+    is_guests.then_some([range.start.0, range.len()]).ok_or(Errno::ENOMEM)
+}
+
+/// The processor can read what it can write, but `process_vm_readv` goes by the flags.
+fn host_prot(prot: Prot) -> u64 {
+    (if prot.contains(Prot::WRITE) { prot | Prot::READ } else { prot }).bits().into()
+}
+
+fn map_flags(hints: Hints) -> i32 {
+    let flags = [
+        (Hints::SPARSE, libc::MAP_NORESERVE),
+        (Hints::STACK, libc::MAP_STACK),
+        (Hints::POPULATE, libc::MAP_POPULATE),
+    ];
+    flags.into_iter().filter(|&(hint, _)| hints.contains(hint)).map(|(_, flag)| flag).sum()
+}

@@ -1,0 +1,45 @@
+//! Interrupting a thread of a stub, with a host signal only if it is running guest code.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use super::{HostProcess, INTERRUPT_SIGNAL};
+use crate::{HostPid, Interrupt};
+
+const STOPPED: u8 = 0;
+const RUNNING: u8 = 1;
+const RUNG: u8 = 2;
+
+pub struct Doorbell {
+    state: AtomicU8,
+    process: Arc<HostProcess>,
+    thread: HostPid,
+}
+
+impl Doorbell {
+    pub fn new(process: Arc<HostProcess>, thread: HostPid) -> Arc<Self> {
+        Arc::new(Self { state: AtomicU8::new(STOPPED), process, thread })
+    }
+
+    /// Comes before each run. False if the bell has rung since the last one.
+    pub fn may_run(&self) -> bool {
+        self.state.swap(RUNNING, Ordering::SeqCst) != RUNG
+    }
+
+    /// Comes after each [`Self::may_run`], and answers every ring so far.
+    pub fn stopped(&self) {
+        self.state.swap(STOPPED, Ordering::SeqCst);
+    }
+
+    pub fn has_rung(&self) -> bool {
+        self.state.load(Ordering::Relaxed) == RUNG
+    }
+}
+
+impl Interrupt for Doorbell {
+    fn interrupt(&self) {
+        if self.state.swap(RUNG, Ordering::SeqCst) == RUNNING {
+            self.process.signal_thread(self.thread, INTERRUPT_SIGNAL.number());
+        }
+    }
+}

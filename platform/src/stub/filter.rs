@@ -1,0 +1,122 @@
+//! The seccomp filters of stubs. They test the instruction pointer, which `seccompiler` cannot.
+
+use std::mem::offset_of;
+
+use libc::{c_long, seccomp_data};
+use ravelin_abi::arch::AUDIT_ARCH;
+use ravelin_abi::layouts;
+
+use super::layout;
+use crate::arch::stub;
+
+layouts! {
+    /// `struct sock_filter`.
+    pub struct Instruction {
+        code: u16,
+        if_true: u8,
+        if_false: u8,
+        operand: u32,
+    }
+}
+
+/// A test of one 32-bit word of `seccomp_data`.
+#[derive(Clone, Copy)]
+enum Test<'a> {
+    Is(usize, u32),
+    AtLeast(usize, u32),
+    Below(usize, u32),
+    NumberIn(&'a [c_long]),
+}
+
+const ARCH: usize = offset_of!(seccomp_data, arch);
+const NUMBER: usize = offset_of!(seccomp_data, nr);
+const IP_LOW: usize = offset_of!(seccomp_data, instruction_pointer);
+const IP_HIGH: usize = IP_LOW + 4;
+const ARG0_LOW: usize = offset_of!(seccomp_data, args);
+const ARG0_HIGH: usize = ARG0_LOW + 4;
+const ARG1_LOW: usize = ARG0_LOW + 8;
+const STUB_HIGH: u32 = (layout::BASE.0 >> 32) as u32;
+
+/// Holds every call through the gate until the Sentry consents. It allows all others, so that the
+/// template can boot; the filter that ends the boot script is stricter, and the stricter wins.
+pub fn ask_consent() -> Vec<Instruction> {
+    let rules: [&[Test]; 1] = [&[Test::Is(IP_HIGH, STUB_HIGH), at_gate()]];
+    assemble(&rules, libc::SECCOMP_RET_USER_NOTIF, libc::SECCOMP_RET_ALLOW)
+}
+
+/// Lets `gated` calls through the gate, and traps everything else.
+pub fn gate_only(gated: &[c_long]) -> Vec<Instruction> {
+    let rules: [&[Test]; 1] = [&in_stub(&[at_gate(), Test::NumberIn(gated)])];
+    assemble(&rules, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_TRAP)
+}
+
+/// As [`gate_only`], and with all that a thread may do unaided: use its mailbox, leave a signal
+/// handler, and exit.
+pub fn gate_and_mailbox(gated: &[c_long]) -> Vec<Instruction> {
+    const _: () = assert!(libc::FUTEX_WAIT == 0 && libc::FUTEX_WAKE == 1);
+    let rules: [&[Test]; 3] = [
+        &in_stub(&[Test::NumberIn(&[
+            libc::SYS_sched_yield,
+            libc::SYS_rt_sigreturn,
+            libc::SYS_exit,
+        ])]),
+        &in_stub(&[
+            Test::NumberIn(&[libc::SYS_futex]),
+            Test::Is(ARG0_HIGH, STUB_HIGH),
+            Test::AtLeast(ARG0_LOW, layout::MAILBOX.0 as u32),
+            Test::Below(ARG1_LOW, 2),
+        ]),
+        &in_stub(&[at_gate(), Test::NumberIn(gated)]),
+    ];
+    assemble(&rules, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_TRAP)
+}
+
+fn at_gate() -> Test<'static> {
+    Test::Is(IP_LOW, stub::gate_end().0 as u32)
+}
+
+/// Narrows `tests` to native calls from the stub's code.
+fn in_stub<'a>(tests: &[Test<'a>]) -> Vec<Test<'a>> {
+    let end = layout::SCRIPT.0 as u32;
+    [&[Test::Is(IP_HIGH, STUB_HIGH), Test::Below(IP_LOW, end), Test::Is(ARCH, AUDIT_ARCH)], tests]
+        .concat()
+}
+
+/// Gives `action` if all tests of any rule hold, and `otherwise` if none does.
+fn assemble(rules: &[&[Test]], action: u32, otherwise: u32) -> Vec<Instruction> {
+    let op = |code: u32, operand, if_true: usize, if_false: usize| Instruction {
+        code: code as u16,
+        if_true: if_true as u8,
+        if_false: if_false as u8,
+        operand,
+    };
+    let load = |word: usize| op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, word as u32, 0, 0);
+    let (equal, at_least) = (libc::BPF_JMP | libc::BPF_JEQ, libc::BPF_JMP | libc::BPF_JGE);
+
+    // Jumps go forward, so a program is easiest to write from its end.
+    let mut backwards = vec![op(libc::BPF_RET, otherwise, 0, 0)];
+    for tests in rules.iter().rev() {
+        let next_rule = backwards.len();
+        backwards.push(op(libc::BPF_RET, action, 0, 0));
+        for &test in tests.iter().rev() {
+            let fail = backwards.len() - next_rule;
+            match test {
+                Test::Is(word, value) => backwards.extend([op(equal, value, 0, fail), load(word)]),
+                Test::AtLeast(word, value) => {
+                    backwards.extend([op(at_least, value, 0, fail), load(word)]);
+                }
+                Test::Below(word, value) => {
+                    backwards.extend([op(at_least, value, fail, 0), load(word)]);
+                }
+                Test::NumberIn(numbers) => {
+                    backwards.extend(numbers.iter().rev().enumerate().map(|(later, &number)| {
+                        op(equal, number as u32, later, if later == 0 { fail } else { 0 })
+                    }));
+                    backwards.push(load(NUMBER));
+                }
+            }
+        }
+    }
+    backwards.reverse();
+    backwards
+}

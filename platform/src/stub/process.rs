@@ -1,0 +1,152 @@
+//! A stub, as a process of the host.
+//!
+//! Its id is used only under a lock that reaping takes too, so it never names another process.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
+
+use nix::sys::signal::{self, Signal};
+use nix::sys::uio::{self, RemoteIoVec};
+use nix::time::{self, ClockId};
+use nix::unistd::Pid;
+use ravelin_abi::{Errno, GuestAddr, Result};
+
+use crate::{AddressSpace, CpuTime, HostPid, Meter, Resident};
+
+pub struct HostProcess {
+    /// Known from its check-in until it is reaped.
+    pid: RwLock<Option<HostPid>>,
+    meter: Arc<dyn Meter>,
+}
+
+impl HostProcess {
+    pub fn new(pid: Option<HostPid>, meter: Arc<dyn Meter>) -> Arc<Self> {
+        Arc::new(Self { pid: RwLock::new(pid), meter })
+    }
+
+    pub fn pid(&self) -> Option<HostPid> {
+        *self.pid.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn set_pid(&self, pid: Option<HostPid>) {
+        *self.pid.write().unwrap_or_else(PoisonError::into_inner) = pid;
+    }
+
+    fn with_pid<T>(&self, action: impl FnOnce(Pid) -> nix::Result<T>) -> Result<T> {
+        let pid = self.pid.read().unwrap_or_else(PoisonError::into_inner);
+        Ok(action(Pid::from_raw(pid.ok_or(Errno::ESRCH)?.0))?)
+    }
+
+    /// False unless `thread` belongs to this process. Signal zero only asks that.
+    pub fn signal_thread(&self, thread: HostPid, signal: i32) -> bool {
+        let sent = self.with_pid(|pid| {
+            // SAFETY: the call takes no pointers.
+            nix::errno::Errno::result(unsafe { libc::tgkill(pid.as_raw(), thread.0, signal) })
+        });
+        sent.is_ok()
+    }
+
+    pub fn kill(&self) {
+        let _ = self.with_pid(|pid| signal::kill(pid, Signal::SIGKILL));
+    }
+
+    pub fn read(&self, from: GuestAddr, buffer: &mut [u8]) -> Result<()> {
+        let remote = [RemoteIoVec { base: from.0 as usize, len: buffer.len() }];
+        let local = &mut [IoSliceMut::new(buffer)];
+        whole(remote[0].len, self.with_pid(|pid| uio::process_vm_readv(pid, local, &remote)))
+    }
+
+    pub fn write(&self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+        let remote = [RemoteIoVec { base: to.0 as usize, len: bytes.len() }];
+        let local = [IoSlice::new(bytes)];
+        whole(bytes.len(), self.with_pid(|pid| uio::process_vm_writev(pid, &local, &remote)))
+    }
+
+    /// One of the process's CPU clocks: 0 counts all ticks, 1 user ticks, and 2 exact time.
+    fn cpu_clock(&self, which: i32) -> Duration {
+        let clock = |pid: Pid| ClockId::from_raw(!pid.as_raw() << 3 | which);
+        self.with_pid(|pid| time::clock_gettime(clock(pid))).map(Duration::from).unwrap_or_default()
+    }
+
+    /// The time used by all of its threads.
+    pub fn exact_time(&self) -> Duration {
+        self.cpu_clock(2)
+    }
+}
+
+fn whole(len: usize, copied: Result<usize>) -> Result<()> {
+    match copied {
+        Ok(copied) if copied == len => Ok(()),
+        Ok(_) | Err(Errno::EINVAL) => Err(Errno::EFAULT),
+        Err(Errno::ENOSYS | Errno::EACCES) => Err(Errno::EPERM),
+        Err(errno) => Err(errno),
+    }
+}
+
+/// Keeps a stub alive. `T` is what its platform has to add.
+pub struct Space<T> {
+    pub process: Arc<HostProcess>,
+    pub platform: T,
+}
+
+impl<T: Send + Sync> AddressSpace for Space<T> {
+    fn read(&self, from: GuestAddr, buffer: &mut [u8]) -> Result<()> {
+        self.process.read(from, buffer)
+    }
+
+    fn write(&self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+        self.process.write(to, bytes)
+    }
+
+    fn kill(&self) {
+        self.process.kill();
+    }
+
+    /// As Linux does, splits the exact time in the ratio of the ticks.
+    fn cpu_time(&self) -> CpuTime {
+        let [user, all, exact] = [1, 0, 2].map(|which| self.process.cpu_clock(which));
+        let share = if all.is_zero() { 1.0 } else { user.div_duration_f64(all).min(1.0) };
+        let user = exact.mul_f64(share).min(exact);
+        CpuTime { user, system: exact - user }
+    }
+
+    fn resident(&self) -> Resident {
+        let meter = &self.process.meter;
+        let resident = self.process.with_pid(|pid| Ok(meter.resident(HostPid(pid.as_raw()))));
+        resident.ok().flatten().unwrap_or_default()
+    }
+}
+
+impl<T> Drop for Space<T> {
+    fn drop(&mut self) {
+        self.process.kill();
+    }
+}
+
+/// What `waitid` reports.
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    /// Zero if `WNOHANG` found nothing.
+    pub pid: HostPid,
+    pub code: i32,
+    pub status: i32,
+}
+
+/// `waitid` for processes and threads alike. That of `nix` cannot report ptrace events.
+pub fn wait(kind: libc::idtype_t, id: HostPid, flags: i32) -> Result<Event> {
+    loop {
+        // SAFETY: zeroes are a valid `siginfo_t`, which is all that the call writes, and the fields
+        // read are those that `waitid` fills.
+        let (result, event) = unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            let result = libc::waitid(kind, id.0 as libc::id_t, &mut info, flags | libc::__WALL);
+            let (pid, status) = (HostPid(info.si_pid()), info.si_status());
+            (result, Event { pid, code: info.si_code, status })
+        };
+        match nix::errno::Errno::result(result) {
+            Err(nix::errno::Errno::EINTR) => {}
+            result => return Ok(result.map(|_| event)?),
+        }
+    }
+}

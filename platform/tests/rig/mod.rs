@@ -1,0 +1,70 @@
+//! A guest with a page of code and a page of data, and no kernel.
+
+use std::sync::Arc;
+
+use ravelin_abi::arch::Registers;
+use ravelin_abi::memory::Prot;
+use ravelin_abi::{GuestAddr, GuestRange, PAGE_SIZE};
+use ravelin_platform::patch::{self, Site};
+use ravelin_platform::*;
+
+pub const CODE: GuestAddr = GuestAddr(0x40_0000);
+pub const DATA: GuestAddr = GuestAddr(0x60_0000);
+
+/// `1: mov $39,%eax; syscall; jmp 1b`
+pub const SYSCALL_LOOP: &[u8] = &[0xb8, 39, 0, 0, 0, 0x0f, 0x05, 0xeb, 0xf7];
+/// Where code is put, so that there is something in front of it to decode.
+pub const ENTRY: GuestAddr = GuestAddr(CODE.0 + 64);
+
+struct NoMeter;
+
+impl Meter for NoMeter {
+    fn resident(&self, _process: HostPid) -> Option<Resident> {
+        None
+    }
+}
+
+pub fn platform(kind: Kind) -> Arc<dyn Platform> {
+    start(Some(kind), Arc::new(NoMeter)).unwrap()
+}
+
+pub fn page(start: GuestAddr) -> GuestRange {
+    GuestRange::at(start, PAGE_SIZE)
+}
+
+pub fn map(range: GuestRange, prot: Prot, source: Source<'_>) -> Change<'_> {
+    Change::Map { range, prot, source, hints: Hints::empty() }
+}
+
+pub struct Guest {
+    pub context: Box<dyn Context>,
+    pub registers: Registers,
+}
+
+impl Guest {
+    pub fn new(platform: &dyn Platform, code: &[u8]) -> Self {
+        let mut context = platform.create().unwrap();
+        let pages = [(CODE, Prot::all()), (DATA, Prot::READ_WRITE)];
+        context.change(&pages.map(|(at, prot)| map(page(at), prot, Source::Zero))).unwrap();
+        context.write(CODE, &[&[0x90; 64], code].concat()).unwrap();
+        Self { context, registers: Registers::at_entry(ENTRY, page(DATA).end) }
+    }
+
+    pub fn run(&mut self) -> Stop {
+        self.context.run(&mut self.registers)
+    }
+
+    /// Patches the call at which the guest has stopped, if the platform gains by that.
+    pub fn patch(&mut self, platform: &dyn Platform) -> Option<patch::Patch> {
+        let mut text = vec![0; PAGE_SIZE as usize];
+        self.context.read(CODE, &mut text).unwrap();
+        let (address, number) = (self.registers.syscall_site(), self.registers.syscall_number());
+        let site = Site { address, number, text, text_start: CODE, neighbours: &[] };
+        let patch = patch::plan(site, CODE + 2048, platform.syscall_entry()?).unwrap();
+        self.context.write(patch.trampoline, &patch.code).unwrap();
+        for edit in &patch.edits {
+            self.context.write(edit.at, &edit.new).unwrap();
+        }
+        Some(patch)
+    }
+}
