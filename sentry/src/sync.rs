@@ -31,10 +31,13 @@ pub mod rank {
         RENAME,
         /// Held across a change to the names in a directory.
         DIRECTORY,
-        /// An overlay inode, held while it is copied up.
-        OVERLAY,
-        /// A tmpfs or host inode.
-        INODE,
+        /// Held while the host's changes are applied to the caches.
+        HOST_CHANGES,
+        /// A tmpfs or overlay inode, with its contents.
+        TMPFS_INODE,
+        HOST_INODE,
+        /// What is cached of a host directory. Held across requests to the gofer.
+        HOST_DIRECTORY,
         /// The contents of a file.
         FILE_DATA,
         /// State shared by a whole file system, such as its caches.

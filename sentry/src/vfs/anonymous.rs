@@ -12,7 +12,7 @@ use crate::CurrentTask;
 use crate::sync::Mutex;
 
 /// The file systems of anonymous files have the device numbers up to this one.
-pub(super) const LAST_DEVICE: u32 = 3;
+pub(super) const LAST_DEVICE: u32 = 4;
 
 /// A kind of file that has no name.
 #[derive(Clone, Copy, Debug)]
@@ -29,19 +29,21 @@ pub enum Anonymous {
 pub(super) struct Mounts {
     pipes: Arc<Mount>,
     sockets: Arc<Mount>,
+    memory: Arc<Mount>,
     others: Arc<Mount>,
 }
 
 impl Default for Mounts {
     fn default() -> Self {
         let mount = |name, magic, minor| {
-            let fs = FileSystem::new(name, magic, DeviceId::new(0, minor));
+            let fs = FileSystem::new(name, magic, DeviceId::new(0, minor), false);
             let root = Inode::new(&fs, fs.next_number(), FileType::Directory, Bare::default());
             Mount::new(0, root, MountFlags::empty(), None)
         };
         Self {
             pipes: mount("pipefs", raw::PIPEFS_MAGIC, 1),
             sockets: mount("sockfs", raw::SOCKFS_MAGIC, 2),
+            memory: mount("tmpfs", raw::TMPFS_MAGIC, 3),
             others: mount("anon_inodefs", raw::ANON_INODE_FS_MAGIC, LAST_DEVICE),
         }
     }
@@ -66,6 +68,14 @@ impl Location {
         let (who, now) = (task.credentials(), task.kernel().clocks().realtime());
         let bare = Bare(Mutex::new(Attributes::new(Mode::new(mode), who.uid.fs, who.gid.fs, now)));
         Self::nameless(task, name.as_bytes(), Inode::new(fs, number, file_type, bare))
+    }
+
+    /// A new regular file of the tmpfs that is mounted nowhere. `/proc` shows `description`.
+    pub(crate) fn in_memory(task: &CurrentTask, description: &[u8], ops: impl InodeOps) -> Self {
+        let root = task.kernel().vfs().anonymous.memory.root();
+        let fs = root.inode().fs();
+        let inode = Inode::new(fs, fs.next_number(), FileType::Regular, ops);
+        root.with(Dentry::new(None, description.into(), inode))
     }
 
     /// A place outside the tree for an inode of any file system. `/proc` shows `description`.

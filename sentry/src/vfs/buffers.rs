@@ -10,7 +10,7 @@ use crate::user::UserPtr;
 
 /// How much data moves at a time: enough to hide the cost of a copy, and little enough to stay in
 /// the processor's cache.
-pub(super) const CHUNK: usize = 256 << 10;
+pub const CHUNK: usize = 256 << 10;
 
 /// Linux refuses, before it touches anything, a buffer that reaches beyond user space.
 const USER_SPACE_END: u64 = 1 << 47;

@@ -22,6 +22,10 @@ pub(super) struct Budget(AtomicUsize);
 impl Budget {
     const NAMES: usize = 1 << 18;
 
+    pub fn spend(&self, names: usize) {
+        self.0.fetch_add(names, Ordering::Relaxed);
+    }
+
     /// Whether the cache should be pruned now. Only one caller is told so.
     pub fn take_overdraft(&self) -> bool {
         self.0.load(Ordering::Relaxed) > Self::NAMES
@@ -99,7 +103,7 @@ impl Dentry {
 
     /// Finds a name in this directory.
     pub(super) fn child(self: &Arc<Self>, task: &CurrentTask, name: &[u8]) -> Result<Arc<Self>> {
-        let version = self.inode.ops().names_version();
+        let version = self.inode.ops().names_version(task);
         if let Some(known) = self.cached(name, version) {
             return known.ok_or(Errno::ENOENT);
         }
@@ -108,9 +112,9 @@ impl Dentry {
     }
 
     /// Keeps this directory's names from changing, other than through the result.
-    pub(super) fn lock(self: &Arc<Self>) -> Locked<'_> {
+    pub(super) fn lock<'a>(self: &'a Arc<Self>, task: &'a CurrentTask) -> Locked<'a> {
         // Directories nest from ancestor to descendant, or else under the rename lock.
-        Locked { directory: self, _names: self.names.write_nested() }
+        Locked { task, directory: self, _names: self.names.write_nested() }
     }
 
     fn cached(&self, name: &[u8], version: Option<u64>) -> Option<Option<Arc<Self>>> {
@@ -165,7 +169,7 @@ impl Dentry {
         drop(children);
         match stale {
             Some(stale) => stale.dentry.iter().for_each(Self::disown),
-            None => _ = task.kernel().vfs().cache.0.fetch_add(1, Ordering::Relaxed),
+            None => task.kernel().vfs().cache.spend(1),
         }
         dentry
     }
@@ -231,16 +235,17 @@ impl Drop for Dentry {
 
 /// A directory whose names only the holder changes. The holder tells the cache what it has done.
 pub(super) struct Locked<'a> {
+    task: &'a CurrentTask,
     directory: &'a Arc<Dentry>,
     _names: WriteGuard<'a, ()>,
 }
 
 impl Locked<'_> {
-    pub fn child(&self, task: &CurrentTask, name: &[u8]) -> Result<Option<Arc<Dentry>>> {
-        let version = self.directory.inode.ops().names_version();
+    pub fn child(&self, name: &[u8]) -> Result<Option<Arc<Dentry>>> {
+        let version = self.directory.inode.ops().names_version(self.task);
         match self.directory.cached(name, version) {
             Some(known) => Ok(known),
-            None => self.directory.look_up(task, name, version),
+            None => self.directory.look_up(self.task, name, version),
         }
     }
 
@@ -263,7 +268,7 @@ impl Locked<'_> {
     }
 
     fn insert(&self, name: Name, dentry: &Arc<Dentry>) {
-        if let Some(version) = self.directory.inode.ops().names_version() {
+        if let Some(version) = self.directory.inode.ops().names_version(self.task) {
             let cached = Cached { dentry: Some(dentry.clone()), version };
             let _replaced = self.directory.children.write().insert(name, cached);
         }

@@ -64,7 +64,7 @@ impl File {
 
 fn list(task: &CurrentTask, directory: &Location) -> Result<Vec<DirEntry>> {
     let inode = directory.inode();
-    inode.ops().refresh(task);
+    inode.refresh(task);
     let parent = directory.dentry.parent().map_or(inode.number(), |it| it.inode().number());
     let dots = [(".", inode.number()), ("..", parent)].map(|(name, number)| DirEntry {
         name: name.as_bytes().into(),

@@ -10,7 +10,7 @@ use ravelin_abi::poll::Events;
 use ravelin_abi::{Errno, Result};
 
 use super::inode::Claim;
-use super::{Backing, FileId, FileOps, Inode, Location, Shape};
+use super::{Attributes, Backing, FileId, FileOps, Inode, Location, Shape};
 use crate::CurrentTask;
 use crate::sync::{Mutex, rank};
 use crate::wait::{WaitQueue, Watcher};
@@ -165,15 +165,23 @@ impl File {
             Whence::Data | Whence::Hole => {
                 let size = self.size(task)?;
                 let offset = u64::try_from(offset).ok().filter(|&offset| offset < size);
-                self.ops.next_extent(offset.ok_or(Errno::ENXIO)?, size, whence == Whence::Hole)?
+                self.ops.next_extent(
+                    self,
+                    offset.ok_or(Errno::ENXIO)?,
+                    size,
+                    whence == Whence::Hole,
+                )?
             }
         };
         Ok(*position)
     }
 
+    pub fn attributes(&self, task: &CurrentTask) -> Result<Attributes> {
+        self.ops.attributes(task, self)
+    }
+
     pub fn size(&self, task: &CurrentTask) -> Result<u64> {
-        self.inode().ops().refresh(task);
-        Ok(self.inode().attributes(task)?.size)
+        Ok(self.attributes(task)?.size)
     }
 
     /// The most that a mapping of this file may ever allow. Fails as `mmap` does if that is less

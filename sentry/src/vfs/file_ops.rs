@@ -9,7 +9,7 @@ use ravelin_abi::poll::Events;
 use ravelin_abi::{Errno, GuestAddr, Result};
 use ravelin_platform::HostFile;
 
-use super::File;
+use super::{Attributes, File};
 use crate::CurrentTask;
 use crate::wait::Watcher;
 
@@ -79,8 +79,14 @@ pub trait FileOps: Any + Send + Sync {
     }
 
     /// The first offset from `offset` on that is in data, or in a hole. `offset` is below `size`.
-    fn next_extent(&self, offset: u64, size: u64, hole: bool) -> Result<u64> {
+    fn next_extent(&self, file: &File, offset: u64, size: u64, hole: bool) -> Result<u64> {
         Ok(if hole { size } else { offset })
+    }
+
+    /// The file's attributes as they are now, if this has a shorter way to them than its inode.
+    fn attributes(&self, task: &CurrentTask, file: &File) -> Result<Attributes> {
+        file.inode().refresh(task);
+        file.inode().attributes(task)
     }
 
     fn readiness(&self, task: &CurrentTask) -> Events {
@@ -114,7 +120,14 @@ pub trait FileOps: Any + Send + Sync {
     }
 
     /// `fallocate`, of a range that ends within the largest offset.
-    fn allocate(&self, task: &CurrentTask, mode: AllocateFlags, at: u64, len: u64) -> Result<()> {
+    fn allocate(
+        &self,
+        task: &CurrentTask,
+        file: &File,
+        mode: AllocateFlags,
+        at: u64,
+        len: u64,
+    ) -> Result<()> {
         Err(Errno::EOPNOTSUPP)
     }
 }

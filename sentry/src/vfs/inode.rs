@@ -21,12 +21,24 @@ pub struct FileSystem {
     pub name: &'static str,
     pub magic: u32,
     pub device: DeviceId,
+    /// Whether it shows host files, which change behind the VFS's back.
+    follows_host: bool,
     last_number: AtomicU64,
 }
 
 impl FileSystem {
-    pub(super) fn new(name: &'static str, magic: u32, device: DeviceId) -> Arc<Self> {
-        Arc::new(Self { name, magic, device, last_number: AtomicU64::new(0) })
+    /// Where the host numbers the files, ours start here. That is out of the host's way, and still
+    /// exact as a JavaScript number.
+    const BEYOND_HOST_NUMBERS: u64 = 1 << 42;
+
+    pub(super) fn new(
+        name: &'static str,
+        magic: u32,
+        device: DeviceId,
+        follows_host: bool,
+    ) -> Arc<Self> {
+        let last_number = AtomicU64::new(if follows_host { Self::BEYOND_HOST_NUMBERS } else { 0 });
+        Arc::new(Self { name, magic, device, follows_host, last_number })
     }
 
     /// An inode number that this has not returned before.
@@ -84,6 +96,8 @@ pub struct Change {
     pub gid: Option<Gid>,
     pub accessed: Option<Timespec>,
     pub modified: Option<Timespec>,
+    /// Whether both times are the present, which takes less than the owner's rights.
+    pub is_touch: bool,
 }
 
 /// A file to be made.
@@ -97,6 +111,8 @@ pub struct NewFile<'a> {
     pub device: DeviceId,
     /// For a symlink.
     pub target: &'a [u8],
+    /// For a regular file that is opened next.
+    pub flags: Option<OpenFlags>,
 }
 
 /// A rename that has passed every check but whether a replaced directory is empty.
@@ -138,18 +154,18 @@ pub trait InodeOps: Any + Send + Sync {
         Err(Errno::EPERM)
     }
 
+    /// False if a write need not ask for the attributes to look for set-uid and set-gid bits.
+    fn may_be_privileged(&self) -> bool {
+        false
+    }
+
     /// The counts and sizes of `statfs`.
     fn usage(&self, task: &CurrentTask) -> Result<StatFs> {
         Ok(StatFs::default())
     }
 
-    /// Catches up with changes made outside the sandbox, and says whether there can be any. A
-    /// syscall does this once, before it relies on what is cached.
-    fn refresh(&self, task: &CurrentTask) -> bool {
-        false
-    }
-
-    /// Opens a regular file. The VFS opens directories, devices and FIFOs itself.
+    /// Opens a regular file, and empties it on `TRUNC`. The VFS opens directories, devices and
+    /// FIFOs itself.
     fn open(
         &self,
         task: &CurrentTask,
@@ -176,7 +192,7 @@ pub trait InodeOps: Any + Send + Sync {
     /// A number that changes whenever this directory's names change other than through the VFS.
     /// The results of [`lookup`](Self::lookup), found or not, are cached while it stays the same.
     /// With `None`, nothing is cached and no lock is held during a lookup.
-    fn names_version(&self) -> Option<u64> {
+    fn names_version(&self, task: &CurrentTask) -> Option<u64> {
         None
     }
 
@@ -324,6 +340,15 @@ impl Inode {
 
     pub fn attributes(&self, task: &CurrentTask) -> Result<Attributes> {
         self.ops.attributes(task)
+    }
+
+    /// Catches up with the host's edits if this can show any, and says whether it can. A syscall
+    /// does this once, before it relies on what is cached.
+    pub fn refresh(&self, task: &CurrentTask) -> bool {
+        if self.fs.follows_host {
+            task.kernel().vfs().host.refresh();
+        }
+        self.fs.follows_host
     }
 
     /// What lives behind a FIFO or a socket's name: the result of the first `make`. It stays for

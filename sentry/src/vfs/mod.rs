@@ -13,6 +13,7 @@
 //! system only stores things.
 
 mod anonymous;
+mod attributes;
 mod buffers;
 mod context;
 mod dentry;
@@ -33,7 +34,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 pub use anonymous::Anonymous;
-pub use buffers::{UserBuffers, with_scratch};
+pub use attributes::NewTime;
+pub use buffers::{CHUNK, UserBuffers, with_scratch};
 pub use context::FsContext;
 pub use dentry::Dentry;
 pub use fd_table::{Descriptor, FdTable, Reserved};
@@ -45,15 +47,18 @@ pub use inode::{
 pub use location::Location;
 pub use mount::{Mount, MountInfo, mount_at_boot, mounts};
 pub use names::{link, make_directory, make_node, make_symlink, remove_directory, rename, unlink};
+pub(crate) use open::open_unchecked;
 pub use open::{Executable, open, open_executable, open_location, open_with};
 use ravelin_abi::fs::DeviceId;
 pub use walk::{Path, resolve, resolve_socket};
 
+use crate::fs::{Host, Space};
 use crate::sync::{Mutex, rank};
 
 /// What all of a sandbox's file systems share.
 pub struct Vfs {
-    gofer: ravelin_gofer::Client,
+    pub(crate) host: Host,
+    pub(crate) space: Arc<Space>,
     last_device: AtomicU32,
     mounts: mount::MountTree,
     cache: dentry::Budget,
@@ -65,7 +70,8 @@ pub struct Vfs {
 impl Vfs {
     pub fn new(gofer: ravelin_gofer::Client) -> Self {
         Self {
-            gofer,
+            host: Host::new(gofer),
+            space: Default::default(),
             last_device: AtomicU32::new(anonymous::LAST_DEVICE),
             mounts: Default::default(),
             cache: Default::default(),
@@ -75,12 +81,25 @@ impl Vfs {
     }
 
     pub fn gofer(&self) -> &ravelin_gofer::Client {
-        &self.gofer
+        self.host.gofer()
+    }
+
+    /// Counts names that a file system has cached, which go when their directory's dentry does.
+    pub(crate) fn count_cached(&self, names: usize) {
+        self.cache.spend(names);
     }
 
     /// A file system with a device number of its own. `magic` is its type in `statfs`.
     pub fn new_file_system(&self, name: &'static str, magic: u32) -> Arc<FileSystem> {
-        let minor = self.last_device.fetch_add(1, Ordering::Relaxed) + 1;
-        FileSystem::new(name, magic, DeviceId::new(0, minor))
+        FileSystem::new(name, magic, self.next_device(), false)
+    }
+
+    /// As [`Self::new_file_system`], for one that shows host files.
+    pub(crate) fn new_host_file_system(&self, name: &'static str, magic: u32) -> Arc<FileSystem> {
+        FileSystem::new(name, magic, self.next_device(), true)
+    }
+
+    fn next_device(&self) -> DeviceId {
+        DeviceId::new(0, self.last_device.fetch_add(1, Ordering::Relaxed) + 1)
     }
 }

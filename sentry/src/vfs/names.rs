@@ -33,7 +33,8 @@ pub(super) fn new_file(
     if kind != FileType::Symlink {
         mode -= task.fs().umask();
     }
-    Ok(NewFile { kind, mode, uid: who.uid.fs, gid, device: DeviceId::default(), target: b"" })
+    let (uid, device) = (who.uid.fs, DeviceId::default());
+    Ok(NewFile { kind, mode, uid, gid, device, target: b"", flags: None })
 }
 
 /// Gives a name that is free to the inode that `make` returns. Fails with `EEXIST` otherwise.
@@ -46,8 +47,8 @@ pub(super) fn add_name(
     let Parent { directory, last: Component::Name(name), trailing_slash } = parent else {
         return Err(Errno::EEXIST);
     };
-    let names = directory.dentry.lock();
-    if names.child(task, name)?.is_some() {
+    let names = directory.dentry.lock(task);
+    if names.child(name)?.is_some() {
         return Err(Errno::EEXIST);
     }
     if *trailing_slash && kind != FileType::Directory {
@@ -66,8 +67,8 @@ pub(super) fn create_unchecked(
     kind: FileType,
     mode: Mode,
 ) -> Result<Location> {
-    let (names, inode) = (directory.dentry.lock(), directory.inode());
-    if !matches!(name.into(), Component::Name(_)) || names.child(task, name)?.is_some() {
+    let (names, inode) = (directory.dentry.lock(task), directory.inode());
+    if !matches!(name.into(), Component::Name(_)) || names.child(name)?.is_some() {
         return Err(Errno::ENOENT);
     }
     let made = inode.ops().create(task, inode, name, &new_file(task, inode, kind, mode)?)?;
@@ -148,14 +149,14 @@ pub fn remove_directory(task: &CurrentTask, path: Path) -> Result<()> {
 
 fn remove(task: &CurrentTask, parent: &Parent, name: &[u8], is_directory: bool) -> Result<()> {
     parent.directory.mount.check_writable()?;
-    let (names, directory) = (parent.directory.dentry.lock(), parent.directory.inode());
-    let victim = names.child(task, name)?.ok_or(Errno::ENOENT)?;
+    let (names, directory) = (parent.directory.dentry.lock(task), parent.directory.inode());
+    let victim = names.child(name)?.ok_or(Errno::ENOENT)?;
     if parent.trailing_slash && !is_directory {
         return Err(if victim.inode().is_directory() { Errno::EISDIR } else { Errno::ENOTDIR });
     }
     check_victim(task, directory, &victim, is_directory)?;
     // Nothing may be made in a directory between the check that it is empty and its end.
-    let _inside = is_directory.then(|| victim.lock());
+    let _inside = is_directory.then(|| victim.lock(task));
     directory.ops().remove(task, directory, name, victim.inode())?;
     names.forget(name);
     victim.disown();
@@ -197,11 +198,11 @@ pub fn rename(task: &CurrentTask, old: Path, new: Path, flags: RenameFlags) -> R
     let is_across = !Arc::ptr_eq(from, to);
     let _tree = is_across.then(|| task.kernel().vfs().renames.lock());
     let (source, target) = match is_across {
-        false => (from.lock(), None),
-        true if to.is_within(from) => (from.lock(), Some(to.lock())),
+        false => (from.lock(task), None),
+        true if to.is_within(from) => (from.lock(task), Some(to.lock(task))),
         true => {
-            let target = to.lock();
-            (from.lock(), Some(target))
+            let target = to.lock(task);
+            (from.lock(task), Some(target))
         }
     };
     let old = End { parent: &old, names: &source, name: old_name };
@@ -219,8 +220,8 @@ struct End<'a> {
 fn rename_locked(task: &CurrentTask, old: &End, new: &End, flags: RenameFlags) -> Result<()> {
     let (from, to) = (&old.parent.directory, &new.parent.directory);
     let exchange = flags == RenameFlags::EXCHANGE;
-    let moved = old.names.child(task, old.name)?.ok_or(Errno::ENOENT)?;
-    let replaced = new.names.child(task, new.name)?;
+    let moved = old.names.child(old.name)?.ok_or(Errno::ENOENT)?;
+    let replaced = new.names.child(new.name)?;
     match &replaced {
         Some(_) if flags == RenameFlags::NOREPLACE => return Err(Errno::EEXIST),
         None if exchange => return Err(Errno::ENOENT),
@@ -260,7 +261,7 @@ fn rename_locked(task: &CurrentTask, old: &End, new: &End, flags: RenameFlags) -
     }
 
     let victim = replaced.as_ref().filter(|_| !exchange);
-    let _inside = victim.filter(|_| moves_directory).map(Dentry::lock);
+    let _inside = victim.filter(|_| moves_directory).map(|victim| victim.lock(task));
     let request = Rename {
         from: from.inode(),
         old_name: old.name,

@@ -9,8 +9,10 @@ use super::directory::OpenDirectory;
 use super::inode::Claim;
 use super::names::{add_name, new_file};
 use super::walk::{Component, Parent, Walk};
-use super::{Dentry, File, FileOps, Link, Location, Path, resolve};
+use super::{Dentry, File, FileOps, Link, Location, NewFile, Path, resolve};
 use crate::CurrentTask;
+
+const STALE_ATTEMPTS: usize = 16;
 
 /// Opens, and perhaps makes, the file at `path`. `mode` is for a new file.
 pub fn open(task: &CurrentTask, path: Path, flags: OpenFlags, mode: Mode) -> Result<Arc<File>> {
@@ -40,16 +42,28 @@ pub fn open_with(
         return Err(Errno::EINVAL);
     }
 
+    // The host may replace a file between its lookup and its opening.
+    let mut attempts = (0..STALE_ATTEMPTS).map(|_| walk_and_open(task, path, flags, mode, limits));
+    attempts.find(|result| !matches!(result, Err(Errno::ESTALE))).unwrap_or(Err(Errno::ESTALE))
+}
+
+fn walk_and_open(
+    task: &CurrentTask,
+    path: Path,
+    flags: OpenFlags,
+    mode: Mode,
+    limits: ResolveFlags,
+) -> Result<Arc<File>> {
     let mut walk = Walk::new(task, task.credentials(), limits);
     let parent = walk.parent(path)?;
     if flags.contains(OpenFlags::CREAT) {
         return open_or_create(task, &mut walk, parent, flags, mode);
     }
     let place = walk.finish(parent, !flags.contains(OpenFlags::NOFOLLOW))?;
-    if wants_directory && !place.inode().is_directory() {
+    if flags.contains(OpenFlags::DIRECTORY) && !place.inode().is_directory() {
         return Err(Errno::ENOTDIR);
     }
-    if is_unnamed {
+    if flags.contains(OpenFlags::TMPFILE) {
         return open_unnamed(task, &place, flags, mode);
     }
     open_location(task, place, flags)
@@ -74,12 +88,12 @@ fn open_or_create(
         }
         let made = add_name(task, &parent, FileType::Regular, |directory, name| {
             let new = new_file(task, directory, FileType::Regular, mode)?;
-            directory.ops().create(task, directory, name, &new)
+            directory.ops().create(task, directory, name, &NewFile { flags: Some(flags), ..new })
         });
         match made {
             // Someone else was faster.
             Err(Errno::EEXIST) if task.signal_is_due() => return Err(Errno::ERESTARTNOINTR),
-            Err(Errno::EEXIST) if !is_exclusive => _ = parent.directory.inode().ops().refresh(task),
+            Err(Errno::EEXIST) if !is_exclusive => _ = parent.directory.inode().refresh(task),
             // Whoever makes a file may use it as asked, whatever its mode.
             made => return open_unchecked(task, made?, flags - OpenFlags::TRUNC),
         }
@@ -108,7 +122,8 @@ fn open_unnamed(
     directory.check_access(task, &task.credentials(), Access::WRITE | Access::EXEC)?;
     let parent = directory.inode();
     let new = new_file(task, parent, FileType::Regular, mode)?;
-    let inode = parent.ops().create_unnamed(task, parent, &new)?;
+    let inode =
+        parent.ops().create_unnamed(task, parent, &NewFile { flags: Some(flags), ..new })?;
     let name = format!("#{}", inode.number());
     let dentry = Dentry::new(Some(directory.dentry.clone()), name.as_bytes().into(), inode);
     dentry.disown();
@@ -145,7 +160,7 @@ pub(crate) fn open_unchecked(
     let writes = inode.is_regular() && flags.access().contains(Access::WRITE);
     let claim = writes.then(|| Claim::write(inode)).transpose()?;
     if writes && flags.contains(OpenFlags::TRUNC) {
-        inode.ops().truncate(task, inode, 0)?;
+        inode.drop_privileges(task)?;
     }
     let ops = match inode.kind() {
         FileType::Directory => Box::new(OpenDirectory::default()),

@@ -182,6 +182,7 @@ impl File {
         let appends =
             self.flags().contains(OpenFlags::APPEND) || flags.contains(TransferFlags::APPEND);
         let limit = task.process().limit(Resource::FileSize).soft.min(MAX_OFFSET);
+        self.inode().drop_privileges(task)?;
         let mut position = self.position.lock();
         let start = match appends {
             true if limit < MAX_OFFSET => self.size(task)?,

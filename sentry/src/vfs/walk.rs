@@ -228,7 +228,7 @@ impl<'a> Walk<'a> {
     }
 
     fn refresh(&mut self, place: &Location) {
-        self.refreshed = self.refreshed || place.inode().ops().refresh(self.task);
+        self.refreshed = self.refreshed || place.inode().refresh(self.task);
     }
 
     fn descriptor(&self, fd: Fd) -> Result<Location> {

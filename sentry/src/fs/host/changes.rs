@@ -1,0 +1,111 @@
+//! Keeps the caches true while the host changes its files.
+//!
+//! What is cached of a watched directory holds until inotify says otherwise, and each syscall
+//! asks for news first. What is cached of any other holds for one *epoch*, which the next syscall
+//! ends. Either way a syscall sees every edit that was made before it began.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use ravelin_gofer::{Change, Client, Watch};
+use ravelin_platform::HostFile;
+
+use super::Directory;
+use crate::sync::{Mutex, rank};
+
+/// An inotify instance adds milliseconds to a sandbox's end, so watching starts only once about
+/// that much time has gone into asking the gofer.
+const REQUESTS_BEFORE_WATCHING: u32 = 96;
+
+/// How many descriptors stay open in case their files are opened again.
+const CACHED_DESCRIPTORS: usize = 512;
+
+/// What all host file systems share.
+pub struct Host {
+    gofer: Client,
+    epoch: AtomicU64,
+    unwatched_requests: AtomicU32,
+    watched: Mutex<HashMap<Watch, Vec<Weak<Directory>>>>,
+    applying: Mutex<(), { rank::HOST_CHANGES }>,
+    /// Set from before changes are taken until they have been applied.
+    is_applying: AtomicBool,
+    /// Oldest first.
+    descriptors: Mutex<VecDeque<Arc<HostFile>>>,
+}
+
+impl Host {
+    pub fn new(gofer: Client) -> Self {
+        Self {
+            gofer,
+            epoch: AtomicU64::new(1),
+            unwatched_requests: AtomicU32::new(0),
+            watched: Default::default(),
+            applying: Default::default(),
+            is_applying: AtomicBool::new(false),
+            descriptors: Default::default(),
+        }
+    }
+
+    pub fn gofer(&self) -> &Client {
+        &self.gofer
+    }
+
+    pub(super) fn epoch(&self) -> u64 {
+        self.epoch.load(Ordering::Acquire)
+    }
+
+    /// Ends the epoch, and applies the changes that inotify has reported.
+    pub fn refresh(&self) {
+        self.epoch.fetch_add(1, Ordering::AcqRel);
+        // In this order: changes that have left the queue may still be on their way to the caches.
+        if self.gofer.has_changes() || self.is_applying.load(Ordering::SeqCst) {
+            let _applying = self.applying.lock();
+            self.is_applying.store(true, Ordering::SeqCst);
+            self.gofer.changes().into_iter().for_each(|change| self.apply(change));
+            self.is_applying.store(false, Ordering::SeqCst);
+        }
+    }
+
+    fn apply(&self, change: Change) {
+        let mut watched = self.watched.lock();
+        let affected = match &change {
+            Change::Event { watch, .. } => watched.get(watch).cloned().unwrap_or_default(),
+            Change::Ended(watch) => watched.remove(watch).unwrap_or_default(),
+            Change::Overflow => watched.values().flatten().cloned().collect(),
+        };
+        drop(watched);
+        affected.iter().filter_map(Weak::upgrade).for_each(|directory| directory.apply(&change));
+    }
+
+    /// Counts a request that a watch might have saved, and says whether watching pays by now.
+    pub(super) fn should_watch(&self) -> bool {
+        self.unwatched_requests.load(Ordering::Relaxed) >= REQUESTS_BEFORE_WATCHING
+            || self.unwatched_requests.fetch_add(1, Ordering::Relaxed) >= REQUESTS_BEFORE_WATCHING
+    }
+
+    /// Has the changes to `directory` reported to it, if the host can.
+    pub(super) fn watch(&self, directory: &Arc<Directory>) -> bool {
+        let Ok(watch) = self.gofer.watch(directory.handle()) else { return false };
+        let mut watched = self.watched.lock();
+        let directories = watched.entry(watch).or_default();
+        directories.retain(|other| other.strong_count() > 0);
+        directories.push(Arc::downgrade(directory));
+        true
+    }
+
+    /// Keeps a descriptor open for a while after its last use.
+    pub(super) fn keep(&self, file: Arc<HostFile>) {
+        let mut descriptors = self.descriptors.lock();
+        descriptors.push_back(file);
+        let _closed_unlocked =
+            (descriptors.len() > CACHED_DESCRIPTORS).then(|| descriptors.pop_front());
+        drop(descriptors);
+    }
+
+    /// Stops keeping the descriptors that `is_unwanted` picks.
+    pub(super) fn release(&self, is_unwanted: impl Fn(&Arc<HostFile>) -> bool) {
+        self.descriptors.lock().retain(|file| !is_unwanted(file));
+    }
+}

@@ -1,0 +1,235 @@
+//! What is cached of one host directory: its own attributes, its names and theirs.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use foldhash::HashMap;
+use ravelin_abi::{Errno, Result, raw};
+use ravelin_gofer::{Change, Entry, Handle, Listed, Stat};
+
+use super::{Host, Volume, host_of, kind};
+use crate::CurrentTask;
+use crate::sync::{Mutex, MutexGuard, rank};
+use crate::vfs::{DirEntry, Name};
+
+/// The guest chooses how many missing names it asks for.
+const MAX_MISSING: usize = 4096;
+
+/// Set in the version of a watched directory, which is then never mistaken for an epoch.
+const WATCHED: u64 = 1 << 63;
+
+pub struct Directory {
+    handle: Handle,
+    /// Counts the changes of names. With [`WATCHED`] set, this is the version of the names.
+    version: AtomicU64,
+    cache: Mutex<Cache, { rank::HOST_DIRECTORY }>,
+}
+
+#[derive(Default)]
+struct Cache {
+    /// When all of this was fetched, unless the directory is watched.
+    epoch: u64,
+    cannot_be_watched: bool,
+    own: Option<Stat>,
+    names: HashMap<Name, Known>,
+    missing: usize,
+    /// Whether a name that is not in `names` does not exist.
+    is_complete: bool,
+    /// In the host's order.
+    listing: Option<Vec<DirEntry>>,
+}
+
+enum Known {
+    Missing,
+    /// Something has happened to this name since it was fetched.
+    Changed,
+    Present {
+        file: Found,
+        epoch: u64,
+    },
+}
+
+/// What a name stands for.
+#[derive(Clone)]
+pub struct Found {
+    pub stat: Stat,
+    /// Where a symlink points.
+    pub target: Option<Name>,
+}
+
+impl Directory {
+    /// `own` is the directory's status as of `epoch`.
+    pub fn new(handle: Handle, own: Stat, epoch: u64) -> Arc<Self> {
+        let cache = Mutex::new(Cache { epoch, own: Some(own), ..Cache::default() });
+        Arc::new(Self { handle, version: AtomicU64::new(0), cache })
+    }
+
+    pub fn handle(&self) -> &Handle {
+        &self.handle
+    }
+
+    fn is_watched(&self) -> bool {
+        self.version.load(Ordering::Acquire) & WATCHED != 0
+    }
+
+    pub fn version(&self, host: &Host) -> u64 {
+        let version = self.version.load(Ordering::Acquire);
+        if version & WATCHED != 0 { version } else { host.epoch() }
+    }
+
+    /// The cache, without what can no longer be trusted.
+    fn cache(&self, host: &Host) -> MutexGuard<'_, Cache> {
+        let (mut cache, epoch) = (self.cache.lock(), host.epoch());
+        if !self.is_watched() && cache.epoch != epoch {
+            cache.clear();
+            cache.epoch = epoch;
+        }
+        cache
+    }
+
+    /// Comes before a request for names, so that its answer can be kept if the time has come.
+    fn consider_watching(self: &Arc<Self>, host: &Host, cache: &mut Cache) {
+        if self.is_watched() || cache.cannot_be_watched || !host.should_watch() {
+            return;
+        }
+        if host.watch(self) {
+            cache.clear();
+            self.version.fetch_add(WATCHED + 1, Ordering::AcqRel);
+        } else {
+            cache.cannot_be_watched = true;
+        }
+    }
+
+    pub fn stat(&self, host: &Host) -> Result<Stat> {
+        let mut cache = self.cache(host);
+        match cache.own {
+            Some(stat) => Ok(stat),
+            None => Ok(*cache.own.insert(host.gofer().stat(&self.handle, b"")?)),
+        }
+    }
+
+    /// What `name` stands for, from the cache if it is there, and else with a directory's handle.
+    pub fn find(self: &Arc<Self>, host: &Host, name: &[u8]) -> Result<(Found, Option<Handle>)> {
+        let mut cache = self.cache(host);
+        match cache.names.get(name) {
+            Some(Known::Present { file, .. }) => return Ok((file.clone(), None)),
+            Some(Known::Missing) => return Err(Errno::ENOENT),
+            None if cache.is_complete => return Err(Errno::ENOENT),
+            Some(Known::Changed) | None => {}
+        }
+        self.fetch(host, &mut cache, name)
+    }
+
+    /// The attributes of the file that `name` stands for.
+    pub fn stat_entry(self: &Arc<Self>, host: &Host, name: &[u8]) -> Result<Found> {
+        let mut cache = self.cache(host);
+        // A write through another name raises no event here.
+        if let Some(Known::Present { file, epoch }) = cache.names.get(name)
+            && (file.stat.nlink <= 1 || *epoch == host.epoch())
+        {
+            return Ok(file.clone());
+        }
+        Ok(self.fetch(host, &mut cache, name)?.0)
+    }
+
+    fn fetch(
+        self: &Arc<Self>,
+        host: &Host,
+        cache: &mut Cache,
+        name: &[u8],
+    ) -> Result<(Found, Option<Handle>)> {
+        self.consider_watching(host, cache);
+        let epoch = host.epoch();
+        match host.gofer().lookup(&self.handle, name) {
+            Ok(Entry { stat, handle, target }) => {
+                let file = Found { stat, target: target.map(Name::from) };
+                cache.names.insert(name.into(), Known::Present { file: file.clone(), epoch });
+                Ok((file, handle))
+            }
+            Err(Errno::ENOENT) => {
+                cache.note_absence(name, Known::Missing);
+                Err(Errno::ENOENT)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn list(self: &Arc<Self>, task: &CurrentTask, volume: &Volume) -> Result<Vec<DirEntry>> {
+        let host = host_of(task);
+        let mut cache = self.cache(host);
+        if let Some(listing) = &cache.listing {
+            return Ok(listing.clone());
+        }
+        self.consider_watching(host, &mut cache);
+        let (known, epoch) = (cache.names.len(), host.epoch());
+        cache.names.clear();
+        cache.is_complete = false;
+        let (mut listing, mut cookie) = (Vec::new(), Some(0));
+        while let Some(from) = cookie {
+            let part = host.gofer().list(&self.handle, from)?;
+            for Listed { name, stat, target } in part.entries {
+                let (name, number) = (Name::from(name), volume.number(&stat));
+                listing.push(DirEntry { name: name.clone(), number, kind: kind(&stat) });
+                let file = Found { stat, target: target.map(Name::from) };
+                cache.names.insert(name, Known::Present { file, epoch });
+            }
+            cookie = part.next;
+        }
+        task.kernel().vfs().count_cached(listing.len().saturating_sub(known));
+        cache.is_complete = true;
+        Ok(cache.listing.insert(listing).clone())
+    }
+
+    /// Forgets the attributes of one entry or, with an empty name, of the directory.
+    pub fn attributes_changed(&self, name: &[u8]) {
+        let mut cache = self.cache.lock();
+        match cache.names.get_mut(name) {
+            Some(known) => *known = Known::Changed,
+            None if name.is_empty() => cache.own = None,
+            None => {}
+        }
+    }
+
+    /// Forgets what `name` stood for.
+    pub fn name_changed(&self, name: &[u8]) {
+        let mut cache = self.cache.lock();
+        (cache.own, cache.listing) = (None, None);
+        cache.note_absence(name, Known::Changed);
+    }
+
+    pub fn apply(&self, change: &Change) {
+        match change {
+            Change::Event { name, mask, .. } => {
+                // A change of mode can show or hide a file, and so counts as one of names.
+                if mask & (raw::IN_MODIFY | raw::IN_CLOSE_WRITE) != 0 {
+                    return self.attributes_changed(name);
+                }
+                self.name_changed(name);
+            }
+            Change::Overflow => self.cache.lock().clear(),
+            Change::Ended(_) => {
+                let mut cache = self.cache.lock();
+                cache.clear();
+                self.version.fetch_and(!WATCHED, Ordering::AcqRel);
+            }
+        }
+        self.version.fetch_add(1, Ordering::AcqRel);
+    }
+}
+
+impl Cache {
+    fn clear(&mut self) {
+        self.names.clear();
+        (self.own, self.listing, self.missing, self.is_complete) = (None, None, 0, false);
+    }
+
+    /// Records a name that is not known to exist. There is room for only so many.
+    fn note_absence(&mut self, name: &[u8], known: Known) {
+        self.missing += 1;
+        if self.missing > MAX_MISSING.max(self.names.len() / 2) {
+            self.names.retain(|_, known| matches!(known, Known::Present { .. }));
+            (self.missing, self.is_complete) = (0, false);
+        }
+        self.names.insert(name.into(), known);
+    }
+}

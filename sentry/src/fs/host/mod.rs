@@ -1,0 +1,98 @@
+//! The host's files, reached through the gofer.
+//!
+//! All that is known of a file, its attributes too, is cached in the [`Directory`] that names it,
+//! and [`changes`] decides for how long. An inode remembers its names to look there. Data goes
+//! straight through descriptors that the gofer hands over.
+
+mod changes;
+mod directory;
+mod file;
+mod node;
+
+use std::sync::Arc;
+
+pub(crate) use changes::Host;
+use directory::Directory;
+pub(super) use node::Node;
+use ravelin_abi::fs::{DeviceId, FileType, Mode};
+use ravelin_abi::{Gid, Result, Uid};
+use ravelin_gofer::Stat;
+
+use super::inode_table::InodeTable;
+use crate::CurrentTask;
+use crate::sync::{Mutex, rank};
+use crate::vfs::{Attributes, FileSystem, Inode};
+
+/// The folder or file that the gofer grants under this index. The caller's files appear as those
+/// of `owner`. Mount it `RDONLY` unless the grant is writable.
+pub fn host(task: &CurrentTask, grant: u32, owner: (Uid, Gid)) -> Result<Arc<Inode>> {
+    let vfs = task.kernel().vfs();
+    let root = vfs.gofer().attach(grant)?;
+    let volume = Arc::new(Volume {
+        // `statfs` reports the host's own type.
+        fs: vfs.new_host_file_system("hostfs", 0),
+        host_owner: vfs.gofer().owner(),
+        owner,
+        root_device: root.stat.dev,
+        other_devices: Default::default(),
+        inodes: Default::default(),
+    });
+    Node::root(&volume, root)
+}
+
+/// One grant.
+struct Volume {
+    fs: Arc<FileSystem>,
+    host_owner: (u32, u32),
+    owner: (Uid, Gid),
+    root_device: u64,
+    /// Those of the host's mounts below the root.
+    other_devices: Mutex<Vec<u64>>,
+    inodes: Mutex<InodeTable<(u64, u64)>, { rank::FILE_SYSTEM }>,
+}
+
+impl Volume {
+    /// The host's inode number, with high bits that keep the host's mounts apart.
+    fn number(&self, stat: &Stat) -> u64 {
+        if stat.dev == self.root_device {
+            return stat.ino;
+        }
+        let mut devices = self.other_devices.lock();
+        let index = devices.iter().position(|&device| device == stat.dev).unwrap_or_else(|| {
+            devices.push(stat.dev);
+            devices.len() - 1
+        });
+        stat.ino ^ ((index as u64 + 1) << 44)
+    }
+
+    fn attributes(&self, stat: &Stat) -> Attributes {
+        Attributes {
+            mode: Mode::new(stat.mode),
+            uid: if stat.uid == self.host_owner.0 { self.owner.0 } else { Uid(stat.uid) },
+            gid: if stat.gid == self.host_owner.1 { self.owner.1 } else { Gid(stat.gid) },
+            links: stat.nlink as u32,
+            size: stat.size,
+            blocks: stat.blocks,
+            device: DeviceId::decode(stat.rdev as u32),
+            accessed: stat.atime,
+            modified: stat.mtime,
+            changed: stat.ctime,
+        }
+    }
+
+    fn host_uid(&self, uid: Uid) -> u32 {
+        if uid == self.owner.0 { self.host_owner.0 } else { uid.0 }
+    }
+
+    fn host_gid(&self, gid: Gid) -> u32 {
+        if gid == self.owner.1 { self.host_owner.1 } else { gid.0 }
+    }
+}
+
+fn kind(stat: &Stat) -> FileType {
+    FileType::from_mode(stat.mode).unwrap_or(FileType::Anonymous)
+}
+
+fn host_of(task: &CurrentTask) -> &Host {
+    &task.kernel().vfs().host
+}

@@ -1,0 +1,460 @@
+//! Inodes of host files.
+
+use std::sync::{Arc, Weak};
+
+use ravelin_abi::fs::{FileType, OpenFlags, StatFs};
+use ravelin_abi::{Errno, Result};
+use ravelin_gofer::{self as gofer, Access, Entry, Handle, NewNode, Opened, Stat, Time};
+use ravelin_platform::HostFile;
+
+use super::directory::Found;
+use super::file::{OpenFile, Writer};
+use super::{Directory, Host, Volume, host_of, kind};
+use crate::CurrentTask;
+use crate::fs::host_io;
+use crate::sync::{Mutex, rank};
+use crate::vfs::{
+    Attributes, Change, DirEntry, FileOps, Inode, InodeOps, Link, Name, NewFile, Rename,
+};
+
+pub struct Node {
+    volume: Arc<Volume>,
+    identity: (u64, u64),
+    reach: Reach,
+    state: Mutex<State, { rank::HOST_INODE }>,
+}
+
+/// How the gofer is told which file is meant.
+enum Reach {
+    Directory(Arc<Directory>),
+    /// A file that is granted on its own.
+    Handle(Handle),
+    ByName,
+}
+
+struct State {
+    /// Where the file has been seen. Some of these may stand for other files by now.
+    homes: Vec<Home>,
+    /// As last seen, which is all there is once the file has no name.
+    last: Found,
+    /// One descriptor serves everyone who only reads.
+    reader: Weak<HostFile>,
+    writers: Vec<Weak<Writer>>,
+    /// The descriptor that made the file, on its way to `open`. Its mode may allow no other.
+    first_writer: Option<Arc<Writer>>,
+}
+
+#[derive(Clone)]
+struct Home(Arc<Directory>, Name);
+
+impl Home {
+    fn is(&self, directory: &Arc<Directory>, name: &[u8]) -> bool {
+        Arc::ptr_eq(&self.0, directory) && *self.1 == *name
+    }
+}
+
+impl State {
+    fn writer(&self) -> Option<Arc<Writer>> {
+        self.writers.iter().find_map(Weak::upgrade)
+    }
+
+    fn add_home(&mut self, directory: &Arc<Directory>, name: &[u8]) {
+        if !self.homes.iter().any(|home| home.is(directory, name)) {
+            self.homes.push(Home(directory.clone(), name.into()));
+        }
+    }
+
+    fn remove_home(&mut self, directory: &Arc<Directory>, name: &[u8]) {
+        self.homes.retain(|home| !home.is(directory, name));
+    }
+
+    fn attributes_changed(&self) {
+        self.homes.iter().for_each(|Home(directory, name)| directory.attributes_changed(name));
+    }
+}
+
+impl Node {
+    pub(super) fn root(volume: &Arc<Volume>, entry: Entry) -> Result<Arc<Inode>> {
+        let handle = entry.handle.ok_or(Errno::EIO)?;
+        let reach = match entry.stat.is_directory() {
+            true => Reach::Directory(Directory::new(handle, entry.stat, 0)),
+            false => Reach::Handle(handle),
+        };
+        Ok(Self::inode(volume, Found { stat: entry.stat, target: None }, reach))
+    }
+
+    fn inode(volume: &Arc<Volume>, last: Found, reach: Reach) -> Arc<Inode> {
+        let stat = last.stat;
+        let (homes, reader, writers) = Default::default();
+        let state = Mutex::new(State { homes, last, reader, writers, first_writer: None });
+        let node = Self { volume: volume.clone(), identity: stat.identity(), reach, state };
+        Inode::new(&volume.fs, volume.number(&stat), kind(&stat), node)
+    }
+
+    fn of(inode: &Inode) -> Result<&Self> {
+        inode.downcast().ok_or(Errno::EXDEV)
+    }
+
+    fn directory(&self) -> Result<&Arc<Directory>> {
+        match &self.reach {
+            Reach::Directory(directory) => Ok(directory),
+            _ => Err(Errno::ENOTDIR),
+        }
+    }
+
+    /// The inode of the entry `name` of this directory. A new directory takes `handle`.
+    fn child(
+        &self,
+        host: &Host,
+        name: &[u8],
+        file: Found,
+        handle: Option<Handle>,
+    ) -> Result<Arc<Inode>> {
+        let (parent, stat) = (self.directory()?, file.stat);
+        let known = self.volume.inodes.lock().get(&stat.identity());
+        let inode = if stat.is_directory() {
+            // A directory has one name. One that the host has moved starts a new life.
+            let is_here =
+                |node: &Self| node.state.lock().homes.iter().any(|it| it.is(parent, name));
+            match known.filter(|it| it.is_directory() && it.downcast().is_some_and(is_here)) {
+                Some(known) => return Ok(known),
+                None => self.new_directory(host, name, file, handle)?,
+            }
+        } else {
+            let mut inodes = self.volume.inodes.lock();
+            inodes.get(&stat.identity()).filter(|it| it.kind() == kind(&stat)).unwrap_or_else(
+                || {
+                    let inode = Self::inode(&self.volume, file, Reach::ByName);
+                    inodes.insert(stat.identity(), &inode);
+                    inode
+                },
+            )
+        };
+        Self::of(&inode)?.state.lock().add_home(parent, name);
+        Ok(inode)
+    }
+
+    fn new_directory(
+        &self,
+        host: &Host,
+        name: &[u8],
+        file: Found,
+        handle: Option<Handle>,
+    ) -> Result<Arc<Inode>> {
+        let epoch = host.epoch();
+        let (stat, handle) = match handle {
+            Some(handle) => (file.stat, handle),
+            None => {
+                let entry = host.gofer().lookup(self.directory()?.handle(), name)?;
+                (entry.stat, entry.handle.ok_or(Errno::ENOENT)?)
+            }
+        };
+        let reach = Reach::Directory(Directory::new(handle, stat, epoch));
+        let inode = Self::inode(&self.volume, Found { stat, ..file }, reach);
+        self.volume.inodes.lock().insert(stat.identity(), &inode);
+        Ok(inode)
+    }
+
+    /// A name that still stands for this file. Brings `state.last` up to date.
+    fn home(&self, host: &Host, state: &mut State) -> Result<Home> {
+        while let Some(Home(directory, name)) = state.homes.last() {
+            match directory.stat_entry(host, name) {
+                Ok(file) if file.stat.identity() == self.identity => {
+                    state.last = file;
+                    return Ok(Home(directory.clone(), name.clone()));
+                }
+                Ok(_) | Err(Errno::ENOENT) => _ = state.homes.pop(),
+                Err(error) => return Err(error),
+            }
+        }
+        Err(Errno::ESTALE)
+    }
+
+    /// Makes a request about this file, with a handle and a name that lead to it.
+    fn request<T>(
+        &self,
+        host: &Host,
+        state: &mut State,
+        request: impl FnOnce(&Handle, &[u8]) -> Result<T>,
+    ) -> Result<T> {
+        match &self.reach {
+            Reach::Directory(directory) => request(directory.handle(), b""),
+            Reach::Handle(handle) => request(handle, b""),
+            Reach::ByName => match state.writer().as_ref().and_then(|it| it.handle.as_ref()) {
+                Some(handle) => request(handle, b""),
+                None => self.home(host, state).and_then(|home| request(home.0.handle(), &home.1)),
+            },
+        }
+    }
+
+    fn stat(&self, host: &Host) -> Result<Stat> {
+        match &self.reach {
+            Reach::Directory(directory) => return directory.stat(host),
+            Reach::Handle(handle) => return host.gofer().stat(handle, b""),
+            Reach::ByName => {}
+        }
+        let mut state = self.state.lock();
+        if let Some(writer) = state.writer() {
+            return host_io::stat(&writer.file);
+        }
+        match (self.home(host, &mut state), state.reader.upgrade()) {
+            (Err(Errno::ESTALE), Some(reader)) => host_io::stat(&reader),
+            (Err(Errno::ESTALE), None) => Ok(Stat { nlink: 0, ..state.last.stat }),
+            (found, _) => found.map(|_| state.last.stat),
+        }
+    }
+
+    fn open_on_host(
+        &self,
+        host: &Host,
+        state: &mut State,
+        access: Access,
+        truncate: bool,
+    ) -> Result<Opened> {
+        let mut open =
+            || self.request(host, state, |at, name| host.gofer().open(at, name, access, truncate));
+        let opened = match open() {
+            Err(Errno::ENFILE) => {
+                host.release(|_| true);
+                open()
+            }
+            opened => opened,
+        }?;
+        if opened.stat.identity() == self.identity { Ok(opened) } else { Err(Errno::ESTALE) }
+    }
+
+    /// A read-only descriptor of this regular file.
+    pub fn reader(&self, task: &CurrentTask) -> Result<Arc<HostFile>> {
+        let (host, mut state) = (host_of(task), self.state.lock());
+        if let Some(reader) = state.reader.upgrade() {
+            return Ok(reader);
+        }
+        let reader =
+            Arc::new(HostFile::new(self.open_on_host(host, &mut state, Access::Read, false)?.fd));
+        state.reader = Arc::downgrade(&reader);
+        host.keep(reader.clone());
+        Ok(reader)
+    }
+
+    /// This file's attributes, from a descriptor of it.
+    pub fn attributes_of(&self, file: &HostFile) -> Result<Attributes> {
+        Ok(self.volume.attributes(&host_io::stat(file)?))
+    }
+
+    fn set_attributes(&self, host: &Host, new: gofer::Attributes) -> Result<()> {
+        let mut state = self.state.lock();
+        self.request(host, &mut state, |at, name| host.gofer().set_attributes(at, name, new))?;
+        state.attributes_changed();
+        self.directory().iter().for_each(|directory| directory.attributes_changed(b""));
+        Ok(())
+    }
+
+    /// Records that this file has lost a name.
+    fn unlinked(&self, host: &Host, directory: &Arc<Directory>, name: &[u8]) {
+        let mut state = self.state.lock();
+        state.remove_home(directory, name);
+        state.attributes_changed();
+        self.directory().iter().for_each(|directory| directory.attributes_changed(b""));
+        // A cached descriptor would keep the host from freeing the file's space.
+        if let Some(reader) = state.reader.upgrade() {
+            host.release(|file| Arc::ptr_eq(file, &reader));
+        }
+    }
+
+    fn moved(&self, from: (&Arc<Directory>, &[u8]), to: (&Arc<Directory>, &[u8])) {
+        let mut state = self.state.lock();
+        state.remove_home(from.0, from.1);
+        state.add_home(to.0, to.1);
+    }
+}
+
+impl InodeOps for Node {
+    fn attributes(&self, task: &CurrentTask) -> Result<Attributes> {
+        Ok(self.volume.attributes(&self.stat(host_of(task))?))
+    }
+
+    fn change(&self, task: &CurrentTask, _this: &Arc<Inode>, change: &Change) -> Result<()> {
+        let time = |time| if change.is_touch { Time::Now } else { Time::At(time) };
+        let new = gofer::Attributes {
+            mode: change.mode.map(|mode| mode.bits()),
+            uid: change.uid.map(|uid| self.volume.host_uid(uid)),
+            gid: change.gid.map(|gid| self.volume.host_gid(gid)),
+            size: None,
+            atime: change.accessed.map(time),
+            mtime: change.modified.map(time),
+        };
+        self.set_attributes(host_of(task), new)
+    }
+
+    fn usage(&self, task: &CurrentTask) -> Result<StatFs> {
+        let host = host_of(task);
+        let usage = self.request(host, &mut self.state.lock(), |at, _| host.gofer().stat_fs(at))?;
+        Ok(StatFs {
+            magic: usage.magic,
+            block_size: usage.block_size,
+            blocks: usage.blocks,
+            free_blocks: usage.blocks_free,
+            available_blocks: usage.blocks_available,
+            files: usage.files,
+            free_files: usage.files_free,
+            ..StatFs::default()
+        })
+    }
+
+    fn open(
+        &self,
+        task: &CurrentTask,
+        _: &Arc<Inode>,
+        flags: OpenFlags,
+    ) -> Result<Box<dyn FileOps>> {
+        let (host, truncate) = (host_of(task), flags.contains(OpenFlags::TRUNC));
+        let mut state = self.state.lock();
+        let first_writer = state.first_writer.take();
+        if !flags.can_write() {
+            drop(state);
+            if truncate {
+                self.set_attributes(
+                    host,
+                    gofer::Attributes { size: Some(0), ..Default::default() },
+                )?;
+            }
+            return Ok(Box::new(OpenFile::Reader(self.reader(task)?)));
+        }
+        let writer = match first_writer {
+            Some(writer) => writer,
+            None => {
+                let access = if flags.can_read() { Access::ReadWrite } else { Access::Write };
+                Writer::new(self.open_on_host(host, &mut state, access, truncate)?)
+            }
+        };
+        state.writers.retain(|writer| writer.strong_count() > 0);
+        state.writers.push(Arc::downgrade(&writer));
+        Ok(Box::new(OpenFile::Writer(writer)))
+    }
+
+    fn truncate(&self, task: &CurrentTask, _this: &Arc<Inode>, size: u64) -> Result<()> {
+        let writer = self.state.lock().writer();
+        match writer {
+            Some(writer) => host_io::truncate(&writer.file, size),
+            None => self.set_attributes(
+                host_of(task),
+                gofer::Attributes { size: Some(size), ..Default::default() },
+            ),
+        }
+    }
+
+    fn sync(&self, task: &CurrentTask) -> Result<()> {
+        host_of(task).gofer().sync(self.directory()?.handle())
+    }
+
+    fn read_link(&self, task: &CurrentTask) -> Result<Link> {
+        let mut state = self.state.lock();
+        // The host may have given this inode number to a new symlink. One that is gone keeps its
+        // last target.
+        let _ = self.home(host_of(task), &mut state);
+        state.last.target.clone().map(Link::Path).ok_or(Errno::EINVAL)
+    }
+
+    fn names_version(&self, task: &CurrentTask) -> Option<u64> {
+        Some(self.directory().ok()?.version(host_of(task)))
+    }
+
+    fn lookup(&self, task: &CurrentTask, _this: &Arc<Inode>, name: &[u8]) -> Result<Arc<Inode>> {
+        let host = host_of(task);
+        let (file, handle) = self.directory()?.find(host, name)?;
+        self.child(host, name, file, handle)
+    }
+
+    fn list(&self, task: &CurrentTask) -> Result<Vec<DirEntry>> {
+        self.directory()?.list(task, &self.volume)
+    }
+
+    fn create(
+        &self,
+        task: &CurrentTask,
+        _: &Arc<Inode>,
+        name: &[u8],
+        new: &NewFile,
+    ) -> Result<Arc<Inode>> {
+        let (host, directory, mode) = (host_of(task), self.directory()?, new.mode.bits());
+        let node = match new.kind {
+            FileType::Regular => {
+                let opened =
+                    host.gofer().create(directory.handle(), name, Access::ReadWrite, mode)?;
+                directory.name_changed(name);
+                let inode =
+                    self.child(host, name, Found { stat: opened.stat, target: None }, None)?;
+                Self::of(&inode)?.state.lock().first_writer =
+                    new.flags.map(|_| Writer::new(opened));
+                return Ok(inode);
+            }
+            FileType::Directory => NewNode::Directory,
+            FileType::Symlink => NewNode::Symlink(new.target),
+            FileType::Fifo => NewNode::Fifo,
+            FileType::Socket => NewNode::Socket,
+            _ => return Err(Errno::EPERM),
+        };
+        let Entry { stat, handle, target } =
+            host.gofer().make(directory.handle(), name, node, mode)?;
+        directory.name_changed(name);
+        // The host may have reused the inode number of a directory that had this name.
+        self.volume.inodes.lock().remove(&stat.identity());
+        self.child(host, name, Found { stat, target: target.map(Name::from) }, handle)
+    }
+
+    fn link(
+        &self,
+        task: &CurrentTask,
+        _: &Arc<Inode>,
+        name: &[u8],
+        file: &Arc<Inode>,
+    ) -> Result<()> {
+        let (host, directory, file) = (host_of(task), self.directory()?, Self::of(file)?);
+        let mut state = file.state.lock();
+        file.request(host, &mut state, |at, old| {
+            host.gofer().link(at, old, directory.handle(), name)
+        })?;
+        directory.name_changed(name);
+        state.add_home(directory, name);
+        state.attributes_changed();
+        Ok(())
+    }
+
+    fn remove(
+        &self,
+        task: &CurrentTask,
+        _: &Arc<Inode>,
+        name: &[u8],
+        file: &Arc<Inode>,
+    ) -> Result<()> {
+        let (host, directory) = (host_of(task), self.directory()?);
+        match file.is_directory() {
+            true => host.gofer().remove_directory(directory.handle(), name)?,
+            false => host.gofer().unlink(directory.handle(), name)?,
+        }
+        directory.name_changed(name);
+        Self::of(file)?.unlinked(host, directory, name);
+        Ok(())
+    }
+
+    fn rename(&self, task: &CurrentTask, rename: &Rename) -> Result<()> {
+        let (host, moved) = (host_of(task), Self::of(rename.moved)?);
+        let old = (self.directory()?, rename.old_name);
+        let new = (Self::of(rename.to)?.directory()?, rename.new_name);
+        let how = if rename.exchange { gofer::Rename::Exchange } else { gofer::Rename::Replace };
+        // Nobody may look for the file by its old name between the rename and the record of it.
+        let mut state = moved.state.lock();
+        host.gofer().rename(old.0.handle(), old.1, new.0.handle(), new.1, how)?;
+        old.0.name_changed(old.1);
+        new.0.name_changed(new.1);
+        state.remove_home(old.0, old.1);
+        state.add_home(new.0, new.1);
+        drop(state);
+        match rename.replaced {
+            Some(other) if rename.exchange => Self::of(other)?.moved(new, old),
+            Some(other) => Self::of(other)?.unlinked(host, new.0, new.1),
+            None => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,168 @@
+//! Directories: their own entries, over those of the host's directory if they began as one.
+//!
+//! Every step that can fail comes before the first that the guest could notice.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ravelin_abi::{Errno, Result};
+
+use super::Space;
+use super::node::{Body, ENTRY_COST, Node, State};
+use super::overlay::Data;
+use crate::CurrentTask;
+use crate::vfs::{DirEntry, Inode, InodeOps, Name, Rename};
+
+/// As on ext4.
+const MAX_LINKS: u32 = 65_000;
+
+/// `None` is a whiteout, which hides the host's entry of that name.
+pub type Entries = BTreeMap<Name, Option<Arc<Inode>>>;
+
+impl State {
+    pub fn entries(&self) -> Result<&Entries> {
+        match &self.body {
+            Body::Directory(entries) => Ok(entries),
+            _ => Err(Errno::ENOTDIR),
+        }
+    }
+
+    /// Sets or takes away the directory's own entry, and nothing else.
+    pub fn set_entry(&mut self, name: &[u8], entry: Option<Option<Arc<Inode>>>) -> Result<()> {
+        let Body::Directory(entries) = &mut self.body else { return Err(Errno::ENOTDIR) };
+        let old = match entry {
+            Some(entry) => {
+                self.charge.add(ENTRY_COST + name.len());
+                entries.insert(name.into(), entry)
+            }
+            None => entries.remove(name),
+        };
+        self.charge.subtract(old.map_or(0, |_| ENTRY_COST + name.len()));
+        Ok(())
+    }
+
+    pub fn add(&mut self, task: &CurrentTask, name: &[u8], file: &Arc<Inode>) -> Result<()> {
+        self.set_entry(name, Some(Some(file.clone())))?;
+        self.count_subdirectory(task, file, 1);
+        Ok(())
+    }
+
+    fn take(
+        &mut self,
+        task: &CurrentTask,
+        name: &[u8],
+        file: &Inode,
+        leaves_whiteout: bool,
+    ) -> Result<()> {
+        self.set_entry(name, leaves_whiteout.then_some(None))?;
+        self.count_subdirectory(task, file, -1);
+        Ok(())
+    }
+
+    /// Records that `file` came or went. A subdirectory's `..` is a link.
+    fn count_subdirectory(&mut self, task: &CurrentTask, file: &Inode, change: i32) {
+        self.modified(task);
+        // Some host file systems give every directory one link, to say that they do not count.
+        if let Some(own) =
+            self.attributes.as_mut().filter(|own| file.is_directory() && own.links > 1)
+        {
+            own.links = own.links.saturating_add_signed(change).max(2);
+        }
+    }
+
+    /// Counts one more name of this file.
+    pub fn linked(&mut self, task: &CurrentTask) -> Result<()> {
+        match self.attributes.map_or(0, |own| own.links) {
+            0 if !self.is_linkable => return Err(Errno::ENOENT),
+            MAX_LINKS.. => return Err(Errno::EMLINK),
+            _ => {}
+        }
+        self.is_linkable = false;
+        self.touch(task).links += 1;
+        Ok(())
+    }
+}
+
+impl Node {
+    pub fn find(&self, task: &CurrentTask, this: &Arc<Inode>, name: &[u8]) -> Result<Arc<Inode>> {
+        let own = self.state.read().entries()?.get(name).cloned();
+        match (own, &self.lower) {
+            (None, Some(lower)) => lower.show(task, this, name),
+            (own, _) => own.flatten().ok_or(Errno::ENOENT),
+        }
+    }
+
+    pub fn merged_entries(&self, task: &CurrentTask) -> Result<Vec<DirEntry>> {
+        let mut merged = self.lower().map_or(Ok(Vec::new()), |lower| lower.list(task))?;
+        let state = self.state.read();
+        let entries = state.entries()?;
+        merged.retain(|entry| !entries.contains_key(&entry.name));
+        merged.extend(entries.iter().filter_map(|(name, inode)| {
+            let inode = inode.as_ref()?;
+            Some(DirEntry { name: name.clone(), number: inode.number(), kind: inode.kind() })
+        }));
+        Ok(merged)
+    }
+
+    /// Checks that this file may lose a name, and prepares for [`Self::unlinked`].
+    fn prepare_removal(&self, task: &CurrentTask, this: &Arc<Inode>) -> Result<()> {
+        if this.is_directory() {
+            let has_own = self.state.read().entries()?.values().any(Option::is_some);
+            if has_own || !self.merged_entries(task)?.is_empty() {
+                return Err(Errno::ENOTEMPTY);
+            }
+        }
+        self.copy_up(task, this, Data::Leave)
+    }
+
+    fn unlinked(&self, task: &CurrentTask, this: &Inode) {
+        let mut state = self.state.write();
+        let own = state.touch(task);
+        own.links = if this.is_directory() { 0 } else { own.links.saturating_sub(1) };
+        let is_gone = own.links == 0;
+        drop(state);
+        self.lower.iter().filter(|_| is_gone).for_each(|lower| lower.forget());
+    }
+
+    pub fn remove_entry(
+        &self,
+        task: &CurrentTask,
+        this: &Arc<Inode>,
+        name: &[u8],
+        file: &Arc<Inode>,
+    ) -> Result<()> {
+        let victim = Self::of(file)?;
+        victim.prepare_removal(task, file)?;
+        let leaves_whiteout = self.hides(task, name);
+        Self::edit(task, this)?.take(task, name, file, leaves_whiteout)?;
+        victim.unlinked(task, file);
+        Ok(())
+    }
+
+    /// A directory that began as the host's takes its lower half along, so it moves like any other.
+    pub fn move_entry(&self, task: &CurrentTask, rename: &Rename) -> Result<()> {
+        let Rename { from, old_name, to, new_name, moved, replaced, exchange } = *rename;
+        let (swapped, victim) = if exchange { (replaced, None) } else { (None, replaced) };
+        Space::check(task, if replaced.is_some() { 0 } else { ENTRY_COST + new_name.len() })?;
+        if let Some(victim) = victim {
+            Self::of(victim)?.prepare_removal(task, victim)?;
+        }
+        for inode in [from, to, moved].into_iter().chain(swapped) {
+            Self::edit(task, inode)?.touch(task);
+        }
+        let leaves_whiteout = self.hides(task, old_name);
+
+        let mut target = Self::of(to)?.state.write();
+        replaced.iter().for_each(|replaced| target.count_subdirectory(task, replaced, -1));
+        target.add(task, new_name, moved)?;
+        drop(target);
+        let mut source = self.state.write();
+        source.take(task, old_name, moved, leaves_whiteout)?;
+        swapped.map_or(Ok(()), |swapped| source.add(task, old_name, swapped))?;
+        drop(source);
+        if let Some(victim) = victim {
+            Self::of(victim)?.unlinked(task, victim);
+        }
+        Ok(())
+    }
+}
