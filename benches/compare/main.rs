@@ -96,10 +96,13 @@ fn compare(options: &Options) -> io::Result<()> {
     let targets = options.targets(Target::Native)?;
     let mut table = Table::new("Syscalls, µs", &targets);
     for (name, title) in SYSCALL_ROWS.into_iter().filter(|(name, _)| options.wants(name)) {
-        table.row(title, &alternate(&targets, options.rounds, |target| {
-            let printed = target.run(folder, &["./syscalls", name])?.output;
-            printed.trim().parse().map_err(|_| io::Error::other(format!("printed {printed:?}")))
-        }));
+        table.row(
+            title,
+            &alternate(&targets, options.rounds, |target| {
+                let printed = target.run(folder, &["./syscalls", name])?.output;
+                printed.trim().parse().map_err(|_| io::Error::other(format!("printed {printed:?}")))
+            }),
+        );
     }
     table.finish();
 

@@ -1,20 +1,77 @@
-//! Devices.
+//! Devices, the nodes in `/dev` that stand for them, and streams that come from the host.
 
-use ravelin_abi::fs::{DeviceId, OpenFlags};
-use ravelin_abi::{Errno, Result};
+mod host_stream;
+mod memory;
+mod poller;
 
-use crate::CurrentTask;
-use crate::vfs::{FileOps, Location};
+use std::sync::Arc;
+
+pub use host_stream::HostStream;
+use ravelin_abi::fs::{DeviceId, FileType, Mode, MountFlags, OpenFlags};
+use ravelin_abi::{Errno, Gid, Result, Uid};
+
+use crate::vfs::{FileOps, Location, NewFile, mount_at_boot};
+use crate::{CurrentTask, fs, tty};
+use memory::MemoryDevice;
+use poller::Poller;
+pub(crate) use poller::poll_host;
+
+const LINKS: [(&str, &str); 4] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+];
 
 #[derive(Default)]
-pub struct Devices;
+pub struct Devices {
+    terminals: tty::Terminals,
+    poller: Arc<Poller>,
+}
+
+impl Devices {
+    pub fn terminals(&self) -> &tty::Terminals {
+        &self.terminals
+    }
+}
+
+/// Mounts and fills `/dev`, `/dev/pts` and `/dev/shm`.
+pub fn populate(task: &CurrentTask) -> Result<()> {
+    let root = fs::tmpfs(task, Mode::new(0o755));
+    let add = |name: &str, kind, mode, device, target: &str| {
+        let (mode, target) = (Mode::new(mode), target.as_bytes());
+        let new =
+            NewFile { kind, mode, uid: Uid::ROOT, gid: Gid::ROOT, device, target, flags: None };
+        root.ops().create(task, &root, name.as_bytes(), &new)
+    };
+    let memory = MemoryDevice::ALL.map(|(name, device)| (name, device.id()));
+    for (name, device) in memory.into_iter().chain([("tty", tty::CURRENT), ("ptmx", tty::PTMX)]) {
+        add(name, FileType::CharDevice, 0o666, device, "")?;
+    }
+    for (name, target) in LINKS {
+        add(name, FileType::Symlink, 0o777, DeviceId::default(), target)?;
+    }
+    mount_at_boot(task, b"/dev", root, MountFlags::NOSUID)?;
+    mount_at_boot(task, b"/dev/pts", tty::devpts(task), MountFlags::NOSUID | MountFlags::NOEXEC)?;
+    let shared_memory = fs::tmpfs(task, Mode::new(0o1777));
+    mount_at_boot(task, b"/dev/shm", shared_memory, MountFlags::NOSUID | MountFlags::NODEV)
+}
 
 /// Opens the character device that the node at `place` stands for. No lock is held.
 pub(crate) fn open(
-    _task: &CurrentTask,
-    _place: &Location,
-    _device: DeviceId,
-    _flags: OpenFlags,
+    task: &CurrentTask,
+    place: &Location,
+    device: DeviceId,
+    flags: OpenFlags,
 ) -> Result<Box<dyn FileOps>> {
-    Err(Errno::ENXIO)
+    let inode = place.inode();
+    if HostStream::is_behind(inode) {
+        return inode.ops().open(task, inode, flags);
+    }
+    match device {
+        tty::CURRENT => tty::open_current(task),
+        tty::PTMX => tty::open_master(task),
+        DeviceId { major: tty::SLAVE_MAJOR, .. } => tty::open_slave(task, inode, flags),
+        _ => Ok(Box::new(MemoryDevice::find(device).ok_or(Errno::ENXIO)?)),
+    }
 }

@@ -1,12 +1,161 @@
-//! Terminals.
+//! Pseudo-terminals: pty(7).
+//!
+//! A [`Terminal`] is a line discipline between one master and any number of open slaves. The
+//! master is a guest's open file of `/dev/ptmx`, or the [`Console`]'s relay to the host. All of a
+//! terminal's state is under one lock.
 
-pub mod discipline;
+mod console;
+mod devpts;
+mod discipline;
+mod ioctl;
+mod jobs;
+mod master;
+mod slave;
 
-pub struct Terminal;
+use std::sync::Arc;
+
+pub use console::{Console, ConsoleConfig};
+pub use devpts::Terminals;
+pub(crate) use devpts::devpts;
+pub(crate) use master::open_master;
+use ravelin_abi::Errno;
+use ravelin_abi::Result;
+use ravelin_abi::fs::DeviceId;
+use ravelin_abi::poll::Events;
+use ravelin_abi::signal::Signal;
+use ravelin_abi::tty::{Termios, Termios2, WindowSize};
+pub(crate) use slave::{open_current, open_slave};
+
+use crate::sync::{Mutex, rank};
+use crate::vfs::Inode;
+use crate::wait::WaitQueue;
+use discipline::Discipline;
+use jobs::Jobs;
+
+/// `/dev/tty`: whichever terminal controls the process that opens it.
+pub const CURRENT: DeviceId = DeviceId::new(5, 0);
+/// `/dev/ptmx`: the master of a new terminal.
+pub const PTMX: DeviceId = DeviceId::new(5, 2);
+pub const SLAVE_MAJOR: u32 = 136;
+
+pub struct Terminal {
+    /// Its name in `/dev/pts`.
+    index: u32,
+    node: Arc<Inode>,
+    state: Mutex<State, { rank::TERMINAL }>,
+    master_waiters: WaitQueue,
+    slave_waiters: WaitQueue,
+}
+
+#[derive(Default)]
+struct State {
+    discipline: Discipline,
+    /// In bits a second, in and out. They change nothing.
+    speeds: (u32, u32),
+    size: WindowSize,
+    jobs: Option<Jobs>,
+    /// How many slaves are open, or `None` before the first.
+    slaves: Option<usize>,
+    /// A slave has asked for input at some time.
+    input_wanted: bool,
+    /// The master has gone, for good.
+    hung_up: bool,
+    /// No slave can be opened before `unlockpt`.
+    unlocked: bool,
+    /// `TIOCEXCL`.
+    exclusive: bool,
+    /// `TIOCPKT`.
+    packet_mode: bool,
+}
+
+impl State {
+    fn settings(&self) -> Termios2 {
+        let (termios, (input_speed, output_speed)) = (*self.discipline.settings(), self.speeds);
+        Termios2 { termios, input_speed, output_speed }.with_coded_speeds()
+    }
+
+    /// Whether the last slave has been closed.
+    fn is_deserted(&self) -> bool {
+        self.slaves == Some(0)
+    }
+
+    fn has_status(&self) -> bool {
+        self.packet_mode && self.discipline.status() != 0
+    }
+
+    /// Measures that grow when something happens that a waiter cares about: for the master to read
+    /// and to write, and for a slave to read and to write.
+    fn progress(&self) -> [usize; 4] {
+        let discipline = &self.discipline;
+        [
+            discipline.output_len() + usize::from(self.has_status()),
+            usize::from(discipline.receive_room() > 0),
+            discipline.arrivals() + usize::from(discipline.has_input()),
+            usize::from(discipline.can_write()),
+        ]
+    }
+}
 
 impl Terminal {
-    /// The leader of the session that this terminal controls has exited. No lock is held.
-    pub fn session_ended(&self) {
-        todo!()
+    fn new(index: u32, node: Arc<Inode>, settings: Termios) -> Self {
+        let state = Mutex::new(State { discipline: Discipline::new(settings), ..State::default() });
+        let (master_waiters, slave_waiters) = Default::default();
+        Self { index, node, state, master_waiters, slave_waiters }
+    }
+
+    /// The number of the slave device.
+    pub fn device(&self) -> DeviceId {
+        DeviceId::new(SLAVE_MAJOR, self.index)
+    }
+
+    /// Makes a change to the discipline, then sends the signals and wakes the waiters that it
+    /// calls for.
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let before = state.progress();
+        let result = change(&mut state);
+        let after = state.progress();
+        for signal in state.discipline.take_signals().iter() {
+            state.signal_foreground(signal);
+        }
+        drop(state);
+        let audiences = [
+            (&self.master_waiters, Events::READABLE | Events::PRI),
+            (&self.master_waiters, Events::WRITABLE),
+            (&self.slave_waiters, Events::READABLE),
+            (&self.slave_waiters, Events::WRITABLE),
+        ];
+        for (index, (queue, events)) in audiences.into_iter().enumerate() {
+            if after[index] > before[index] {
+                queue.notify(events);
+            }
+        }
+        result
+    }
+
+    /// Passes on what is typed. Fails with `EAGAIN` if there is no room.
+    fn receive(&self, bytes: &[u8]) -> Result<usize> {
+        match self.update(|state| state.discipline.receive(bytes)) {
+            0 => Err(Errno::EAGAIN),
+            len => Ok(len),
+        }
+    }
+
+    fn resize(&self, size: WindowSize) {
+        let mut state = self.state.lock();
+        if std::mem::replace(&mut state.size, size) != size {
+            state.signal_foreground(Signal::SIGWINCH);
+        }
+    }
+
+    /// The master has gone.
+    fn hang_up(&self) {
+        let mut state = self.state.lock();
+        if !std::mem::replace(&mut state.hung_up, true) {
+            state.jobs.iter().for_each(Jobs::hang_up_leader);
+        }
+        drop(state);
+        self.slave_waiters.notify_all();
+        self.master_waiters.notify_all();
     }
 }

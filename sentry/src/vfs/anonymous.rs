@@ -66,7 +66,7 @@ impl Location {
             Anonymous::Other(name) => format!("anon_inode:{name}"),
         };
         let (who, now) = (task.credentials(), task.kernel().clocks().realtime());
-        let bare = Bare(Mutex::new(Attributes::new(Mode::new(mode), who.uid.fs, who.gid.fs, now)));
+        let bare = Bare::new(Attributes::new(Mode::new(mode), who.uid.fs, who.gid.fs, now));
         Self::nameless(task, name.as_bytes(), Inode::new(fs, number, file_type, bare))
     }
 
@@ -99,7 +99,13 @@ impl File {
 
 /// An inode that is nothing but its attributes.
 #[derive(Default)]
-struct Bare(Mutex<Attributes>);
+pub(crate) struct Bare(Mutex<Attributes>);
+
+impl Bare {
+    pub fn new(attributes: Attributes) -> Self {
+        Self(Mutex::new(attributes))
+    }
+}
 
 impl InodeOps for Bare {
     fn attributes(&self, _task: &CurrentTask) -> Result<Attributes> {

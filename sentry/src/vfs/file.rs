@@ -154,7 +154,9 @@ impl File {
         match self.shape {
             Shape::Seekable => {}
             Shape::Endless => return Ok(0),
-            Shape::Stream | Shape::Messages => return self.ops.seek(offset, whence),
+            Shape::Shared | Shape::Stream | Shape::Messages => {
+                return self.ops.seek(offset, whence);
+            }
         }
         let mut position = self.position.lock();
         let from = |base: u64| (base as i64).checked_add(offset).filter(|&sum| sum >= 0);

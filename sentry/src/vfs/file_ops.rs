@@ -26,6 +26,9 @@ pub enum Backing {
 pub enum Shape {
     /// Bytes at offsets, and never a wait: regular files, also those of `/proc`.
     Seekable,
+    /// As `Seekable`, but host processes share the position, so [`FileOps::seek`] keeps it: a
+    /// standard stream that is a file.
+    Shared,
     /// Takes any offset and ignores it, and never a wait: `/dev/null`, `/dev/zero`.
     Endless,
     /// Bytes in order: pipes, terminals, stream sockets. A blocking write goes on until all is
@@ -33,6 +36,11 @@ pub enum Shape {
     Stream,
     /// Each read or write is one whole operation: datagrams, eventfds.
     Messages,
+}
+
+impl Shape {
+    /// The offset that tells a [`Shape::Shared`] file to use its position.
+    pub const SHARED_POSITION: u64 = u64::MAX;
 }
 
 /// What an open file does. Nothing here blocks: it fails with `EAGAIN`, and [`File`] waits.
@@ -73,7 +81,7 @@ pub trait FileOps: Any + Send + Sync {
         false
     }
 
-    /// `lseek` for a [`Shape::Stream`] or [`Shape::Messages`].
+    /// `lseek` for a [`Shape::Shared`], [`Shape::Stream`] or [`Shape::Messages`].
     fn seek(&self, offset: i64, whence: Whence) -> Result<u64> {
         Err(Errno::ESPIPE)
     }

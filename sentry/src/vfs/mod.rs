@@ -34,6 +34,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 pub use anonymous::Anonymous;
+pub(crate) use anonymous::Bare;
 pub use attributes::NewTime;
 pub use buffers::{CHUNK, UserBuffers, with_scratch};
 pub use context::FsContext;
@@ -63,6 +64,7 @@ pub struct Vfs {
     mounts: mount::MountTree,
     cache: dentry::Budget,
     anonymous: anonymous::Mounts,
+    epoll_nesting: crate::event::Nesting,
     /// While this is held, no directory changes its parent.
     renames: Mutex<(), { rank::RENAME }>,
 }
@@ -76,6 +78,7 @@ impl Vfs {
             mounts: Default::default(),
             cache: Default::default(),
             anonymous: Default::default(),
+            epoll_nesting: Default::default(),
             renames: Default::default(),
         }
     }
@@ -87,6 +90,10 @@ impl Vfs {
     /// Counts names that a file system has cached, which go when their directory's dentry does.
     pub(crate) fn count_cached(&self, names: usize) {
         self.cache.spend(names);
+    }
+
+    pub(crate) fn epoll_nesting(&self) -> &crate::event::Nesting {
+        &self.epoll_nesting
     }
 
     /// A file system with a device number of its own. `magic` is its type in `statfs`.

@@ -79,6 +79,7 @@ impl File {
                 *position += count as u64;
                 Ok(count)
             }
+            (Shape::Shared, None) => self.ops().read(task, self, Shape::SHARED_POSITION, chunk),
             (Shape::Stream | Shape::Messages, _) if may_wait => {
                 self.block_on(task, Events::READABLE, || self.ops().read(task, self, 0, chunk))
             }
@@ -151,6 +152,9 @@ impl File {
         };
         match self.shape() {
             Shape::Seekable => self.store(task, offset, bytes, flags),
+            Shape::Shared => {
+                self.ops().write(task, self, offset.unwrap_or(Shape::SHARED_POSITION), bytes)
+            }
             Shape::Endless | Shape::Messages => send(bytes),
             Shape::Stream => {
                 let mut done = 0;
@@ -222,7 +226,7 @@ impl File {
     fn goes_on(&self, task: &CurrentTask, rest: &UserBuffers) -> bool {
         !rest.is_empty()
             && match self.shape() {
-                Shape::Seekable | Shape::Stream => true,
+                Shape::Seekable | Shape::Shared | Shape::Stream => true,
                 Shape::Endless => !task.signal_is_due(),
                 Shape::Messages => false,
             }

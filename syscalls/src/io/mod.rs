@@ -1,1 +1,90 @@
-pub const TABLE: &[crate::Entry] = syscalls! {};
+//! Pipes, sockets, and the calls that wait for files.
+
+mod epoll;
+mod event;
+mod pipe;
+mod poll;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ravelin_abi::fs::OpenFlags;
+use ravelin_abi::poll::{EpollFlags, EventFdFlags, NewFileFlags, PipeFlags, TimerFdSetFlags};
+use ravelin_abi::signal::SigSet;
+use ravelin_sentry::time::Instant;
+use ravelin_sentry::vfs::File;
+
+use crate::prelude::*;
+
+pub const TABLE: &[crate::Entry] = syscalls! {
+    pipe => full(pipe::pipe),
+    pipe2 => full(pipe::pipe2),
+
+    poll => full(poll::poll),
+    ppoll => full(poll::ppoll),
+    select => full(poll::select),
+    pselect6 => full(poll::pselect6),
+
+    epoll_create => full(epoll::create),
+    epoll_create1 => full(epoll::create1),
+    epoll_ctl => full(epoll::control),
+    epoll_wait => full(epoll::wait),
+    epoll_pwait => full(epoll::pwait),
+    epoll_pwait2 => full(epoll::pwait2),
+
+    eventfd => full(event::eventfd),
+    eventfd2 => full(event::eventfd2),
+    signalfd => full(event::signalfd),
+    signalfd4 => full(event::signalfd4),
+    timerfd_create => full(event::timerfd_create),
+    timerfd_settime => partial(event::timerfd_settime, "a step of the host's clock neither moves nor cancels a timer"),
+    timerfd_gettime => full(event::timerfd_gettime),
+};
+
+flag_args! {
+    strict EpollFlags;
+    strict EventFdFlags;
+    strict NewFileFlags;
+    strict PipeFlags;
+    strict TimerFdSetFlags;
+}
+
+/// The flags of a call that makes a file, which all have the values of `open`'s.
+fn open_flags(flags: impl bitflags::Flags<Bits = u32>) -> OpenFlags {
+    OpenFlags::from_bits_truncate(flags.bits()) - OpenFlags::ACCESS_MODE
+}
+
+fn install(task: &CurrentTask, file: Arc<File>, flags: OpenFlags) -> Result<Fd> {
+    task.files().install(task, file, flags.fd_flags())
+}
+
+/// Installs two files, provided that their numbers can be stored at `fds`.
+fn install_pair(
+    task: &CurrentTask,
+    fds: UserPtr<[Fd; 2]>,
+    files: [Arc<File>; 2],
+    flags: OpenFlags,
+) -> Result<()> {
+    let reserved = task.files().reserve(task)?;
+    task.write(fds, &reserved.numbers())?;
+    reserved.install(files, flags.fd_flags());
+    Ok(())
+}
+
+/// A timeout in milliseconds, of which a negative number means none.
+fn milliseconds(timeout: i32) -> Option<Duration> {
+    timeout.try_into().ok().map(Duration::from_millis)
+}
+
+fn deadline(task: &CurrentTask, timeout: Option<Duration>) -> Option<Instant> {
+    timeout.map(|timeout| task.kernel().clocks().now() + timeout)
+}
+
+fn read_signals(task: &CurrentTask, set: UserPtr<SigSet>, size: usize) -> Result<SigSet> {
+    if size == size_of::<SigSet>() { task.read(set) } else { Err(Errno::EINVAL) }
+}
+
+/// The signal mask to wait under, if the guest gives one.
+fn read_mask(task: &CurrentTask, set: UserPtr<SigSet>, size: usize) -> Result<Option<SigSet>> {
+    (!set.is_null()).then(|| read_signals(task, set, size)).transpose()
+}

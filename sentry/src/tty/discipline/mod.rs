@@ -44,6 +44,8 @@ pub struct Discipline {
     input: VecDeque<Key>,
     /// How much of `input` is finished lines. The rest can still be edited.
     finished: usize,
+    /// How many bytes have been processed.
+    arrivals: usize,
     /// The last key was `VLNEXT`.
     quoting: bool,
     /// `ECHOPRT` is showing erased characters.
@@ -124,6 +126,7 @@ impl Discipline {
         while (self.input.len() < INPUT_LIMIT || (self.is_canonical() && self.finished == 0))
             && let Some(byte) = self.backlog.pop_front()
         {
+            self.arrivals += 1;
             self.process(byte);
         }
     }
@@ -178,6 +181,11 @@ impl Discipline {
         let timed = self.settings.char(raw::VTIME) != 0;
         let wanted = if timed { 1 } else { self.settings.char(raw::VMIN).max(1) };
         self.input.len() >= wanted.into()
+    }
+
+    /// A count that grows whenever input arrives.
+    pub fn arrivals(&self) -> usize {
+        self.arrivals
     }
 
     /// How many bytes the slave could read now.

@@ -1,0 +1,235 @@
+//! The host's standard streams, passed through to the guest.
+//!
+//! Other host processes share these open files. So their flags are never changed, and their
+//! position is the host's own. A host socket appears as a pipe, since all that the guest may do
+//! with it is move bytes.
+
+use std::io::{IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::poll::PollTimeout;
+use nix::sys::stat::{FileStat, fstat};
+use ravelin_abi::fs::{DeviceId, FileType, Mode, OpenFlags, Whence};
+use ravelin_abi::poll::Events;
+use ravelin_abi::time::Timespec;
+use ravelin_abi::{Errno, GuestAddr, Result, ioctl, raw};
+use ravelin_platform::HostFile;
+use rustix::io::{ReadWriteFlags, ioctl_fionread, preadv2, pwritev2};
+
+use super::{MemoryDevice, Poller, poll_host};
+use crate::CurrentTask;
+use crate::sync::{Mutex, rank};
+use crate::vfs::{
+    self, Attributes, Backing, File, FileOps, Inode, InodeOps, Location, Path, Shape,
+};
+use crate::wait::Watcher;
+
+/// The offset that makes `preadv2` and `pwritev2` use the file's position.
+const AT_POSITION: u64 = u64::MAX;
+
+/// One open file of the host.
+pub struct HostStream {
+    host: Arc<HostFile>,
+    flags: OpenFlags,
+    /// Whether it has offsets and never makes anyone wait.
+    is_stored: bool,
+    /// Whether the host has refused `RWF_NOWAIT`. Held from then on between a poll and the
+    /// transfer that it vouches for.
+    must_poll: Mutex<bool, { rank::BUFFER }>,
+    poller: Arc<Poller>,
+}
+
+impl HostStream {
+    /// Makes a file of the guest from `fd`, which is not a terminal. `/dev` must be there.
+    pub fn open(task: &CurrentTask, fd: OwnedFd) -> Result<Arc<File>> {
+        let status = fstat(&fd)?;
+        let flags = OpenFlags::from_bits_truncate(fcntl(&fd, FcntlArg::F_GETFL)? as u32)
+            & (OpenFlags::ACCESS_MODE | OpenFlags::APPEND | OpenFlags::LARGEFILE);
+        let kind = match FileType::from_mode(status.st_mode) {
+            Some(FileType::Regular | FileType::BlockDevice) => FileType::Regular,
+            Some(FileType::CharDevice) => FileType::CharDevice,
+            Some(FileType::Directory) => return Err(Errno::EISDIR),
+            _ => FileType::Fifo,
+        };
+        let device = DeviceId::decode(status.st_rdev as u32);
+        let twin = MemoryDevice::ALL.into_iter().find(|(_, it)| it.id() == device);
+        if let Some((name, _)) = twin.filter(|_| kind == FileType::CharDevice) {
+            let path = format!("/dev/{name}");
+            return vfs::open(task, Path::new(path.as_bytes()), flags, Mode::empty());
+        }
+        let stream = Arc::new(Self {
+            host: Arc::new(HostFile::new(fd)),
+            flags,
+            is_stored: kind == FileType::Regular,
+            must_poll: Mutex::new(false),
+            poller: task.kernel().devices().poller.clone(),
+        });
+        let fs = task.kernel().vfs().new_file_system("pipefs", raw::PIPEFS_MAGIC);
+        let inode = Inode::new(&fs, status.st_ino, kind, Node(stream.clone()));
+        let name = if kind == FileType::Fifo { "pipe" } else { "host" };
+        let place =
+            Location::nameless(task, format!("{name}:[{}]", status.st_ino).as_bytes(), inode);
+        Ok(File::with_ops(place, flags, Handle { stream, shares_position: true }))
+    }
+
+    /// Whether `inode` is a stream's, and so is opened by its own operations whatever its type.
+    pub(crate) fn is_behind(inode: &Inode) -> bool {
+        inode.downcast::<Node>().is_some()
+    }
+
+    /// Runs `transfer` so that it does not block: with `RWF_NOWAIT`, or else once a poll has said
+    /// that it will not. The host has that flag for sockets, and for pipes since Linux 6.4.
+    fn without_waiting(
+        &self,
+        direction: Events,
+        mut transfer: impl FnMut(ReadWriteFlags) -> rustix::io::Result<usize>,
+    ) -> Result<usize> {
+        let mut transfer = |flags| transfer(flags).map_err(|it| Errno::from_raw(it.raw_os_error()));
+        let mut must_poll = self.must_poll.lock();
+        if !*must_poll {
+            match transfer(ReadWriteFlags::NOWAIT) {
+                Err(Errno::EOPNOTSUPP) => *must_poll = true,
+                done => return done,
+            }
+        }
+        if poll_host(&self.host, direction, PollTimeout::ZERO).is_empty() {
+            return Err(Errno::EAGAIN);
+        }
+        transfer(ReadWriteFlags::empty())
+    }
+}
+
+impl Drop for HostStream {
+    fn drop(&mut self) {
+        self.poller.forget(&self.host);
+    }
+}
+
+/// A stream's inode. Any guest user may open it again, but only as the host opened it.
+struct Node(Arc<HostStream>);
+
+impl InodeOps for Node {
+    fn attributes(&self, task: &CurrentTask) -> Result<Attributes> {
+        let status: FileStat = fstat(&self.0.host)?;
+        let who = task.credentials();
+        Ok(Attributes {
+            mode: Mode::new(status.st_mode & 0o777 | 0o600),
+            uid: who.uid.fs,
+            gid: who.gid.fs,
+            links: 1,
+            size: status.st_size as u64,
+            blocks: status.st_blocks as u64,
+            device: DeviceId::decode(status.st_rdev as u32),
+            accessed: Timespec { sec: status.st_atime, nsec: status.st_atime_nsec },
+            modified: Timespec { sec: status.st_mtime, nsec: status.st_mtime_nsec },
+            changed: Timespec { sec: status.st_ctime, nsec: status.st_ctime_nsec },
+        })
+    }
+
+    fn open(&self, _: &CurrentTask, _: &Arc<Inode>, flags: OpenFlags) -> Result<Box<dyn FileOps>> {
+        if !self.0.flags.access().contains(flags.access()) {
+            return Err(Errno::EACCES);
+        }
+        Ok(Box::new(Handle { stream: self.0.clone(), shares_position: false }))
+    }
+
+    fn truncate(&self, _task: &CurrentTask, _this: &Arc<Inode>, size: u64) -> Result<()> {
+        if !self.0.flags.can_write() {
+            return Err(Errno::EACCES);
+        }
+        Ok(self.0.host.file().set_len(size)?)
+    }
+}
+
+/// An open file of the guest.
+struct Handle {
+    stream: Arc<HostStream>,
+    /// False if it was opened again, through `/proc`.
+    shares_position: bool,
+}
+
+impl FileOps for Handle {
+    fn shape(&self) -> Shape {
+        match (self.stream.is_stored, self.shares_position) {
+            (true, true) => Shape::Shared,
+            (true, false) => Shape::Seekable,
+            (false, _) => Shape::Stream,
+        }
+    }
+
+    fn read(&self, _: &CurrentTask, _: &File, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        let mut host = self.stream.host.file();
+        match offset {
+            _ if !self.stream.is_stored => self.stream.without_waiting(Events::IN, |flags| {
+                preadv2(host, &mut [IoSliceMut::new(buffer)], AT_POSITION, flags)
+            }),
+            Shape::SHARED_POSITION => Ok(host.read(buffer)?),
+            _ => Ok(host.read_at(buffer, offset)?),
+        }
+    }
+
+    fn write(&self, _: &CurrentTask, _: &File, offset: u64, bytes: &[u8]) -> Result<usize> {
+        let mut host = self.stream.host.file();
+        match offset {
+            _ if !self.stream.is_stored => self.stream.without_waiting(Events::OUT, |flags| {
+                // A poll promises room for only so much.
+                let most = if flags.is_empty() { raw::PIPE_BUF as usize } else { bytes.len() };
+                pwritev2(host, &[IoSlice::new(&bytes[..most.min(bytes.len())])], AT_POSITION, flags)
+            }),
+            Shape::SHARED_POSITION => Ok(host.write(bytes)?),
+            _ => Ok(host.write_at(bytes, offset)?),
+        }
+    }
+
+    fn seek(&self, offset: i64, whence: Whence) -> Result<u64> {
+        if !self.stream.is_stored {
+            return Err(Errno::ESPIPE);
+        }
+        let mut host = self.stream.host.file();
+        let size = || Ok::<_, Errno>(fstat(host)?.st_size);
+        let target = match whence {
+            Whence::Start => SeekFrom::Start(offset as u64),
+            Whence::Current => SeekFrom::Current(offset),
+            Whence::End => SeekFrom::End(offset),
+            Whence::Data | Whence::Hole if !(0..size()?).contains(&offset) => {
+                return Err(Errno::ENXIO);
+            }
+            Whence::Data => SeekFrom::Start(offset as u64),
+            Whence::Hole => SeekFrom::End(0),
+        };
+        Ok(host.seek(target)?)
+    }
+
+    fn readiness(&self, _task: &CurrentTask) -> Events {
+        poll_host(&self.stream.host, Events::READABLE | Events::WRITABLE, PollTimeout::ZERO)
+    }
+
+    fn watch(&self, _task: &CurrentTask, watcher: &mut Watcher) {
+        if !self.stream.is_stored {
+            match self.stream.poller.watch(&self.stream.host) {
+                Ok(queue) => watcher.watch(&queue),
+                Err(error) => tracing::warn!("cannot wait for a standard stream: {error}"),
+            }
+        }
+    }
+
+    fn ioctl(&self, task: &CurrentTask, _: &File, request: u32, arg: GuestAddr) -> Result<u64> {
+        if request != ioctl::FIONREAD {
+            return Err(Errno::ENOTTY);
+        }
+        let len = ioctl_fionread(&self.stream.host).map_err(std::io::Error::from)?;
+        task.write(arg.into(), &(len as u32)).map(|()| 0)
+    }
+
+    fn backing(&self, _task: &CurrentTask, _file: &File) -> Result<Backing> {
+        let host = self.stream.is_stored.then(|| self.stream.host.clone());
+        host.map(Backing::Host).ok_or(Errno::ENODEV)
+    }
+
+    fn sync(&self, _task: &CurrentTask, _file: &File, _data_only: bool) -> Result<()> {
+        Ok(self.stream.host.file().sync_all()?)
+    }
+}

@@ -1,0 +1,231 @@
+//! epoll(7).
+//!
+//! Each watched file has an [`Item`], which joins the instance's ready list whenever the file's
+//! wait queue is notified. That is only a hint: the file is asked again before anything is
+//! reported. So a wait costs in proportion to what is ready, not to what is watched.
+//!
+//! An item does not keep its file open, and goes away after the file's last close.
+
+mod nesting;
+mod ready;
+
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use ravelin_abi::fs::{OpenFlags, Whence};
+use ravelin_abi::poll::{EpollEvent, EpollMode, Events};
+use ravelin_abi::{Errno, Fd, Result};
+
+use crate::CurrentTask;
+use crate::sync::{Mutex, MutexGuard, rank};
+use crate::time::Instant;
+use crate::user::UserPtr;
+use crate::vfs::{File, FileOps, Shape};
+use crate::wait::{Wake, Watcher};
+pub use nesting::Nesting;
+use ready::{Item, Key, ReadyList};
+
+/// The most files that one instance watches. They need not all have descriptors.
+const MAX_ITEMS: usize = 1 << 20;
+
+/// What is asked of one file.
+#[derive(Clone, Copy)]
+pub struct Interest {
+    events: Events,
+    mode: EpollMode,
+    data: u64,
+}
+
+impl From<EpollEvent> for Interest {
+    fn from(EpollEvent { events, data }: EpollEvent) -> Self {
+        let mode = EpollMode::from_bits_truncate(events);
+        Self { events: Events::from_bits_truncate(events) | Events::ALWAYS, mode, data }
+    }
+}
+
+pub struct Epoll {
+    id: u64,
+    watches: Mutex<Watches, { rank::EPOLL }>,
+    ready: Arc<ReadyList>,
+}
+
+type Watches = HashMap<Key, Watch>;
+
+struct Watch {
+    item: Arc<Item>,
+    interest: Interest,
+    /// `None` once a one-shot event has been reported.
+    subscription: Option<Watcher>,
+    _closing: Watcher,
+    _link: Option<nesting::Link>,
+}
+
+impl Epoll {
+    pub fn open(task: &CurrentTask) -> Arc<File> {
+        let id = task.kernel().vfs().epoll_nesting().new_id();
+        let epoll = Self { id, watches: Mutex::default(), ready: Arc::default() };
+        super::open(task, "[eventpoll]", OpenFlags::empty(), epoll)
+    }
+
+    /// The instance that `epoll` is, provided that it can be asked to watch `target`.
+    pub fn for_target<'a>(epoll: &'a File, target: &File) -> Result<&'a Self> {
+        if !target.can_wait() {
+            return Err(Errno::EPERM);
+        }
+        epoll.downcast().filter(|_| !std::ptr::eq(epoll, target)).ok_or(Errno::EINVAL)
+    }
+
+    pub fn add(&self, task: &CurrentTask, fd: Fd, file: &Arc<File>, new: Interest) -> Result<()> {
+        let inner = file.downcast::<Self>();
+        let suits_exclusive = inner.is_none()
+            && !new.mode.contains(EpollMode::ONESHOT)
+            && (Events::IN | Events::OUT | Events::ALWAYS).contains(new.events);
+        if new.mode.contains(EpollMode::EXCLUSIVE) && !suits_exclusive {
+            return Err(Errno::EINVAL);
+        }
+        let nest = |inner: &Self| task.kernel().vfs().epoll_nesting().link(self.id, inner.id);
+        let link = inner.map(nest).transpose()?;
+        let (key, mut watches) = (Key::new(fd, file), self.lock());
+        if watches.contains_key(&key) {
+            return Err(Errno::EEXIST);
+        }
+        if watches.len() >= MAX_ITEMS {
+            return Err(Errno::ENOSPC);
+        }
+        let item = self.ready.item(key, file);
+        let mut closing = Watcher::new(item.clone(), Events::empty());
+        closing.watch(file.closing());
+        let watch =
+            Watch { item, interest: new, subscription: None, _closing: closing, _link: link };
+        watches.entry(key).or_insert(watch).arm(task, file);
+        Ok(())
+    }
+
+    pub fn modify(&self, task: &CurrentTask, fd: Fd, file: &File, new: Interest) -> Result<()> {
+        if new.mode.contains(EpollMode::EXCLUSIVE) {
+            return Err(Errno::EINVAL);
+        }
+        let mut watches = self.lock();
+        let watch = watches.get_mut(&Key::new(fd, file)).ok_or(Errno::ENOENT)?;
+        if watch.interest.mode.contains(EpollMode::EXCLUSIVE) {
+            return Err(Errno::EINVAL);
+        }
+        watch.interest = new;
+        watch.arm(task, file);
+        Ok(())
+    }
+
+    pub fn remove(&self, fd: Fd, file: &File) -> Result<()> {
+        self.unwatch(&mut self.lock(), Key::new(fd, file)).ok_or(Errno::ENOENT)
+    }
+
+    fn unwatch(&self, watches: &mut Watches, key: Key) -> Option<()> {
+        // The subscriptions end first, so that nothing puts the item back.
+        let item = watches.remove(&key)?.item.clone();
+        self.ready.remove(&item);
+        Some(())
+    }
+
+    /// Locks the watches, less those whose files have been closed.
+    fn lock(&self) -> MutexGuard<'_, Watches> {
+        // An instance asks those that it watches whether they are ready. They form no cycle.
+        let mut watches = self.watches.lock_nested();
+        for key in self.ready.take_closed() {
+            if watches.get(&key).is_some_and(|watch| watch.item.file.strong_count() == 0) {
+                self.unwatch(&mut watches, key);
+            }
+        }
+        watches
+    }
+
+    /// Stores up to `most` events at `array`, waiting for the first until `deadline`.
+    pub fn wait(
+        &self,
+        task: &CurrentTask,
+        array: UserPtr<EpollEvent>,
+        most: usize,
+        deadline: Option<Instant>,
+    ) -> Result<usize> {
+        // An edge that is taken is gone, so take no more than can be delivered.
+        let len = most.min(MAX_ITEMS) * size_of::<EpollEvent>();
+        let room = task.writable_len(array.addr(), len) / size_of::<EpollEvent>();
+        let subscribe = |watcher: &mut Watcher| watcher.watch(&self.ready.waiters);
+        let outcome = task.block_on(deadline, subscribe, || match self.collect(task, room) {
+            _ if room == 0 && !self.readiness(task).is_empty() => Err(Errno::EFAULT),
+            events if !events.is_empty() => Ok(events),
+            _ if deadline.is_some_and(|it| it <= task.kernel().clocks().now()) => Ok(Vec::new()),
+            _ => Err(Errno::EAGAIN),
+        });
+        match outcome {
+            Ok(events) => task.write_array(array, &events).map(|()| events.len()),
+            Err(Errno::ETIMEDOUT) => Ok(0),
+            Err(Errno::ERESTARTSYS) => Err(Errno::EINTR),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn collect(&self, task: &CurrentTask, most: usize) -> Vec<EpollEvent> {
+        let mut watches = self.lock();
+        let (mut events, mut still_ready) = (Vec::new(), Vec::new());
+        let end = self.ready.end();
+        while events.len() < most
+            && let Some(item) = self.ready.pop_before(end)
+        {
+            let Some(watch) = watches.get_mut(&item.key) else { continue };
+            let Some(ready) = watch.poll(task) else { continue };
+            events.push(EpollEvent { events: ready.bits(), data: watch.interest.data });
+            if watch.interest.mode.contains(EpollMode::ONESHOT) {
+                watch.subscription = None;
+            } else if !watch.interest.mode.contains(EpollMode::EDGE) {
+                still_ready.push(item);
+            }
+        }
+        // They go to the back, so that a short array cannot starve the others.
+        still_ready.iter().for_each(|item| self.ready.push(item));
+        events
+    }
+}
+
+impl Watch {
+    /// Subscribes anew. A file that is ready already counts as an edge.
+    fn arm(&mut self, task: &CurrentTask, file: &File) {
+        let mut subscription = Watcher::new(self.item.clone(), self.interest.events);
+        file.watch(task, &mut subscription);
+        self.subscription = Some(subscription);
+        if let Some(ready) = self.poll(task) {
+            self.item.wake(ready);
+        }
+    }
+
+    /// The events to report now, if any.
+    fn poll(&self, task: &CurrentTask) -> Option<Events> {
+        let file = self.subscription.as_ref().and_then(|_| Weak::upgrade(&self.item.file))?;
+        Some(file.readiness(task) & self.interest.events).filter(|ready| !ready.is_empty())
+    }
+}
+
+impl FileOps for Epoll {
+    fn shape(&self) -> Shape {
+        Shape::Messages
+    }
+
+    fn seek(&self, _offset: i64, _whence: Whence) -> Result<u64> {
+        Ok(0)
+    }
+
+    fn readiness(&self, task: &CurrentTask) -> Events {
+        let watches = self.lock();
+        let end = self.ready.end();
+        while let Some(item) = self.ready.pop_before(end) {
+            if watches.get(&item.key).and_then(|watch| watch.poll(task)).is_some() {
+                self.ready.push(&item);
+                return Events::READABLE;
+            }
+        }
+        Events::empty()
+    }
+
+    fn watch(&self, _task: &CurrentTask, watcher: &mut Watcher) {
+        watcher.watch(&self.ready.waiters);
+    }
+}

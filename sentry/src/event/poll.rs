@@ -1,0 +1,160 @@
+//! poll(2) and select(2): two ways to write down the same question.
+
+use std::sync::Arc;
+
+use ravelin_abi::poll::{Events, PollFd};
+use ravelin_abi::process::Resource;
+use ravelin_abi::{Errno, Fd, Result};
+
+use crate::CurrentTask;
+use crate::task::Restart;
+use crate::time::Instant;
+use crate::user::UserPtr;
+use crate::vfs::File;
+use crate::wait::Watcher;
+
+/// Linux's `nr_open`, above which no limit on descriptors can be.
+const MAX_FILES: u64 = 1 << 20;
+
+/// What makes `select` count a descriptor in its first, second and third set.
+const SET_EVENTS: [Events; 3] = [
+    Events::READABLE.union(Events::RDBAND).union(Events::ALWAYS),
+    Events::WRITABLE.union(Events::WRBAND).union(Events::ERR),
+    Events::PRI,
+];
+const WORD_BITS: usize = u64::BITS as usize;
+
+/// The guest's sets of descriptors to read, to write, and with exceptions. Each may be null.
+pub type DescriptorSets = [UserPtr<u64>; 3];
+
+struct Question {
+    /// Which entry of the guest's this is.
+    index: usize,
+    /// `None` if the descriptor is not open.
+    file: Option<Arc<File>>,
+    interest: Events,
+    answer: Events,
+}
+
+impl Question {
+    fn new(index: usize, file: Result<Arc<File>>, interest: Events) -> Self {
+        Self { index, file: file.ok(), interest, answer: Events::empty() }
+    }
+
+    fn ask(&mut self, task: &CurrentTask) -> bool {
+        let ready = |file: &Arc<File>| file.readiness(task) & self.interest;
+        self.answer = self.file.as_ref().map_or(Events::NVAL, ready);
+        !self.answer.is_empty()
+    }
+}
+
+/// Waits until some question has an answer, or until `deadline`. Returns how many have one.
+fn wait(
+    task: &CurrentTask,
+    questions: &mut [Question],
+    deadline: Option<Instant>,
+) -> Result<usize> {
+    let ask_all = |questions: &mut [Question]| match questions
+        .iter_mut()
+        .map(|it| usize::from(it.ask(task)))
+        .sum()
+    {
+        0 if task.signal_is_due() => Err(Errno::ERESTARTNOHAND),
+        0 if deadline.is_none_or(|it| it > task.kernel().clocks().now()) => Err(Errno::EAGAIN),
+        count => Ok(count),
+    };
+    let questions = std::cell::RefCell::new(questions);
+    let subscribe = |watcher: &mut Watcher| {
+        for Question { file, interest, .. } in questions.borrow().iter() {
+            file.iter().for_each(|file| file.watch(task, watcher.interested_in(*interest)));
+        }
+    };
+    match task.block_on(deadline, subscribe, || ask_all(&mut questions.borrow_mut())) {
+        Err(Errno::ETIMEDOUT) => Ok(0),
+        Err(Errno::ERESTARTSYS) => Err(Errno::ERESTARTNOHAND),
+        done => done,
+    }
+}
+
+pub fn poll(
+    task: &CurrentTask,
+    array: UserPtr<PollFd>,
+    count: u32,
+    deadline: Option<Instant>,
+) -> Result<usize> {
+    if u64::from(count) > task.process().limit(Resource::OpenFiles).soft.min(MAX_FILES) {
+        return Err(Errno::EINVAL);
+    }
+    let mut entries = task.read_array(array, count as usize)?;
+    let files = task.files();
+    let mut questions = Vec::with_capacity(entries.len());
+    for (index, entry) in entries.iter_mut().enumerate() {
+        entry.revents = 0;
+        if entry.fd.0 >= 0 {
+            let interest = Events::from_bits_truncate(entry.events.into()) | Events::ALWAYS;
+            questions.push(Question::new(index, files.get(entry.fd), interest));
+        }
+    }
+    let outcome = wait(task, &mut questions, deadline);
+    for question in questions {
+        entries[question.index].revents = question.answer.bits() as u16;
+    }
+    task.write_array(array, &entries)?;
+    outcome
+}
+
+/// As [`poll`], for the one call that has nowhere to keep its remaining time when it is restarted.
+pub fn poll_restartably(
+    task: &CurrentTask,
+    array: UserPtr<PollFd>,
+    count: u32,
+    deadline: Option<Instant>,
+) -> Result<usize> {
+    poll(task, array, count, deadline).map_err(|error| match error {
+        Errno::ERESTARTNOHAND => {
+            task.restart_with(Restart::Poll { fds: array.addr(), count, deadline })
+        }
+        error => error,
+    })
+}
+
+/// Looks at the descriptors below `limit`. Returns how many bits it leaves set.
+pub fn select(
+    task: &CurrentTask,
+    limit: i32,
+    sets: DescriptorSets,
+    deadline: Option<Instant>,
+) -> Result<usize> {
+    let files = task.files();
+    let limit = usize::try_from(limit).map_err(|_| Errno::EINVAL)?.min(files.capacity());
+    let mut words = [const { Vec::new() }; 3];
+    for (set, words) in sets.into_iter().zip(&mut words).filter(|(set, _)| !set.is_null()) {
+        *words = task.read_array(set, limit.div_ceil(WORD_BITS))?;
+    }
+    let place = |fd: usize| (fd / WORD_BITS, 1 << (fd % WORD_BITS));
+    let mut questions = Vec::new();
+    for fd in 0..limit {
+        let (word, bit) = place(fd);
+        let is_in = |set: &usize| words[*set].get(word).is_some_and(|word| word & bit != 0);
+        let interest: Events = (0..3).filter(is_in).map(|set| SET_EVENTS[set]).collect();
+        if !interest.is_empty() {
+            files.get_any(Fd(fd as i32))?;
+            questions.push(Question::new(fd, files.get(Fd(fd as i32)), interest));
+        }
+    }
+    wait(task, &mut questions, deadline)?;
+
+    let mut count = 0;
+    for ((set, asked), events) in sets.into_iter().zip(words).zip(SET_EVENTS) {
+        let mut ready = vec![0; asked.len()];
+        for question in questions.iter().filter(|it| it.answer.intersects(events | Events::NVAL)) {
+            let (word, bit) = place(question.index);
+            if asked.get(word).is_some_and(|word| word & bit != 0) {
+                ready[word] |= bit;
+                count += 1;
+            }
+        }
+        task.write_array(set, &ready)?;
+    }
+    Ok(count)
+}

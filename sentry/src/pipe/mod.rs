@@ -1,0 +1,236 @@
+//! Pipes and FIFOs: pipe(7) and fifo(7).
+//!
+//! A [`Pipe`] is attached to an inode, and each open file of that inode is a [`PipeEnd`]. What it
+//! holds is discarded when the last end closes.
+
+mod buffer;
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::OpenFlags;
+use ravelin_abi::poll::Events;
+use ravelin_abi::process::Caps;
+use ravelin_abi::{Errno, GuestAddr, Result, ioctl, raw};
+
+use crate::CurrentTask;
+use crate::dev::HostStream;
+use crate::sync::{Mutex, rank};
+use crate::vfs::{Anonymous, File, FileOps, Inode, Location};
+use crate::wait::{WaitQueue, Watcher};
+use buffer::Buffer;
+
+/// The largest pipe that takes no privilege: Linux's `pipe-max-size`.
+const MAX_CAPACITY: usize = 1 << 20;
+/// The largest pipe of all. The guest's root is not trusted with the Sentry's memory.
+const MAX_PRIVILEGED_CAPACITY: usize = 16 << 20;
+
+#[derive(Default)]
+pub struct Pipe {
+    state: Mutex<State, { rank::BUFFER }>,
+    waiters: WaitQueue,
+}
+
+#[derive(Default)]
+struct State {
+    buffer: Buffer,
+    readers: Side,
+    writers: Side,
+}
+
+/// The open files that read, or those that write.
+#[derive(Clone, Copy, Default)]
+struct Side {
+    open: usize,
+    /// How many there have been. An `open` that waits for a partner is content with one that has
+    /// come and gone.
+    ever: u64,
+}
+
+impl Side {
+    fn add(&mut self, count: bool) {
+        self.open += usize::from(count);
+        self.ever += u64::from(count);
+    }
+
+    /// The value of `ever` that means that nobody has turned up, unless somebody is here.
+    fn absence(self) -> Option<u64> {
+        (self.open == 0).then_some(self.ever)
+    }
+}
+
+impl Pipe {
+    /// Makes a pipe, and opens it for reading and for writing.
+    pub fn open(task: &CurrentTask, flags: OpenFlags) -> Result<[Arc<File>; 2]> {
+        let place = Location::anonymous(task, Anonymous::Pipe);
+        let pipe = place.inode().attach(Arc::<Self>::default)?;
+        let (writer, reader) = (pipe.end(OpenFlags::WRONLY), pipe.end(OpenFlags::RDONLY));
+        Ok([
+            File::with_ops(place.clone(), flags - OpenFlags::DIRECT, reader),
+            File::with_ops(place, flags | OpenFlags::WRONLY, writer),
+        ])
+    }
+
+    fn end(self: &Arc<Self>, flags: OpenFlags) -> PipeEnd {
+        let (reads, writes) = (flags.can_read(), flags.can_write());
+        let mut state = self.state.lock();
+        state.readers.add(reads);
+        state.writers.add(writes);
+        let missing_partner = if reads { state.writers } else { state.readers }.absence();
+        drop(state);
+        self.waiters.notify(Events::ALWAYS);
+        PipeEnd { pipe: self.clone(), reads, writes, missing_partner }
+    }
+
+    /// Runs `take` on the contents. Fails with `EAGAIN` if there are none yet, and gives the
+    /// default at the end of the data.
+    fn drain<T: Default>(&self, take: impl FnOnce(&mut Buffer) -> T) -> Result<T> {
+        let mut state = self.state.lock();
+        if state.buffer.is_empty() {
+            return if state.writers.open == 0 { Ok(T::default()) } else { Err(Errno::EAGAIN) };
+        }
+        let was_full = state.buffer.room() == 0;
+        let taken = take(&mut state.buffer);
+        drop(state);
+        if was_full {
+            self.waiters.notify(Events::WRITABLE);
+        }
+        Ok(taken)
+    }
+
+    /// Runs `put`, which says how much it has added. Fails with `EAGAIN` if that is nothing.
+    fn fill(&self, put: impl FnOnce(&mut Buffer) -> usize) -> Result<usize> {
+        let mut state = self.state.lock();
+        if state.readers.open == 0 {
+            return Err(Errno::EPIPE);
+        }
+        let len = put(&mut state.buffer);
+        drop(state);
+        if len == 0 {
+            return Err(Errno::EAGAIN);
+        }
+        self.waiters.notify(Events::READABLE);
+        Ok(len)
+    }
+
+    fn resize(&self, task: &CurrentTask, size: u32) -> Result<usize> {
+        if size > 1 << 31 {
+            return Err(Errno::EINVAL);
+        }
+        let capacity = Buffer::round_capacity(size);
+        let is_privileged = task.credentials().has(Caps::SYS_RESOURCE);
+        let mut state = self.state.lock();
+        if capacity > MAX_CAPACITY.max(state.buffer.capacity()) && !is_privileged {
+            return Err(Errno::EPERM);
+        }
+        if capacity > MAX_PRIVILEGED_CAPACITY {
+            return Err(Errno::ENOMEM);
+        }
+        state.buffer.set_capacity(capacity)?;
+        self.waiters.notify(Events::WRITABLE);
+        Ok(capacity)
+    }
+}
+
+/// Opens an end of the pipe that is attached to `inode`. May block; no lock is held.
+pub(crate) fn open_fifo(
+    task: &CurrentTask,
+    inode: &Arc<Inode>,
+    flags: OpenFlags,
+) -> Result<Box<dyn FileOps>> {
+    if HostStream::is_behind(inode) {
+        return inode.ops().open(task, inode, flags);
+    }
+    if flags.contains(OpenFlags::ACCESS_MODE) {
+        return Err(Errno::EINVAL);
+    }
+    let pipe = inode.attach(Arc::<Pipe>::default)?;
+    // A pipe that is opened again through `/proc` never waits for a partner.
+    let is_named = inode.fs().magic != raw::PIPEFS_MAGIC;
+    let may_wait = !flags.contains(OpenFlags::NONBLOCK);
+    if is_named && !may_wait && !flags.can_read() && pipe.state.lock().readers.open == 0 {
+        return Err(Errno::ENXIO);
+    }
+    let mut end = pipe.end(flags);
+    if !is_named {
+        end.missing_partner = None;
+    } else if may_wait {
+        let subscribe = |watcher: &mut Watcher| watcher.watch(&pipe.waiters);
+        task.block_on(None, subscribe, || match end.has_met_partner(&pipe.state.lock()) {
+            true => Ok(()),
+            false => Err(Errno::EAGAIN),
+        })?;
+    }
+    Ok(Box::new(end))
+}
+
+/// An open file of a pipe.
+pub struct PipeEnd {
+    pipe: Arc<Pipe>,
+    reads: bool,
+    writes: bool,
+    /// The other side's [`Side::absence`] when this was opened.
+    missing_partner: Option<u64>,
+}
+
+impl PipeEnd {
+    fn has_met_partner(&self, state: &State) -> bool {
+        let partners = if self.reads { state.writers } else { state.readers };
+        self.missing_partner != Some(partners.ever)
+    }
+}
+
+impl FileOps for PipeEnd {
+    fn read(&self, _: &CurrentTask, _: &File, _offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        self.pipe.drain(|contents| contents.read(buffer))
+    }
+
+    fn write(&self, _: &CurrentTask, file: &File, _offset: u64, bytes: &[u8]) -> Result<usize> {
+        self.pipe.fill(|contents| contents.write(bytes, file.flags().contains(OpenFlags::DIRECT)))
+    }
+
+    fn readiness(&self, _task: &CurrentTask) -> Events {
+        let state = self.pipe.state.lock();
+        let mut ready = Events::empty();
+        if self.reads {
+            ready.set(Events::READABLE, !state.buffer.is_empty());
+            ready.set(Events::HUP, state.writers.open == 0 && self.has_met_partner(&state));
+        }
+        if self.writes {
+            ready.set(Events::WRITABLE, state.buffer.room() > 0);
+            ready.set(Events::ERR, state.readers.open == 0);
+        }
+        ready
+    }
+
+    fn watch(&self, _task: &CurrentTask, watcher: &mut Watcher) {
+        watcher.watch(&self.pipe.waiters);
+    }
+
+    fn ioctl(&self, task: &CurrentTask, _: &File, request: u32, arg: GuestAddr) -> Result<u64> {
+        if request != ioctl::FIONREAD {
+            return Err(Errno::ENOTTY);
+        }
+        let len = self.pipe.state.lock().buffer.len();
+        task.write(arg.into(), &(len as u32)).map(|()| 0)
+    }
+
+    fn fcntl(&self, task: &CurrentTask, command: u32, arg: u64) -> Result<u64> {
+        Ok(match command {
+            raw::F_SETPIPE_SZ => self.pipe.resize(task, arg as u32)?,
+            _ => self.pipe.state.lock().buffer.capacity(),
+        } as u64)
+    }
+}
+
+impl Drop for PipeEnd {
+    fn drop(&mut self) {
+        let mut state = self.pipe.state.lock();
+        state.readers.open -= usize::from(self.reads);
+        state.writers.open -= usize::from(self.writes);
+        match (state.readers.open, state.writers.open) {
+            (0, 0) => state.buffer = Buffer::default(),
+            (0, _) | (_, 0) => self.pipe.waiters.notify_all(),
+            _ => {}
+        }
+    }
+}

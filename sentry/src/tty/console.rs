@@ -1,0 +1,182 @@
+//! The terminal that a guest gets when the sandbox is started on one.
+//!
+//! The guest never holds the host's terminal. It has one of its own, whose master is two threads
+//! that copy bytes to and from the host's. They serve no guest thread, so they may block there.
+
+use std::fs;
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle, Thread};
+
+use nix::poll::PollTimeout;
+use ravelin_abi::fs::OpenFlags;
+use ravelin_abi::poll::Events;
+use ravelin_abi::tty::{Termios, WindowSize};
+use ravelin_abi::{Errno, Result, raw};
+
+use super::{State, Terminal};
+use crate::CurrentTask;
+use crate::dev::poll_host;
+use crate::sync::{Mutex, rank};
+use crate::vfs::File;
+use crate::wait::{Wake, Watcher};
+
+const CHUNK: usize = 4096;
+
+/// The host's terminal.
+pub struct ConsoleConfig {
+    /// Where keys come from, if anywhere.
+    pub input: Option<OwnedFd>,
+    pub output: OwnedFd,
+    /// The settings that it had before the launcher changed any.
+    pub settings: Termios,
+    /// Whether the launcher has put it in raw mode, which suits a sandbox that has the terminal to
+    /// itself. Otherwise, as in a pipeline, the host goes on echoing, editing and sending signals,
+    /// and no input is taken from other programs until the guest first asks for some.
+    pub is_raw: bool,
+}
+
+/// Can be made, shared and resized before the kernel runs.
+#[derive(Default)]
+pub struct Console {
+    terminal: OnceLock<Arc<Terminal>>,
+    /// The size to start with.
+    size: Mutex<WindowSize, { rank::NAMES }>,
+    output_relay: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Console {
+    /// Makes the guest's terminal, in control of the session of `task`, and returns the file to
+    /// install for each standard stream that is the host's terminal. `/dev` must be there.
+    pub fn open(&self, task: &CurrentTask, config: ConsoleConfig) -> Result<Arc<File>> {
+        let ConsoleConfig { input, output, mut settings, is_raw } = config;
+        if !is_raw {
+            settings.output &= !raw::OPOST;
+            settings.local &= !(raw::ECHO | raw::ECHONL);
+        }
+        let terminal = task.kernel().devices().terminals().create(task, settings)?;
+        {
+            let size = self.size.lock();
+            self.terminal.set(terminal.clone()).map_err(|_| Errno::EBUSY)?;
+            let mut state = terminal.state.lock();
+            (state.size, state.unlocked, state.input_wanted) = (*size, true, is_raw);
+            terminal.control(&mut state, task);
+        }
+        let spawn = |host: OwnedFd, work: fn(Relay)| {
+            let relay = Relay { terminal: terminal.clone(), host: host.into() };
+            thread::Builder::new().spawn(move || work(relay))
+        };
+        let output_relay = spawn(output, Relay::show_output)?;
+        *self.output_relay.lock() = Some(output_relay);
+        input.map(|input| spawn(input, Relay::take_input)).transpose()?;
+        terminal.open_peer(task, OpenFlags::RDWR | OpenFlags::NOCTTY)
+    }
+
+    /// Reports the size of the host's terminal. The foreground job hears of a change.
+    pub fn resize(&self, size: WindowSize) {
+        let mut first_size = self.size.lock();
+        match self.terminal.get() {
+            Some(terminal) => terminal.resize(size),
+            None => *first_size = size,
+        }
+    }
+
+    /// Hangs up, and returns when all that the guest has written has reached the host.
+    pub fn finish(&self) {
+        self.terminal.get().inspect(|terminal| terminal.hang_up());
+        let relay = self.output_relay.lock().take();
+        relay.map(JoinHandle::join);
+    }
+}
+
+/// One direction of the copying. The terminal is hung up when either ends.
+struct Relay {
+    terminal: Arc<Terminal>,
+    host: fs::File,
+}
+
+impl Relay {
+    fn show_output(self) {
+        let _watcher = self.watch(Events::READABLE);
+        let mut buffer = [0; CHUNK];
+        while self.wait_until(|state| state.discipline.output_len() > 0) {
+            let len = self.terminal.update(|state| state.discipline.transmit(&mut buffer));
+            let mut rest = &buffer[..len];
+            while !rest.is_empty() {
+                match self.on_host(Events::OUT, |mut host| host.write(rest)) {
+                    Some(len @ 1..) => rest = &rest[len..],
+                    _ => return,
+                }
+            }
+        }
+    }
+
+    fn take_input(self) {
+        let _watcher = self.watch(Events::WRITABLE);
+        let mut buffer = [0; CHUNK];
+        while self.wait_until(|state| state.input_wanted && !state.hung_up) {
+            let mut rest = match self.on_host(Events::IN, |mut host| host.read(&mut buffer)) {
+                Some(0) if !self.host_has_hung_up() => {
+                    buffer[0] = self.terminal.state.lock().discipline.settings().char(raw::VEOF);
+                    &buffer[..1]
+                }
+                Some(len @ 1..) => &buffer[..len],
+                _ => return,
+            };
+            while !rest.is_empty() && self.wait_until(|it| it.discipline.receive_room() > 0) {
+                rest = &rest[self.terminal.receive(rest).unwrap_or(0)..];
+            }
+        }
+    }
+
+    fn watch(&self, events: Events) -> Watcher {
+        let mut watcher = Watcher::new(Arc::new(thread::current()), events);
+        watcher.watch(&self.terminal.master_waiters);
+        watcher
+    }
+
+    /// False if the terminal is hung up before `is_ready` holds.
+    fn wait_until(&self, is_ready: impl Fn(&State) -> bool) -> bool {
+        loop {
+            let state = self.terminal.state.lock();
+            match (is_ready(&state), state.hung_up) {
+                (false, false) => drop(state),
+                (is_ready, _) => return is_ready,
+            }
+            thread::park();
+        }
+    }
+
+    /// Does one transfer, waiting for `events` if another program has made the host's terminal
+    /// non-blocking.
+    fn on_host(
+        &self,
+        events: Events,
+        mut transfer: impl FnMut(&fs::File) -> std::io::Result<usize>,
+    ) -> Option<usize> {
+        loop {
+            match transfer(&self.host).map_err(|error| error.kind()) {
+                Err(ErrorKind::Interrupted) => {}
+                Err(ErrorKind::WouldBlock) => _ = poll_host(&self.host, events, PollTimeout::NONE),
+                done => return done.ok(),
+            }
+        }
+    }
+
+    fn host_has_hung_up(&self) -> bool {
+        !poll_host(&self.host, Events::empty(), PollTimeout::ZERO).is_empty()
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.terminal.hang_up();
+    }
+}
+
+impl Wake for Thread {
+    fn wake(&self, _events: Events) {
+        self.unpark();
+    }
+}
