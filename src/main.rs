@@ -1,1 +1,39 @@
-fn main() {}
+//! The `ravelin` binary.
+//!
+//! [`cli`] turns a command line into a [`spec::SandboxSpec`]. [`launch`] forks the two processes
+//! of [`roles`] for it, the gofer and the Sentry, and stays outside to relay signals and the exit
+//! status. Each of the two [`confine`]s itself before it reads a byte from the guest.
+
+mod cli;
+mod confine;
+mod failure;
+mod launch;
+mod roles;
+mod spec;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    ExitCode::from(cli::run().unwrap_or_else(report))
+}
+
+/// Tells the user of a failure, and gives the exit status for it.
+fn report(failure: failure::Failure) -> u8 {
+    tell(&failure.message);
+    failure.status
+}
+
+/// Prints one line for the user. A path or a taken-over Sentry may have supplied the text, so
+/// control characters are spelled out.
+fn tell(message: &str) {
+    let mut line = String::from("ravelin: ");
+    for character in message.chars() {
+        match character.is_control() {
+            true => line.extend(character.escape_default()),
+            false => line.push(character),
+        }
+    }
+    line.push('\n');
+    let _ = io::stderr().write_all(line.as_bytes());
+}

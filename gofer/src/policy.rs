@@ -7,10 +7,6 @@ use std::path::PathBuf;
 pub struct Policy {
     /// The Sentry attaches these by index.
     pub grants: Vec<Grant>,
-    /// Absent from every grant, under any name, and impossible to make. They need not exist.
-    pub hidden: Vec<PathBuf>,
-    /// Read-only even within a writable grant.
-    pub frozen: Vec<PathBuf>,
     /// The folder whose disk holds spill files.
     pub spill: Option<PathBuf>,
 }
@@ -20,6 +16,16 @@ pub struct Policy {
 pub struct Grant {
     pub path: PathBuf,
     pub rights: Rights,
+    /// Absent under any name, and impossible to make. They need not exist.
+    pub hidden: Vec<PathBuf>,
+    /// Read-only even if the grant is writable.
+    pub frozen: Vec<PathBuf>,
+}
+
+impl Grant {
+    pub fn new(path: impl Into<PathBuf>, rights: Rights) -> Self {
+        Self { path: path.into(), rights, hidden: Vec::new(), frozen: Vec::new() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

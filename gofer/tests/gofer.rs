@@ -4,7 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use ravelin_abi::Errno;
 use ravelin_abi::time::Timespec;
@@ -44,7 +44,7 @@ impl Host {
     }
 
     fn policy(&self, rights: Rights) -> Policy {
-        Policy { grants: vec![Grant { path: self.root.clone(), rights }], ..Policy::default() }
+        Policy { grants: vec![Grant::new(self.root.clone(), rights)], ..Policy::default() }
     }
 
     fn serve(&self, rights: Rights) -> (Client, Handle) {
@@ -220,8 +220,9 @@ fn a_public_grant_lacks_what_other_users_cannot_read() {
 fn a_hidden_path_is_absent_under_every_name_and_cannot_be_moved_or_made() {
     let host = Host::new();
     fs::hard_link(host.path("a/b/deep"), host.path("alias")).unwrap();
-    let hidden = ["secret", "a/b/deep", "later"].map(|name| host.path(name)).into();
-    let (client, root) = attach(Policy { hidden, ..host.policy(Rights::Write) });
+    let mut policy = host.policy(Rights::Write);
+    policy.grants[0].hidden = ["secret", "a/b/deep", "later"].map(|name| host.path(name)).into();
+    let (client, root) = attach(policy);
     fails(client.create(&root, b"later", Access::Write, 0o644), Errno::EACCES);
     fs::write(host.path("later"), "").unwrap();
 
@@ -241,8 +242,9 @@ fn a_hidden_path_is_absent_under_every_name_and_cannot_be_moved_or_made() {
 #[test]
 fn a_frozen_path_is_read_only_within_a_writable_grant() {
     let host = Host::new();
-    let (client, root) =
-        attach(Policy { frozen: vec![host.path("a/b")], ..host.policy(Rights::Write) });
+    let mut policy = host.policy(Rights::Write);
+    policy.grants[0].frozen.push(host.path("a/b"));
+    let (client, root) = attach(policy);
     let b = enter(&client, &enter(&client, &root, "a"), "b");
     assert_eq!(read(&client, &b, "deep").unwrap(), "a/b/deep");
     fails(client.open(&b, b"deep", Access::Write, false), Errno::EROFS);
@@ -266,7 +268,7 @@ fn nothing_is_linked_or_moved_between_grants() {
 #[test]
 fn a_granted_file_leads_nowhere_else() {
     let host = Host::new();
-    let grants = vec![Grant { path: host.path("file"), rights: Rights::Write }];
+    let grants = vec![Grant::new(host.path("file"), Rights::Write)];
     let (client, file) = attach(Policy { grants, ..Policy::default() });
     assert_eq!(read(&client, &file, "").unwrap(), "file");
     fails(client.lookup(&file, b"a"), Errno::ENOTDIR);
@@ -275,7 +277,7 @@ fn a_granted_file_leads_nowhere_else() {
 
 #[test]
 fn the_proc_file_system_shows_as_empty() {
-    let grants = vec![Grant { path: Path::new("/proc").into(), rights: Rights::Read }];
+    let grants = vec![Grant::new("/proc", Rights::Read)];
     let (client, root) = attach(Policy { grants, ..Policy::default() });
     assert!(names(&client, &root).is_empty());
     fails(client.lookup(&root, b"version"), Errno::ENOENT);

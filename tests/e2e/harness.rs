@@ -207,7 +207,7 @@ pub fn cannot_run(reason: &str) {
     let test = thread::current().name().unwrap_or("a test").to_owned();
     assert!(std::env::var("CI").as_deref() != Ok("true"), "{test} cannot run: {reason}");
     // Unlike `eprintln!`, this gets past the test runner's capture.
-    writeln!(io::stderr(), "SKIPPED {test}: {reason}").unwrap();
+    let _ = writeln!(io::stderr(), "SKIPPED {test}: {reason}");
 }
 
 /// Makes a file or a folder appear at a second path, by hard links if possible.

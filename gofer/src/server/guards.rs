@@ -1,4 +1,4 @@
-//! Hidden and frozen paths.
+//! The hidden and frozen paths of a grant.
 //!
 //! Each is known by its path, which covers a file that the host makes or replaces later, and by
 //! its identity, which covers its other names. The folders above one cannot be renamed, or the
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Mode;
 
 use super::resolve::LOCATE;
-use crate::{Policy, Stat};
+use crate::{Grant, Stat};
 
 pub struct Guards {
     hidden: Vec<Guard>,
@@ -24,9 +24,9 @@ struct Guard {
 }
 
 impl Guards {
-    pub fn new(policy: &Policy) -> Self {
+    pub fn new(grant: &Grant) -> Self {
         let guards = |paths: &[PathBuf]| paths.iter().map(|path| Guard::new(path)).collect();
-        Self { hidden: guards(&policy.hidden), frozen: guards(&policy.frozen) }
+        Self { hidden: guards(&grant.hidden), frozen: guards(&grant.frozen) }
     }
 
     pub fn hides(&self, path: &Path, stat: Option<&Stat>) -> bool {

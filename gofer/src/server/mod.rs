@@ -22,7 +22,6 @@ use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::Serialize;
 
-use self::guards::Guards;
 use self::handles::Handles;
 use self::resolve::Root;
 use self::watches::Watches;
@@ -32,7 +31,6 @@ use crate::protocol::{MAX_FDS, MAX_MESSAGE, Message, Request};
 /// Serves one Sentry.
 pub struct Server {
     roots: Vec<Root>,
-    guards: Guards,
     handles: Handles,
     watches: Watches,
     spill: Option<PathBuf>,
@@ -48,7 +46,6 @@ impl Server {
         rustix::process::umask(Mode::empty());
         Self {
             roots: policy.grants.iter().map(Root::open).collect(),
-            guards: Guards::new(policy),
             handles: Handles::new(),
             watches: Watches::default(),
             spill: policy.spill.clone(),

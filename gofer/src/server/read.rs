@@ -29,7 +29,7 @@ impl Server {
         let mut entries = Vec::with_capacity(names.len());
         let mut directory = from;
         for name in names {
-            let step = self.held(directory).and_then(|at| self.child(&at, name));
+            let step = self.held(directory).and_then(|at| at.child(name));
             let found = match step.and_then(|file| self.found(file)) {
                 Ok(found) => found,
                 Err(error) => return Ok((entries, Some(wire_error(error)))),
@@ -78,7 +78,7 @@ impl Server {
         let mut size = 0;
         while let Some(entry) = entries.next().transpose()? {
             // What is hidden, is gone already or is only a dot is left out alike.
-            let Ok(listed) = self.listed(&directory, entry.file_name().to_bytes()) else {
+            let Ok(listed) = listed(&directory, entry.file_name().to_bytes()) else {
                 continue;
             };
             size += ENTRY_OVERHEAD + listed.name.len() + listed.target.as_ref().map_or(0, Vec::len);
@@ -102,13 +102,6 @@ impl Server {
             return Err(Errno::ACCESS);
         }
         Ok(directory)
-    }
-
-    fn listed(&self, directory: &Located, name: &[u8]) -> Result<Listed> {
-        let path = directory.place.join(name)?;
-        let stat = rustix::fs::statat(&directory.fd, name, AtFlags::SYMLINK_NOFOLLOW)?.into();
-        self.check_shown(&path, directory.place.rights, &stat)?;
-        Ok(Listed { name: name.into(), stat, target: target(&directory.fd, name, &stat)? })
     }
 
     pub(super) fn open(
@@ -163,6 +156,13 @@ pub fn check_regular(stat: &Stat) -> Result<()> {
 pub fn open_directory(directory: &Located) -> Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     rustix::fs::openat(&directory.fd, c".", flags, Mode::empty())
+}
+
+fn listed(directory: &Located, name: &[u8]) -> Result<Listed> {
+    let path = directory.place.join(name)?;
+    let stat = rustix::fs::statat(&directory.fd, name, AtFlags::SYMLINK_NOFOLLOW)?.into();
+    directory.place.check_shown(&path, &stat)?;
+    Ok(Listed { name: name.into(), stat, target: target(&directory.fd, name, &stat)? })
 }
 
 fn target(directory: impl AsFd, name: &[u8], stat: &Stat) -> Result<Option<Vec<u8>>> {

@@ -10,6 +10,7 @@ use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC};
 use rustix::io::{Errno, Result};
 
 use super::Server;
+use super::guards::Guards;
 use crate::protocol::{At, Id};
 use crate::{Grant, Rights, Stat};
 
@@ -21,6 +22,7 @@ const NAME_MAX: usize = 255;
 pub struct Root {
     pub path: PathBuf,
     rights: Rights,
+    guards: Rc<Guards>,
     fd: Result<Rc<OwnedFd>>,
 }
 
@@ -30,6 +32,7 @@ pub struct Place {
     pub grant: usize,
     pub path: PathBuf,
     pub rights: Rights,
+    pub guards: Rc<Guards>,
     /// A directory that shows as empty.
     pub opaque: bool,
 }
@@ -42,9 +45,10 @@ pub struct Located {
 }
 
 impl Root {
-    pub fn open(Grant { path, rights }: &Grant) -> Self {
-        let fd = rustix::fs::open(path, LOCATE, Mode::empty()).map(Rc::new);
-        Self { path: path.clone(), rights: *rights, fd }
+    pub fn open(grant: &Grant) -> Self {
+        let fd = rustix::fs::open(&grant.path, LOCATE, Mode::empty()).map(Rc::new);
+        let guards = Rc::new(Guards::new(grant));
+        Self { path: grant.path.clone(), rights: grant.rights, guards, fd }
     }
 }
 
@@ -63,23 +67,59 @@ impl Place {
     pub fn check_writable(&self) -> Result<()> {
         if self.rights == Rights::Write { Ok(()) } else { Err(Errno::ROFS) }
     }
+
+    /// Fails unless the grant shows the file at `path`.
+    pub fn check_shown(&self, path: &Path, stat: &Stat) -> Result<()> {
+        let needed = if stat.is_directory() { Mode::XOTH } else { Mode::ROTH };
+        let private = self.rights == Rights::Public && stat.mode & needed.bits() == 0;
+        if private || self.guards.hides(path, Some(stat)) { Err(Errno::NOENT) } else { Ok(()) }
+    }
+
+    /// Applies the policy to the file that was found here, in a directory on `parent_device`.
+    fn admit(mut self, fd: Rc<OwnedFd>, parent_device: Option<u64>) -> Result<Located> {
+        let stat = Stat::from(rustix::fs::fstat(&fd)?);
+        self.check_shown(&self.path, &stat)?;
+        if self.rights == Rights::Write && self.guards.freezes(&self.path, Some(&stat)) {
+            self.rights = Rights::Read;
+        }
+        // The host's /proc holds the memory of its processes, the gofer's own among them.
+        if parent_device != Some(stat.dev) && rustix::fs::fstatfs(&fd)?.f_type == PROC_SUPER_MAGIC {
+            if !stat.is_directory() {
+                return Err(Errno::NOENT);
+            }
+            (self.opaque, self.rights) = (true, Rights::Read);
+        }
+        Ok(Located { place: self, stat, fd })
+    }
+}
+
+impl Located {
+    pub fn child(&self, name: &[u8]) -> Result<Self> {
+        let path = self.place.join(name)?;
+        if self.place.opaque {
+            return Err(Errno::NOENT);
+        }
+        let fd = rustix::fs::openat(&self.fd, name, LOCATE, Mode::empty())?;
+        let place = Place { path, guards: self.place.guards.clone(), ..self.place };
+        place.admit(Rc::new(fd), Some(self.stat.dev))
+    }
 }
 
 impl Server {
     pub(super) fn root(&self, grant: usize) -> Result<Located> {
-        let Root { path, rights, fd } = self.roots.get(grant).ok_or(Errno::BADF)?;
-        let place = Place { grant, path: path.clone(), rights: *rights, opaque: false };
-        self.admit(place, fd.clone()?, None)
+        let Root { path, rights, guards, fd } = self.roots.get(grant).ok_or(Errno::BADF)?;
+        let (path, rights, guards) = (path.clone(), *rights, guards.clone());
+        Place { grant, path, rights, guards, opaque: false }.admit(fd.clone()?, None)
     }
 
     /// The file that `at` names, with its present attributes.
     pub(super) fn locate(&mut self, at: At) -> Result<Located> {
         let mut own = self.held(at.handle)?;
         if !at.name.is_empty() {
-            return self.child(&own, at.name);
+            return own.child(at.name);
         }
         own.stat = rustix::fs::fstat(&own.fd)?.into();
-        self.check_shown(&own.place.path, own.place.rights, &own.stat)?;
+        own.place.check_shown(&own.place.path, &own.stat)?;
         Ok(own)
     }
 
@@ -91,49 +131,11 @@ impl Server {
         }
         let root = self.root(node.place.grant)?;
         let below = node.place.path.strip_prefix(&root.place.path).map_err(|_| Errno::NOENT)?;
-        let found = below.iter().try_fold(root, |at, name| self.child(&at, name.as_bytes()))?;
+        let found = below.iter().try_fold(root, |at, name| at.child(name.as_bytes()))?;
         if found.stat.identity() != node.stat.identity() || !found.stat.is_directory() {
             return Err(Errno::NOENT);
         }
         self.handles.keep(id, Rc::clone(&found.fd));
         Ok(found)
-    }
-
-    pub(super) fn child(&self, directory: &Located, name: &[u8]) -> Result<Located> {
-        let Place { grant, rights, opaque, .. } = directory.place;
-        let path = directory.place.join(name)?;
-        if opaque {
-            return Err(Errno::NOENT);
-        }
-        let fd = rustix::fs::openat(&directory.fd, name, LOCATE, Mode::empty())?;
-        self.admit(Place { grant, path, rights, opaque }, Rc::new(fd), Some(directory.stat.dev))
-    }
-
-    /// Applies the policy to a file that was reached from a directory on `parent_device`.
-    fn admit(
-        &self,
-        mut place: Place,
-        fd: Rc<OwnedFd>,
-        parent_device: Option<u64>,
-    ) -> Result<Located> {
-        let stat = Stat::from(rustix::fs::fstat(&fd)?);
-        self.check_shown(&place.path, place.rights, &stat)?;
-        if place.rights == Rights::Write && self.guards.freezes(&place.path, Some(&stat)) {
-            place.rights = Rights::Read;
-        }
-        // The host's /proc holds the memory of its processes, the gofer's own among them.
-        if parent_device != Some(stat.dev) && rustix::fs::fstatfs(&fd)?.f_type == PROC_SUPER_MAGIC {
-            if !stat.is_directory() {
-                return Err(Errno::NOENT);
-            }
-            (place.opaque, place.rights) = (true, Rights::Read);
-        }
-        Ok(Located { place, stat, fd })
-    }
-
-    pub(super) fn check_shown(&self, path: &Path, rights: Rights, stat: &Stat) -> Result<()> {
-        let needed = if stat.is_directory() { Mode::XOTH } else { Mode::ROTH };
-        let private = rights == Rights::Public && stat.mode & needed.bits() == 0;
-        if private || self.guards.hides(path, Some(stat)) { Err(Errno::NOENT) } else { Ok(()) }
     }
 }

@@ -78,7 +78,7 @@ impl Server {
         let directory = self.listable(id)?;
         let local = LOCAL_FILE_SYSTEMS.contains(&(self.stat_fs(id)?.magic as u32));
         // Events carry names, and would tell of a hidden entry.
-        if !local || self.guards.hides_within(&directory.place.path) {
+        if !local || directory.place.guards.hides_within(&directory.place.path) {
             return Err(Errno::OPNOTSUPP);
         }
         self.watches.add(id, &directory.fd)

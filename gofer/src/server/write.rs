@@ -42,7 +42,7 @@ impl Server {
             NewNode::Fifo => fs::mknodat(fd, at.name, FileType::Fifo, mode, 0),
             NewNode::Socket => fs::mknodat(fd, at.name, FileType::Socket, mode, 0),
         }?;
-        let file = self.child(&directory, at.name)?;
+        let file = directory.child(at.name)?;
         self.found(file)
     }
 
@@ -73,10 +73,10 @@ impl Server {
         if source.place.grant != destination.place.grant {
             return Err(Errno::XDEV);
         }
-        if self.guards.anchors(old) || self.guards.anchors(&new) {
+        if source.place.guards.anchors(old) || source.place.guards.anchors(&new) {
             return Err(Errno::BUSY);
         }
-        let flags = match (how, self.child(&destination, to.name)) {
+        let flags = match (how, destination.child(to.name)) {
             (Rename::Exchange, other) => {
                 other?.place.check_writable().and(Ok(RenameFlags::EXCHANGE))
             }
@@ -144,10 +144,10 @@ impl Server {
         let directory = self.held(at.handle)?;
         let path = directory.place.join(at.name)?;
         directory.place.check_writable()?;
-        if self.guards.hides(&path, None) {
+        if directory.place.guards.hides(&path, None) {
             return Err(Errno::ACCESS);
         }
-        if self.guards.freezes(&path, None) {
+        if directory.place.guards.freezes(&path, None) {
             return Err(Errno::ROFS);
         }
         Ok((directory, path))
@@ -157,7 +157,7 @@ impl Server {
     fn existing_entry(&mut self, at: At) -> Result<(Located, Located)> {
         let directory = self.held(at.handle)?;
         directory.place.check_writable()?;
-        let file = self.child(&directory, at.name)?;
+        let file = directory.child(at.name)?;
         file.place.check_writable()?;
         Ok((directory, file))
     }

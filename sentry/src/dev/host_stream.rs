@@ -11,16 +11,15 @@ use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::PollTimeout;
-use nix::sys::stat::{FileStat, fstat};
 use ravelin_abi::fs::{DeviceId, FileType, Mode, OpenFlags, Whence};
 use ravelin_abi::poll::Events;
-use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, GuestAddr, Result, ioctl, raw};
 use ravelin_platform::HostFile;
 use rustix::io::{ReadWriteFlags, ioctl_fionread, preadv2, pwritev2};
 
 use super::{MemoryDevice, Poller, poll_host};
 use crate::CurrentTask;
+use crate::fs::host_io::stat;
 use crate::sync::{Mutex, rank};
 use crate::vfs::{
     self, Attributes, Backing, File, FileOps, Inode, InodeOps, Location, Path, Shape,
@@ -45,33 +44,33 @@ pub struct HostStream {
 impl HostStream {
     /// Makes a file of the guest from `fd`, which is not a terminal. `/dev` must be there.
     pub fn open(task: &CurrentTask, fd: OwnedFd) -> Result<Arc<File>> {
-        let status = fstat(&fd)?;
-        let flags = OpenFlags::from_bits_truncate(fcntl(&fd, FcntlArg::F_GETFL)? as u32)
+        let host = HostFile::new(fd);
+        let status = stat(&host)?;
+        let flags = OpenFlags::from_bits_truncate(fcntl(&host, FcntlArg::F_GETFL)? as u32)
             & (OpenFlags::ACCESS_MODE | OpenFlags::APPEND | OpenFlags::LARGEFILE);
-        let kind = match FileType::from_mode(status.st_mode) {
+        let kind = match FileType::from_mode(status.mode) {
             Some(FileType::Regular | FileType::BlockDevice) => FileType::Regular,
             Some(FileType::CharDevice) => FileType::CharDevice,
             Some(FileType::Directory) => return Err(Errno::EISDIR),
             _ => FileType::Fifo,
         };
-        let device = DeviceId::decode(status.st_rdev as u32);
+        let device = DeviceId::decode(status.rdev as u32);
         let twin = MemoryDevice::ALL.into_iter().find(|(_, it)| it.id() == device);
         if let Some((name, _)) = twin.filter(|_| kind == FileType::CharDevice) {
             let path = format!("/dev/{name}");
             return vfs::open(task, Path::new(path.as_bytes()), flags, Mode::empty());
         }
         let stream = Arc::new(Self {
-            host: Arc::new(HostFile::new(fd)),
+            host: Arc::new(host),
             flags,
             is_stored: kind == FileType::Regular,
             must_poll: Mutex::new(false),
             poller: task.kernel().devices().poller.clone(),
         });
         let fs = task.kernel().vfs().new_file_system("pipefs", raw::PIPEFS_MAGIC);
-        let inode = Inode::new(&fs, status.st_ino, kind, Node(stream.clone()));
+        let inode = Inode::new(&fs, status.ino, kind, Node(stream.clone()));
         let name = if kind == FileType::Fifo { "pipe" } else { "host" };
-        let place =
-            Location::nameless(task, format!("{name}:[{}]", status.st_ino).as_bytes(), inode);
+        let place = Location::nameless(task, format!("{name}:[{}]", status.ino).as_bytes(), inode);
         Ok(File::with_ops(place, flags, Handle { stream, shares_position: true }))
     }
 
@@ -113,19 +112,19 @@ struct Node(Arc<HostStream>);
 
 impl InodeOps for Node {
     fn attributes(&self, task: &CurrentTask) -> Result<Attributes> {
-        let status: FileStat = fstat(&self.0.host)?;
+        let status = stat(&self.0.host)?;
         let who = task.credentials();
         Ok(Attributes {
-            mode: Mode::new(status.st_mode & 0o777 | 0o600),
+            mode: Mode::new(status.mode & 0o777 | 0o600),
             uid: who.uid.fs,
             gid: who.gid.fs,
             links: 1,
-            size: status.st_size as u64,
-            blocks: status.st_blocks as u64,
-            device: DeviceId::decode(status.st_rdev as u32),
-            accessed: Timespec { sec: status.st_atime, nsec: status.st_atime_nsec },
-            modified: Timespec { sec: status.st_mtime, nsec: status.st_mtime_nsec },
-            changed: Timespec { sec: status.st_ctime, nsec: status.st_ctime_nsec },
+            size: status.size,
+            blocks: status.blocks,
+            device: DeviceId::decode(status.rdev as u32),
+            accessed: status.atime,
+            modified: status.mtime,
+            changed: status.ctime,
         })
     }
 
@@ -189,7 +188,7 @@ impl FileOps for Handle {
             return Err(Errno::ESPIPE);
         }
         let mut host = self.stream.host.file();
-        let size = || Ok::<_, Errno>(fstat(host)?.st_size);
+        let size = || Ok::<_, Errno>(stat(&self.stream.host)?.size as i64);
         let target = match whence {
             Whence::Start => SeekFrom::Start(offset as u64),
             Whence::Current => SeekFrom::Current(offset),

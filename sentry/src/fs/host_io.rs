@@ -29,6 +29,7 @@ pub fn append(file: &HostFile, bytes: &[u8]) -> Result<(u64, usize)> {
     Ok((end.saturating_sub(count as u64), count))
 }
 
+/// The C library's `fstat` is a call that takes a path, which the Sentry may not make.
 pub fn stat(file: &HostFile) -> Result<Stat> {
     call(|| rustix::fs::fstat(file)).map(Stat::from)
 }

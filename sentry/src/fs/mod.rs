@@ -3,7 +3,7 @@
 //! [`mount_at_boot`](crate::vfs::mount_at_boot).
 
 mod host;
-mod host_io;
+pub(crate) mod host_io;
 mod inode_table;
 mod tmpfs;
 

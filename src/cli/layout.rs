@@ -1,0 +1,349 @@
+//! What `ravelin do` shows of the host, and where.
+//!
+//! The defaults come first. A `--ro` or `--rw` replaces those at and below its path, and `--hide`
+//! then applies to all.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use clap::{Args, ValueHint};
+use ravelin_gofer::{Grant, Rights};
+
+use crate::failure::{Attempt, Failure, Result};
+use crate::spec::{Mount, Source};
+
+/// Programs, libraries, settings and package databases.
+const SYSTEM_FOLDERS: [&str; 13] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/opt",
+    "/etc",
+    "/nix/store",
+    "/var/lib/dpkg",
+    "/var/lib/pacman",
+    "/var/lib/rpm",
+];
+/// The sandbox's kernel has its own.
+const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
+const STICKY: u32 = 0o1777;
+
+#[derive(Args, Default)]
+pub struct MountOptions {
+    /// Show this root, copy-on-write, instead of the host's system folders
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub rootfs: Option<PathBuf>,
+
+    /// Show a file or folder, read-only
+    #[arg(long, value_name = "HOST[:GUEST]", value_hint = ValueHint::AnyPath)]
+    ro: Vec<OsString>,
+
+    /// Show a file or folder, with writes going to the host
+    #[arg(long, value_name = "HOST[:GUEST]", value_hint = ValueHint::AnyPath)]
+    rw: Vec<OsString>,
+
+    /// Take a path out of what is shown
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath)]
+    hide: Vec<PathBuf>,
+}
+
+impl MountOptions {
+    /// The host folder that has the sandbox's `/etc`.
+    pub fn root(&self) -> &Path {
+        self.rootfs.as_deref().unwrap_or(Path::new("/"))
+    }
+}
+
+/// Where the user stands on the host.
+pub struct Caller {
+    /// Absolute, and free of symlinks.
+    pub cwd: PathBuf,
+    pub home: Option<PathBuf>,
+}
+
+pub struct Layout {
+    pub mounts: Vec<Mount>,
+    /// The guest's `$HOME`.
+    pub home: PathBuf,
+    /// Why the current folder is not shown, if that may come as a surprise.
+    pub notice: Option<String>,
+}
+
+impl Layout {
+    pub fn new(options: &MountOptions, caller: &Caller) -> Result<Self> {
+        // The host's name for it, so that `--ro ~/.cargo` lands where programs look.
+        let home = caller.home.as_deref().filter(|home| can_be_home(home));
+        let home = home.map_or("/root".into(), normalize);
+        let host_home = resolve(&home);
+        let chosen = chosen_mounts(options, caller)?;
+        let is_replaced = |path: &Path| chosen.iter().any(|it| path.starts_with(&it.path));
+
+        let mut mounts = system_mounts(options.rootfs.as_deref())?;
+        mounts.extend(own_mounts(&home));
+        let mut notice = None;
+        match current_folder(&caller.cwd, &host_home) {
+            Ok(grant) => mounts.push(Mount::new(&caller.cwd, Source::CopyOnWrite(grant))),
+            Err(why) if !is_replaced(&caller.cwd) => {
+                let cwd = caller.cwd.display();
+                notice = Some(format!(
+                    "the current folder, {cwd}, is not shown because {why}; start in a project's \
+                     folder, or show paths with --ro or --rw"
+                ));
+            }
+            Err(_) => {}
+        }
+        mounts.retain(|mount| !is_replaced(&mount.path));
+        for grant in mounts.iter_mut().filter_map(Mount::grant_mut) {
+            if host_home.starts_with(&grant.path) {
+                grant.hidden.push(host_home.clone());
+            }
+        }
+
+        mounts.extend(chosen);
+        // The sort is stable: of two mounts at one path, the later covers the earlier.
+        mounts.sort_by_key(|mount| mount.path.components().count());
+        freeze_nested(&mut mounts);
+        for path in &options.hide {
+            hide(&mut mounts, &caller.cwd.join(path))?;
+        }
+        Ok(Self { mounts, home, notice })
+    }
+}
+
+fn system_mounts(rootfs: Option<&Path>) -> Result<Vec<Mount>> {
+    if let Some(rootfs) = rootfs {
+        // The trailing dot makes anything but a folder fail.
+        let path = fs::metadata(rootfs.join(".")).and_then(|_| rootfs.canonicalize());
+        let path = path.to(format_args!("use --rootfs {}", rootfs.display()))?;
+        return Ok(vec![Mount::new("/", Source::CopyOnWrite(Grant::new(path, Rights::Read)))]);
+    }
+    let system = SYSTEM_FOLDERS.into_iter().filter_map(|path| {
+        let about = fs::symlink_metadata(path).ok()?;
+        if about.is_symlink() {
+            // As where /bin leads to /usr/bin.
+            let target = fs::read_link(path).ok()?;
+            if within(&normalize(&Path::new(path).parent()?.join(&target)), &SYSTEM_FOLDERS) {
+                return Some(Mount::new(path, Source::Symlink(target)));
+            }
+        }
+        let host = Path::new(path).canonicalize().ok().filter(|host| is_public(host))?;
+        Some(Mount::new(path, Source::CopyOnWrite(Grant::new(host, Rights::Public))))
+    });
+    let skeleton = [
+        Mount::new("/", Source::Memory { mode: 0o755 }),
+        Mount::new("/home", Source::Folder { mode: 0o755 }),
+        Mount::new("/root", Source::Folder { mode: 0o755 }),
+        Mount::new("/run", Source::Folder { mode: 0o755 }),
+        Mount::new("/var", Source::Folder { mode: 0o755 }),
+        Mount::new("/var/run", Source::Symlink("/run".into())),
+        Mount::new("/var/tmp", Source::Folder { mode: STICKY }),
+    ];
+    Ok(skeleton.into_iter().chain(system).collect())
+}
+
+fn own_mounts(home: &Path) -> [Mount; 5] {
+    [
+        Mount::new(home, Source::Home),
+        Mount::new("/dev", Source::Dev),
+        Mount::new("/proc", Source::Proc),
+        Mount::new("/sys", Source::Sys),
+        Mount::new("/tmp", Source::Memory { mode: STICKY }),
+    ]
+}
+
+/// The grant for the current folder, or why it gets none.
+fn current_folder(cwd: &Path, home: &Path) -> Result<Grant, &'static str> {
+    if cwd == home || cwd == "/root" {
+        Err("it is a home folder")
+    } else if cwd == "/" || cwd == "/home" {
+        Err("it holds the home folders")
+    } else if within(cwd, &KERNEL_FOLDERS) {
+        Err("it belongs to the host's kernel")
+    } else if cwd.starts_with("/etc") || SYSTEM_FOLDERS.iter().any(|folder| cwd == *folder) {
+        // Merely standing in /etc must not give away /etc/shadow.
+        let grant = Grant::new(cwd, Rights::Public);
+        cwd.ancestors().all(is_public).then_some(grant).ok_or("it is a private system folder")
+    } else {
+        Ok(Grant::new(cwd, Rights::Read))
+    }
+}
+
+fn chosen_mounts(options: &MountOptions, caller: &Caller) -> Result<Vec<Mount>> {
+    let mut mounts: Vec<Mount> = Vec::new();
+    let read_only = options.ro.iter().map(|text| ("--ro", text, Rights::Read));
+    let writable = options.rw.iter().map(|text| ("--rw", text, Rights::Write));
+    for (flag, text, rights) in read_only.chain(writable) {
+        let action = format!("use {flag} {}", text.display());
+        let refuse = |cause| Err(Failure::new(format_args!("cannot {action}: {cause}")));
+        let mut parts = text.as_bytes().splitn(2, |&byte| byte == b':');
+        let mut next = || parts.next().map(|part| Path::new(OsStr::from_bytes(part)));
+        let (Some(host), guest) = (next().filter(|host| *host != ""), next()) else {
+            return refuse("the host path is empty");
+        };
+        let host = caller.cwd.join(host);
+        let real = host.canonicalize().to(&action)?;
+        let guest = normalize(match guest {
+            Some(guest) if guest.is_relative() => return refuse("the guest path must be absolute"),
+            Some(guest) => guest,
+            None => &host,
+        });
+        if !real.is_dir() && !real.is_file() {
+            return refuse("it is neither a folder nor a regular file");
+        } else if real.starts_with("/proc") {
+            return refuse("the host's /proc is never shown");
+        } else if guest == *"/" {
+            return refuse("it would replace the root; use --rootfs, or give a guest path");
+        } else if mounts.iter().any(|mount| mount.path == guest) {
+            return refuse("another mount has the same guest path");
+        }
+        mounts.push(Mount::new(guest, Source::Host(Grant::new(real, rights))));
+    }
+    Ok(mounts)
+}
+
+/// Under `--rw a --ro a/b`, the Sentry could go round its own mount and reach `b` through `a`.
+fn freeze_nested(mounts: &mut [Mount]) {
+    let read_only: Vec<_> = mounts
+        .iter()
+        .filter_map(|mount| Some((mount.path.clone(), mount.grant()?)))
+        .filter(|(_, grant)| grant.rights != Rights::Write)
+        .map(|(guest, grant)| (guest, grant.path.clone()))
+        .collect();
+    for Mount { path, source } in mounts {
+        let Source::Host(grant @ Grant { rights: Rights::Write, .. }) = source else { continue };
+        for (guest, host) in &read_only {
+            if guest.strip_prefix(&path).is_ok_and(|rest| resolve(&grant.path.join(rest)) == *host)
+            {
+                grant.frozen.push(host.clone());
+            }
+        }
+    }
+}
+
+/// Hides what `path` names on the host and what it names in the sandbox: of a symlink, both the
+/// link and its target.
+fn hide(mounts: &mut Vec<Mount>, path: &Path) -> Result<()> {
+    let guest = normalize(path);
+    let shown = mounts
+        .iter()
+        .filter_map(|mount| Some(mount.grant()?.path.join(guest.strip_prefix(&mount.path).ok()?)));
+    let mut hidden: Vec<_> = shown
+        .chain([path.into()])
+        .flat_map(|path| {
+            let link = path.parent().zip(path.file_name()).map(|(at, name)| resolve(at).join(name));
+            link.into_iter().chain([resolve(&path)])
+        })
+        .collect();
+    hidden.sort();
+    hidden.dedup();
+
+    let is_hidden = |mount: &Mount| {
+        mount.grant().is_some_and(|grant| hidden.iter().any(|path| grant.path.starts_with(path)))
+    };
+    let was_chosen = |mount: &&Mount| matches!(mount.source, Source::Host(_)) || mount.path == *"/";
+    if let Some(mount) = mounts.iter().filter(was_chosen).find(|mount| is_hidden(mount)) {
+        let (path, mount) = (path.display(), mount.path.display());
+        let cause = format!("it would hide all of the mount at {mount}");
+        return Err(Failure::new(format_args!("cannot use --hide {path}: {cause}")));
+    }
+    mounts.retain(|mount| !is_hidden(mount));
+    for grant in mounts.iter_mut().filter_map(Mount::grant_mut) {
+        grant.hidden.extend_from_slice(&hidden);
+    }
+    Ok(())
+}
+
+/// Service accounts have homes such as `/` and `/usr/sbin`, which must not be emptied.
+fn can_be_home(path: &Path) -> bool {
+    let mut needed = SYSTEM_FOLDERS.iter().chain(&["/usr/bin", "/usr/sbin", "/tmp"]);
+    let path = normalize(path);
+    path.is_absolute()
+        && !within(&path, &KERNEL_FOLDERS)
+        && !needed.any(|folder| Path::new(folder).starts_with(&path))
+}
+
+fn is_public(folder: &Path) -> bool {
+    fs::metadata(folder).is_ok_and(|about| about.permissions().mode() & 0o001 != 0)
+}
+
+fn within(path: &Path, folders: &[&str]) -> bool {
+    folders.iter().any(|folder| path.starts_with(folder))
+}
+
+/// Takes `.` and `..` out of a path without looking at the host.
+fn normalize(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut path, component| {
+        match component {
+            Component::ParentDir => drop(path.pop()),
+            other => path.push(other),
+        }
+        path
+    })
+}
+
+/// Takes the symlinks out of as much of an absolute path as exists.
+fn resolve(path: &Path) -> PathBuf {
+    let real = path
+        .ancestors()
+        .find_map(|start| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?)));
+    normalize(real.as_deref().unwrap_or(path))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The grants for a caller who stands in `cwd`, by guest path. Paths start at a scratch folder
+    /// with `home/project/.git` in it.
+    fn grants(cwd: &str, options: MountOptions) -> (PathBuf, Vec<(PathBuf, Grant)>) {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = scratch.path().canonicalize().unwrap();
+        fs::create_dir_all(root.join("home/project/.git")).unwrap();
+        let caller = Caller { cwd: normalize(&root.join(cwd)), home: Some(root.join("home")) };
+        let mounts = Layout::new(&options, &caller).unwrap().mounts;
+        let grants = mounts.iter().filter_map(|it| Some((it.path.clone(), it.grant()?.clone())));
+        (root, grants.filter(|(_, grant)| grant.rights != Rights::Public).collect())
+    }
+
+    #[test]
+    fn the_home_folder_is_not_shown_from_inside_or_from_above() {
+        assert!(grants("home", MountOptions::default()).1.is_empty());
+        let (root, grants) = grants(".", MountOptions::default());
+        assert_eq!(grants[0].1.hidden, [root.join("home")]);
+    }
+
+    #[test]
+    fn standing_in_a_system_folder_grants_nothing_private() {
+        for cwd in ["/", "/etc", "/usr", "/proc"] {
+            assert!(grants(cwd, MountOptions::default()).1.is_empty(), "{cwd}");
+        }
+    }
+
+    #[test]
+    fn a_read_only_mount_within_a_writable_one_is_frozen_there() {
+        let options =
+            MountOptions { rw: vec![".".into()], ro: vec![".git".into()], ..Default::default() };
+        let (root, grants) = grants("home/project", options);
+        assert_eq!(grants.len(), 2);
+        assert_eq!(grants[0].1.rights, Rights::Write);
+        assert_eq!(grants[0].1.frozen, [root.join("home/project/.git")]);
+    }
+
+    #[test]
+    fn a_path_can_be_hidden_by_its_name_in_the_sandbox() {
+        let (ro, hide) = (vec![".:/source".into()], vec!["/source/.git".into()]);
+        let (root, grants) =
+            grants("home/project", MountOptions { ro, hide, ..Default::default() });
+        assert_eq!(grants.len(), 2);
+        for (_, grant) in grants {
+            assert!(grant.hidden.contains(&root.join("home/project/.git")));
+        }
+    }
+}

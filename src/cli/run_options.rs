@@ -1,0 +1,126 @@
+//! The options of `ravelin do`, and the sandbox that they describe.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum, ValueHint};
+use ravelin_abi::{Gid, Uid};
+use ravelin_platform::Kind;
+use ravelin_sentry::task::Init;
+
+use super::layout::{Caller, Layout, MountOptions};
+use super::user;
+use crate::failure::{Attempt, Failure, Result};
+use crate::launch::ignored_signals;
+use crate::spec::SandboxSpec;
+
+const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Args)]
+pub struct RunOptions {
+    /// How syscalls are caught; a named platform never falls back
+    #[arg(long, env = "RAVELIN_PLATFORM", default_value = "auto")]
+    platform: Platform,
+
+    #[command(flatten)]
+    mounts: MountOptions,
+
+    /// Start in DIR, which is made if it is missing [default: the current folder]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    cwd: Option<PathBuf>,
+
+    /// Set a variable, or pass it on from the host
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+
+    /// Run as this user inside, by number or by name [default: root]
+    #[arg(long, value_name = "UID[:GID]")]
+    user: Option<String>,
+
+    /// Print decoded syscalls on standard error
+    #[arg(long)]
+    strace: bool,
+
+    /// Run even on a host that offers neither namespaces nor Landlock 6
+    #[arg(long)]
+    allow_weak_confinement: bool,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Platform {
+    /// The best that works on this host
+    Auto,
+    /// The fast one
+    Seccomp,
+    /// Slower, for hosts that allow no seccomp listener
+    Ptrace,
+}
+
+impl RunOptions {
+    pub fn into_spec(self) -> Result<SandboxSpec> {
+        let cwd = env::current_dir().to("find the current folder")?;
+        let caller = Caller { cwd, home: env::var_os("HOME").map(PathBuf::from) };
+        let Layout { mounts, home, notice } = Layout::new(&self.mounts, &caller)?;
+        let (uid, gid) = match &self.user {
+            Some(text) => user::resolve(text, self.mounts.root())?,
+            None => (Uid::ROOT, Gid::ROOT),
+        };
+        let env = self.environment(&home)?;
+        if let Some(notice) = notice.filter(|_| self.cwd.is_none()) {
+            crate::tell(&notice);
+        }
+        let args = self.command.into_iter().map(OsString::into_vec).collect();
+        Ok(SandboxSpec {
+            platform: match self.platform {
+                Platform::Auto => None,
+                Platform::Seccomp => Some(Kind::Seccomp),
+                Platform::Ptrace => Some(Kind::Ptrace),
+            },
+            command: Init { args, env, uid, gid, ignored: ignored_signals() },
+            cwd: caller.cwd.join(self.cwd.unwrap_or_default()),
+            hostname: "ravelin".into(),
+            mounts,
+            spill: spill_folder(),
+            strace: self.strace,
+            allow_weak_confinement: self.allow_weak_confinement,
+        })
+    }
+
+    fn environment(&self, home: &Path) -> Result<Vec<Vec<u8>>> {
+        // The host's PATH says nothing about where another root keeps its programs.
+        let path = env::var_os("PATH").filter(|_| self.mounts.rootfs.is_none());
+        let mut variables: Vec<(&[u8], Option<OsString>)> = vec![
+            (b"PATH", Some(path.unwrap_or(STANDARD_PATH.into()))),
+            (b"HOME", Some(home.into())),
+            (b"TERM", env::var_os("TERM")),
+            (b"LANG", env::var_os("LANG")),
+        ];
+        for setting in &self.env {
+            let mut parts = setting.as_bytes().splitn(2, |&byte| byte == b'=');
+            let Some(name) = parts.next().filter(|name| !name.is_empty()) else {
+                let setting = setting.display();
+                return Err(Failure::new(format_args!("cannot use --env {setting}: no name")));
+            };
+            let value = parts.next().map(|value| OsStr::from_bytes(value).into());
+            variables.retain(|(other, _)| *other != name);
+            variables.push((name, value.or_else(|| env::var_os(OsStr::from_bytes(name)))));
+        }
+        let assign = |(name, value): (_, Option<OsString>)| {
+            Some([name, &b"="[..], value?.as_bytes()].concat())
+        };
+        Ok(variables.into_iter().filter_map(assign).collect())
+    }
+}
+
+/// `/tmp` comes last, since it is often in RAM itself.
+fn spill_folder() -> Option<PathBuf> {
+    let folders = env::var_os("TMPDIR").into_iter().chain(["/var/tmp".into(), "/tmp".into()]);
+    let mut folders = folders.filter_map(|folder| Path::new(&folder).canonicalize().ok());
+    folders.find(|folder| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok())
+}

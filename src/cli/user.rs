@@ -1,0 +1,63 @@
+//! `--user`, as Docker reads it.
+
+use std::fs;
+use std::path::Path;
+
+use ravelin_abi::{Gid, Uid};
+
+use crate::failure::{Failure, Result};
+
+/// Resolves `USER[:GROUP]`, each a number or a name in the account files below `root`. Without a
+/// group, a user has the one from `/etc/passwd`, or else root's.
+pub fn resolve(text: &str, root: &Path) -> Result<(Uid, Gid)> {
+    let unknown = |what: &str, name: &str, file: &str| {
+        let cause = format!("'{name}' is neither a {what} id nor a name in {file}");
+        Failure::new(format_args!("cannot use --user {text}: {cause}"))
+    };
+    let (user, group) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
+    let account = find(&root.join("etc/passwd"), user);
+    let uid = id(user).or_else(|| id(account.get(2)?));
+    let uid = uid.ok_or_else(|| unknown("user", user, "/etc/passwd"))?;
+    let gid = match group {
+        None => account.get(3).and_then(|gid| id(gid)).unwrap_or(0),
+        Some(group) => id(group)
+            .or_else(|| id(find(&root.join("etc/group"), group).get(2)?))
+            .ok_or_else(|| unknown("group", group, "/etc/group"))?,
+    };
+    Ok((Uid(uid), Gid(gid)))
+}
+
+/// The last 32-bit number means "no id" to Linux.
+fn id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
+/// The fields of the line with this id or name, or none.
+fn find(file: &Path, key: &str) -> Vec<String> {
+    // An image may have a FIFO or a link to a device there.
+    let text = file.is_file().then(|| fs::read_to_string(file).ok()).flatten().unwrap_or_default();
+    let column = if id(key).is_some() { 2 } else { 0 };
+    let line = text.lines().find(|line| line.split(':').nth(column) == Some(key));
+    line.map(|line| line.split(':').map(String::from).collect()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_and_names_resolve_as_in_docker() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir(root.path().join("etc")).unwrap();
+        fs::write(root.path().join("etc/passwd"), "ann:x:1000:100::/:/bin/sh\n").unwrap();
+        fs::write(root.path().join("etc/group"), "staff:x:50:\n").unwrap();
+        let ids = |text| resolve(text, root.path()).ok().map(|(uid, gid)| (uid.0, gid.0));
+        assert_eq!(ids("7"), Some((7, 0)));
+        assert_eq!(ids("7:8"), Some((7, 8)));
+        assert_eq!(ids("1000"), Some((1000, 100)));
+        assert_eq!(ids("ann:staff"), Some((1000, 50)));
+        for bad in ["", "bob", "7:", "7:wheel", "-1", "4294967295"] {
+            assert_eq!(ids(bad), None, "{bad}");
+        }
+    }
+}

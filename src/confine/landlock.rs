@@ -1,0 +1,53 @@
+//! Landlock domains. Each uses as much of Landlock as the host has.
+//!
+//! A domain also keeps its processes from tracing or reading any process outside it.
+
+use std::io;
+use std::path::Path;
+
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr,
+    RulesetCreated, RulesetCreatedAttr, RulesetError, RulesetStatus, Scope,
+};
+use ravelin_gofer::{Policy, Rights};
+
+/// The first version that can keep signals inside a domain.
+const VERSION: ABI = ABI::V6;
+
+/// Denies everything. A `memfd` is outside Landlock's reach, so the stub still runs from one.
+///
+/// Says whether the host enforces all of it.
+pub fn sentry() -> io::Result<bool> {
+    let status = deny_all().and_then(RulesetCreated::restrict_self).map_err(io::Error::other)?;
+    Ok(status.ruleset == RulesetStatus::FullyEnforced)
+}
+
+/// Allows what the gofer's own checks allow, should those fail.
+pub fn gofer(policy: &Policy) -> io::Result<()> {
+    let read = AccessFs::ReadFile | AccessFs::ReadDir;
+    let never = AccessFs::Execute | AccessFs::MakeBlock | AccessFs::MakeChar | AccessFs::IoctlDev;
+    let write = AccessFs::from_all(VERSION) & !never;
+    let spill = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::Truncate;
+
+    let grants = policy.grants.iter().map(|grant| {
+        (grant.path.as_path(), if grant.rights == Rights::Write { write } else { read })
+    });
+    let rules = grants.chain(policy.spill.as_deref().map(|folder| (folder, spill)));
+    let ruleset = deny_all().and_then(|ruleset| ruleset.add_rules(rules.filter_map(rule)));
+    ruleset.and_then(RulesetCreated::restrict_self).map(drop).map_err(io::Error::other)
+}
+
+fn deny_all() -> Result<RulesetCreated, RulesetError> {
+    Ruleset::default()
+        .handle_access(AccessFs::from_all(VERSION))?
+        .handle_access(AccessNet::from_all(VERSION))?
+        .scope(Scope::from_all(VERSION))?
+        .create()
+}
+
+/// A path that cannot be opened gets no rule. The Sentry reports it when it attaches the grant.
+fn rule(
+    (path, access): (&Path, BitFlags<AccessFs>),
+) -> Option<Result<PathBeneath<PathFd>, RulesetError>> {
+    Some(Ok(PathBeneath::new(PathFd::new(path).ok()?, access)))
+}

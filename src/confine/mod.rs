@@ -1,0 +1,60 @@
+//! The fences around the Sentry and the gofer, which are confined as if already taken over.
+//!
+//! | Fence | Sentry | Gofer |
+//! | --- | --- | --- |
+//! | [`namespaces`] | All empty, where the host allows them | The caller's |
+//! | Capabilities | None | Of root's, only those over files that its grants need |
+//! | [`landlock`] | No file, no port, no process but its stubs | Its grants and nothing else |
+//! | [`seccomp`] | No call that takes a path or makes a socket | File calls only |
+
+mod landlock;
+pub mod namespaces;
+pub mod seccomp;
+
+use ravelin_gofer::{Policy, Rights};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+
+use crate::failure::{Attempt, Failure, Result};
+
+/// Raises the fences that the Sentry's stubs inherit. Its seccomp filter follows once the platform
+/// has started.
+pub fn sentry(in_namespaces: bool, allow_weak: bool) -> Result<()> {
+    // Some hosts hand out namespaces, but no right to do anything in them.
+    let in_namespaces = in_namespaces
+        && namespaces::leave_host_files()
+            .inspect_err(|error| tracing::info!("cannot empty the mount namespace: {error}"))
+            .is_ok();
+    keep_capabilities(CapabilitySet::empty())?;
+    let in_landlock = landlock::sentry().to("confine the Sentry with Landlock")?;
+    tracing::info!(namespaces = in_namespaces, landlock = in_landlock, "confined the Sentry");
+    if in_namespaces || in_landlock || allow_weak {
+        return Ok(());
+    }
+    Err(Failure::new(
+        "cannot confine the Sentry: this host allows no user namespaces and has no Landlock 6 \
+         (Linux 6.12); enable either, or pass --allow-weak-confinement",
+    ))
+}
+
+pub fn gofer(policy: &Policy) -> Result<()> {
+    let needed = policy.grants.iter().map(|grant| match grant.rights {
+        Rights::Public => CapabilitySet::empty(),
+        Rights::Read => CapabilitySet::DAC_READ_SEARCH,
+        Rights::Write => CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER | CapabilitySet::CHOWN,
+    });
+    keep_capabilities(needed.collect())?;
+    landlock::gofer(policy).to("confine the gofer with Landlock")?;
+    seccomp::gofer(policy).install()
+}
+
+/// Gives up all other capabilities, and every way to get them back.
+fn keep_capabilities(wanted: CapabilitySet) -> Result<()> {
+    let give_up = || {
+        let kept = rustix::thread::capabilities(None)?.permitted & wanted;
+        let inheritable = CapabilitySet::empty();
+        let sets = CapabilitySets { effective: kept, permitted: kept, inheritable };
+        rustix::thread::set_capabilities(None, sets)?;
+        rustix::thread::set_no_new_privs(true)
+    };
+    give_up().to("give up privileges")
+}

@@ -1,0 +1,76 @@
+//! Messages between the launcher and the Sentry.
+
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::failure::{Attempt, Result};
+
+const MAX_MESSAGE: usize = 16 * 1024;
+
+/// What the launcher tells a running sandbox.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// A signal for the command.
+    Signal(i32),
+    /// A signal for the command's process group, as from a terminal.
+    SignalGroup(i32),
+    /// The terminal's rows and columns, then its width and height in pixels.
+    Resize([u16; 4]),
+}
+
+/// The Sentry's last words: the exit status, or why there is none.
+pub type Verdict = Result<u8>;
+
+/// One end of a socket that carries `Out` one way and `In` the other.
+pub struct Channel<Out, In>(OwnedFd, PhantomData<fn(Out) -> In>);
+
+/// A connection that keeps message boundaries and cannot be aimed elsewhere.
+pub fn socket_pair() -> Result<(OwnedFd, OwnedFd)> {
+    rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+        .to("make a socket pair")
+}
+
+impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
+    pub fn pair() -> Result<(Self, Channel<In, Out>)> {
+        let (ours, theirs) = socket_pair()?;
+        Ok((Self(ours, PhantomData), Channel(theirs, PhantomData)))
+    }
+
+    /// For the Sentry, which has no `send`. A failure shows as the lack of an answer.
+    pub fn write(&self, message: &Out) {
+        let _ = retry_on_intr(|| rustix::io::write(&self.0, &encode(message)));
+    }
+
+    /// For the launcher, which must not hang on a Sentry that has stopped reading.
+    pub fn offer(&self, message: &Out) {
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        let _ = rustix::net::send(&self.0, &encode(message), flags);
+    }
+
+    /// Gives nothing once the peer has gone, or if it speaks nonsense.
+    pub fn receive(&self) -> Option<In> {
+        let mut buffer = [0; MAX_MESSAGE];
+        loop {
+            match rustix::io::read(&self.0, &mut buffer) {
+                // A peer that exits with unread messages causes one reset, ahead of its last words.
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                len => return postcard::from_bytes(&buffer[..len.ok()?]).ok(),
+            }
+        }
+    }
+}
+
+impl<Out, In> AsFd for Channel<Out, In> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(message).expect("messages are plain data")
+}

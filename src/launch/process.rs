@@ -1,0 +1,136 @@
+//! The launcher's children. Each is a fork: an `execve` would cost more than the rest of its start.
+
+use std::ffi::{CStr, c_char};
+use std::io;
+use std::os::fd::RawFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use libc::{c_int, c_uint};
+use nix::sys::signal::SigSet;
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+
+use crate::failure::Attempt;
+
+/// A child process, which is killed and reaped when this is dropped.
+pub struct Child {
+    pid: Pid,
+    /// Once this is known, `pid` may name some other process.
+    status: Option<ExitStatus>,
+}
+
+impl Child {
+    /// Runs `role` in a copy of this process, which must have only one thread. The copy has no
+    /// descriptors but `keep`, and exits with what `role` returns.
+    ///
+    /// It gets the first of `namespaces` that the host allows, and `role` is told if there was one.
+    pub fn spawn(
+        namespaces: &[c_int],
+        keep: Vec<RawFd>,
+        role: impl FnOnce(bool) -> u8,
+    ) -> io::Result<Self> {
+        let refused = |error: &io::Error| tracing::info!("cannot make namespaces: {error}");
+        let isolated = namespaces.iter().find_map(|&flags| fork(flags).inspect_err(refused).ok());
+        if let Some(pid) = isolated.map_or_else(|| fork(0), Ok)? {
+            return Ok(Self { pid, status: None });
+        }
+        let detached = detach(keep).to("detach from the launcher");
+        exit(detached.map_or_else(crate::report, |()| role(isolated.is_some())))
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid.as_raw_pid()
+    }
+
+    pub fn kill(&self) {
+        if self.status.is_none() {
+            let _ = process::kill_process(self.pid, Signal::KILL);
+        }
+    }
+
+    pub fn try_wait(&mut self) -> Option<ExitStatus> {
+        self.wait(WaitOptions::NOHANG).ok()
+    }
+
+    /// Kills it, unless it is exiting already, and says how it ended.
+    pub fn finish(&mut self) -> io::Result<ExitStatus> {
+        self.kill();
+        self.wait(WaitOptions::empty())
+    }
+
+    fn wait(&mut self, options: WaitOptions) -> io::Result<ExitStatus> {
+        if self.status.is_none() {
+            let ended = rustix::io::retry_on_intr(|| process::waitpid(Some(self.pid), options))?;
+            self.status = ended.map(|(_, status)| ExitStatus::from_raw(status.as_raw()));
+        }
+        self.status.ok_or(io::ErrorKind::WouldBlock.into())
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = self.finish();
+    }
+}
+
+/// Ends this process at once, whatever its other threads are doing.
+pub fn exit(status: u8) -> ! {
+    // SAFETY: the call takes no pointers, and runs no code of ours.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// The Sentry holds a descriptor for each host file that any guest process has open.
+pub fn raise_descriptor_limit() {
+    let maximum = process::getrlimit(Resource::Nofile).maximum;
+    let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// Overwrites this process's copy of the caller's environment, where secrets tend to be. The
+/// process must have only one thread.
+pub fn wipe_environment() {
+    unsafe extern "C" {
+        static mut environ: *mut *mut c_char;
+    }
+    // SAFETY: `environ` is null or a list of strings that ends in null. Nothing has changed it, so
+    // they are the writable ones on the first stack, and no other thread is reading them.
+    unsafe {
+        let mut entry = environ;
+        while !entry.is_null() && !(*entry).is_null() {
+            (*entry).write_bytes(0, CStr::from_ptr(*entry).count_bytes());
+            entry = entry.add(1);
+        }
+        libc::clearenv();
+    }
+}
+
+/// Gives the child's pid to the parent, and nothing to the child.
+fn fork(namespaces: c_int) -> io::Result<Option<Pid>> {
+    // SAFETY: with no new stack, this is `fork`. The process has one thread, so none of the locks
+    // that the C library's wrapper sees to is held.
+    match unsafe { libc::syscall(libc::SYS_clone, namespaces | libc::SIGCHLD, 0, 0, 0, 0) } {
+        -1 => Err(io::Error::last_os_error()),
+        pid => Ok(Pid::from_raw(pid as i32)),
+    }
+}
+
+/// Cuts a new child's ties to the caller, but for dying with the launcher. Should the launcher have
+/// died just before, the child finds its socket closed.
+fn detach(mut keep: Vec<RawFd>) -> io::Result<()> {
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    // Without a controlling terminal it gets no signals from one, and cannot type into one.
+    process::setsid()?;
+    process::chdir(c"/")?;
+    SigSet::empty().thread_set_mask()?;
+
+    keep.sort_unstable();
+    let mut first = 0;
+    for kept in keep.into_iter().map(RawFd::cast_unsigned).chain([c_uint::MAX]) {
+        // SAFETY: what owns these descriptors lives in frames to which the child never returns.
+        let close = || unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) };
+        if first < kept && close() != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        first = kept.saturating_add(1);
+    }
+    Ok(())
+}

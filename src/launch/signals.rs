@@ -1,0 +1,87 @@
+//! Signals sent to the launcher, which stands in for the command.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::{mem, ptr};
+
+use nix::sys::signal::{self, SigHandler, SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use ravelin_abi::signal as guest;
+
+use super::channel::Order;
+
+/// What the command is sent when the launcher is continued.
+pub const RESUME: Order = Order::SignalGroup(libc::SIGCONT);
+
+/// These are about the launcher's own use of the terminal, or its own pipes.
+const NOT_CAUGHT: [Signal; 3] = [Signal::SIGTTIN, Signal::SIGTTOU, Signal::SIGPIPE];
+
+pub struct Signals(SignalFd);
+
+/// Each order passes the signal on.
+pub enum Event {
+    Child,
+    Resized(Order),
+    Suspend(Order),
+    Relay(Order),
+}
+
+impl Signals {
+    /// From now on, signals wait here instead of acting on the launcher.
+    pub fn catch() -> nix::Result<Self> {
+        // SAFETY: neither call installs a handler.
+        unsafe {
+            // If this were ignored, children would be reaped behind our back.
+            signal::signal(Signal::SIGCHLD, SigHandler::SigDfl)?;
+            // A guest that writes past the caller's limit gets an error; the Sentry must not die.
+            signal::signal(Signal::SIGXFSZ, SigHandler::SigIgn)?;
+        }
+        let mut caught = SigSet::all();
+        NOT_CAUGHT.into_iter().for_each(|signal| caught.remove(signal));
+        caught.thread_block()?;
+        SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK).map(Self)
+    }
+
+    pub fn next(&self) -> Option<Event> {
+        let info = self.0.read_signal().ok()??;
+        let number = info.ssi_signo as i32;
+        // A terminal signals a whole job, and the rest of ours is inside.
+        let from_terminal = info.ssi_code == libc::SI_KERNEL;
+        let order = if from_terminal { Order::SignalGroup(number) } else { Order::Signal(number) };
+        Some(match number {
+            libc::SIGCHLD => Event::Child,
+            libc::SIGWINCH => Event::Resized(order),
+            libc::SIGTSTP => Event::Suspend(order),
+            _ => Event::Relay(order),
+        })
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Stops the launcher until it is continued, so that the caller's shell sees a stopped job. With no
+/// shell to continue it, or with `SIGTSTP` ignored, it returns at once.
+pub fn suspend() {
+    let stop = SigSet::from(Signal::SIGTSTP);
+    let _ = signal::raise(Signal::SIGTSTP);
+    let _ = stop.thread_unblock();
+    let _ = stop.thread_block();
+}
+
+/// The signals that the caller has ignored, as `nohup` does, and that a command would inherit.
+pub fn ignored_signals() -> guest::SigSet {
+    let is_ignored = |signal: &Signal| {
+        // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only fills it in.
+        unsafe {
+            let mut action: libc::sigaction = mem::zeroed();
+            libc::sigaction(*signal as i32, ptr::null(), &mut action);
+            action.sa_sigaction == libc::SIG_IGN
+        }
+    };
+    // Rust ignores SIGPIPE before `main`, so what the caller chose for it is lost.
+    let ignored = Signal::iterator().filter(|&it| it != Signal::SIGPIPE).filter(is_ignored);
+    guest::SigSet(ignored.map(|signal| 1 << (signal as u32 - 1)).sum())
+}

@@ -1,0 +1,96 @@
+//! The caller's terminal, while a guest's own terminal stands behind it.
+//!
+//! If the sandbox has it to itself, it is made raw, so that the guest's line discipline does the
+//! editing and makes the signals. In a pipeline or in the background it stays as it is.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use nix::sys::termios::{self, OutputFlags, SetArg, Termios};
+use ravelin_abi::tty as guest;
+use ravelin_sentry::tty::ConsoleConfig;
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::{isatty, tcgetpgrp, tcgetwinsize};
+
+use super::channel::Order;
+
+/// Dropping it restores the terminal's settings.
+pub struct Terminal {
+    /// The standard stream that output goes to.
+    stream: BorrowedFd<'static>,
+    original: Termios,
+    raw: Option<Termios>,
+}
+
+impl Terminal {
+    /// Gives nothing if no standard stream is a terminal. With `shares_output`, lines that bypass
+    /// the guest's terminal still start at the left edge.
+    pub fn take(shares_output: bool) -> io::Result<Option<Self>> {
+        let Some(stream) = [stdout(), stderr(), stdin()].into_iter().find(|it| isatty(it)) else {
+            return Ok(None);
+        };
+        let mut terminal = Self { stream, original: termios::tcgetattr(stream)?, raw: None };
+        let in_background = tcgetpgrp(stream).is_ok_and(|it| it != rustix::process::getpgrp());
+        if terminal.is(stdin()) && terminal.is(stdout()) && !in_background {
+            let mut raw = terminal.original.clone();
+            termios::cfmakeraw(&mut raw);
+            raw.output_flags.set(OutputFlags::OPOST, shares_output);
+            termios::tcsetattr(stream, SetArg::TCSANOW, &raw)?;
+            terminal.raw = Some(raw);
+        }
+        Ok(Some(terminal))
+    }
+
+    /// Whether `stream` is this terminal.
+    pub fn is(&self, stream: BorrowedFd) -> bool {
+        let device = |fd| rustix::fs::fstat(fd).map(|about| about.st_rdev);
+        isatty(stream) && device(stream) == device(self.stream)
+    }
+
+    pub fn console(&self) -> io::Result<ConsoleConfig> {
+        let host = libc::termios::from(self.original.clone());
+        Ok(ConsoleConfig {
+            input: self.is(stdin()).then(|| stdin().try_clone_to_owned()).transpose()?,
+            output: self.stream.try_clone_to_owned()?,
+            settings: guest::Termios {
+                input: host.c_iflag,
+                output: host.c_oflag,
+                control: host.c_cflag,
+                local: host.c_lflag,
+                discipline: host.c_line,
+                chars: std::array::from_fn(|index| host.c_cc[index]),
+            },
+            is_raw: self.raw.is_some(),
+        })
+    }
+
+    pub fn size(&self) -> [u16; 4] {
+        let size = tcgetwinsize(self.stream);
+        size.map(|it| [it.ws_row, it.ws_col, it.ws_xpixel, it.ws_ypixel]).unwrap_or_default()
+    }
+
+    /// The order that gives the guest's terminal the size of this one.
+    pub fn resize(&self) -> Order {
+        Order::Resize(self.size())
+    }
+
+    /// Takes the terminal back after a stop, during which it may have been resized.
+    pub fn resume(&self) -> Order {
+        if let Some(raw) = &self.raw {
+            let _ = termios::tcsetattr(self.stream, SetArg::TCSANOW, raw);
+        }
+        self.resize()
+    }
+
+    pub fn restore(&self) {
+        if self.raw.is_some() {
+            let _ = termios::tcsetattr(self.stream, SetArg::TCSANOW, &self.original);
+        }
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        self.restore();
+    }
+}

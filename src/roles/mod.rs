@@ -1,0 +1,5 @@
+//! What the launcher's children do, from their fork on.
+
+pub mod gofer;
+mod prepare;
+pub mod sentry;
