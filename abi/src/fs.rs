@@ -146,6 +146,33 @@ flags! {
         REPLACE = raw::XATTR_REPLACE,
     }
 
+    /// Events, and the options of a watch.
+    InotifyMask {
+        ACCESS = raw::IN_ACCESS,
+        MODIFY = raw::IN_MODIFY,
+        ATTRIB = raw::IN_ATTRIB,
+        CLOSE_WRITE = raw::IN_CLOSE_WRITE,
+        CLOSE_NOWRITE = raw::IN_CLOSE_NOWRITE,
+        OPEN = raw::IN_OPEN,
+        MOVED_FROM = raw::IN_MOVED_FROM,
+        MOVED_TO = raw::IN_MOVED_TO,
+        CREATE = raw::IN_CREATE,
+        DELETE = raw::IN_DELETE,
+        DELETE_SELF = raw::IN_DELETE_SELF,
+        MOVE_SELF = raw::IN_MOVE_SELF,
+        UNMOUNT = raw::IN_UNMOUNT,
+        Q_OVERFLOW = raw::IN_Q_OVERFLOW,
+        IGNORED = raw::IN_IGNORED,
+        ONLYDIR = raw::IN_ONLYDIR,
+        DONT_FOLLOW = raw::IN_DONT_FOLLOW,
+        EXCL_UNLINK = raw::IN_EXCL_UNLINK,
+        MASK_CREATE = raw::IN_MASK_CREATE,
+        MASK_ADD = raw::IN_MASK_ADD,
+        ISDIR = raw::IN_ISDIR,
+        ONESHOT = raw::IN_ONESHOT,
+        ALL_EVENTS = raw::IN_ALL_EVENTS,
+    }
+
     CloseRangeFlags {
         UNSHARE = 1 << 1,
         CLOEXEC = 1 << 2,
@@ -348,6 +375,21 @@ layouts! {
         pub flags: u64,
         pub mode: u64,
         pub resolve: u64,
+    }
+
+    /// What comes before the name in an event that is read from an inotify instance.
+    pub struct InotifyEvent {
+        pub watch: i32,
+        pub mask: u32,
+        pub cookie: u32,
+        pub len: u32,
+    }
+
+    /// Who gets a file's `SIGIO`, as `F_SETOWN_EX` takes it.
+    #[derive(Default)]
+    pub struct SignalOwner {
+        pub kind: u32,
+        pub id: Pid,
     }
 
     /// A record lock, as `fcntl` takes it.

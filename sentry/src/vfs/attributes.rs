@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ravelin_abi::fs::{
-    Access, AllocateFlags, FileType, MAX_OFFSET, Mode, NAME_MAX, Stat, StatFs, Statx,
+    Access, AllocateFlags, FileType, InotifyMask, MAX_OFFSET, Mode, NAME_MAX, Stat, StatFs, Statx,
 };
 use ravelin_abi::process::{Caps, Resource};
 use ravelin_abi::signal::Signal;
@@ -44,12 +44,6 @@ impl Inode {
             None => Ok(()),
             mode => self.ops().change(task, self, &Change { mode, ..Change::default() }),
         }
-    }
-
-    fn resize(self: &Arc<Self>, task: &CurrentTask, size: u64) -> Result<()> {
-        self.check_growth(task, size)?;
-        self.drop_privileges(task)?;
-        self.ops().truncate(task, self, size)
     }
 
     /// Enforces `RLIMIT_FSIZE`.
@@ -179,7 +173,13 @@ impl Location {
     }
 
     fn change(&self, task: &CurrentTask, change: Change) -> Result<()> {
-        self.inode().ops().change(task, self.inode(), &change)
+        self.inode().ops().change(task, self.inode(), &change)?;
+        self.notify(match (change.accessed, change.modified) {
+            (Some(_), None) => InotifyMask::ACCESS,
+            (None, Some(_)) => InotifyMask::MODIFY,
+            _ => InotifyMask::ATTRIB,
+        });
+        Ok(())
     }
 
     pub fn truncate(&self, task: &CurrentTask, size: u64) -> Result<()> {
@@ -189,7 +189,14 @@ impl Location {
             _ => return Err(Errno::EINVAL),
         }
         let _writing = Claim::write(self.inode())?;
-        self.inode().resize(task, size)
+        self.resize(task, size)
+    }
+
+    fn resize(&self, task: &CurrentTask, size: u64) -> Result<()> {
+        let inode = self.inode();
+        inode.check_growth(task, size)?;
+        inode.drop_privileges(task)?;
+        inode.ops().truncate(task, inode, size).inspect(|()| self.notify(InotifyMask::MODIFY))
     }
 }
 
@@ -198,7 +205,7 @@ impl File {
         if !self.inode().is_regular() || !self.flags().can_write() {
             return Err(Errno::EINVAL);
         }
-        self.inode().resize(task, size)
+        self.location().resize(task, size)
     }
 
     /// `fallocate`.
@@ -230,6 +237,8 @@ impl File {
             self.inode().check_growth(task, end)?;
         }
         self.inode().drop_privileges(task)?;
-        self.ops().allocate(task, self, mode, offset as u64, len as u64)
+        self.ops().allocate(task, self, mode, offset as u64, len as u64)?;
+        self.location().notify(InotifyMask::MODIFY);
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::FileType;
+use ravelin_abi::fs::{FileType, InotifyMask};
 use ravelin_abi::{Errno, Result};
 
 use super::{DirEntry, File, FileOps, Location, Shape};
@@ -52,6 +52,7 @@ impl File {
                 directory.snapshot.lock().insert(entries).clone()
             }
         };
+        self.location().notify(InotifyMask::ACCESS);
         for entry in entries.get(*position as usize..).unwrap_or_default() {
             if !accept(entry, *position + 1) {
                 return Ok(false);

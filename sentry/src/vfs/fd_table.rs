@@ -177,6 +177,17 @@ impl FdTable {
         self.close_where(|index, _| range.contains(&(index as u32)));
     }
 
+    pub fn close_range_on_exec(&self, range: RangeInclusive<u32>) {
+        let mut table = self.0.write();
+        for slot in
+            table.slots.iter_mut().take(*range.end() as usize + 1).skip(*range.start() as usize)
+        {
+            if let Slot::Open(descriptor) = slot {
+                descriptor.flags |= FdFlags::CLOEXEC;
+            }
+        }
+    }
+
     /// Closes the descriptors that do not survive `execve`.
     pub fn close_on_exec(&self) {
         self.close_where(|_, descriptor| descriptor.flags.contains(FdFlags::CLOEXEC));
@@ -194,8 +205,13 @@ impl FdTable {
         closed.into_iter().for_each(|slot| self.release(slot));
     }
 
+    /// Closing any descriptor of a file ends all of the table's POSIX locks on it.
     fn release(&self, slot: Slot) {
-        drop(slot);
+        if let Slot::Open(Descriptor { file, .. }) = slot
+            && !file.flags().contains(OpenFlags::PATH)
+        {
+            file.inode().release_locks(self.into());
+        }
     }
 
     /// A copy, for a child.
@@ -205,6 +221,12 @@ impl FdTable {
         let copy = |slot: &Slot| if let Slot::Reserved = slot { Slot::Free } else { slot.clone() };
         let slots = table.slots[..used.map_or(0, |last| last + 1)].iter().map(copy).collect();
         Self(RwLock::new(Slots { slots, first_free: 0 }))
+    }
+}
+
+impl Drop for FdTable {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.0.get_mut().slots).into_iter().for_each(|slot| self.release(slot));
     }
 }
 

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use ravelin_abi::fs::{MountFlags, OpenFlags, Seals, Whence};
+use ravelin_abi::fs::{InotifyMask, MountFlags, OpenFlags, Seals, SignalOwner, Whence};
 use ravelin_abi::memory::Prot;
 use ravelin_abi::poll::Events;
 use ravelin_abi::{Errno, Result};
@@ -23,6 +23,8 @@ pub struct File {
     pub(super) position: Mutex<u64, { rank::FILE_POSITION }>,
     ops: Box<dyn FileOps>,
     closing: OnceLock<WaitQueue>,
+    /// What `F_SETOWN` and `F_SETSIG` have set.
+    pub io_signal: Mutex<(SignalOwner, u32)>,
     _claim: Option<Claim>,
 }
 
@@ -47,6 +49,7 @@ impl File {
             position: Mutex::new(0),
             ops,
             closing: OnceLock::new(),
+            io_signal: Default::default(),
             _claim: claim,
         })
     }
@@ -95,6 +98,22 @@ impl File {
             true => self.flags.fetch_or(flag.bits(), Ordering::Relaxed),
             false => self.flags.fetch_and(!flag.bits(), Ordering::Relaxed),
         };
+    }
+
+    /// `F_SETFL`, which ignores the flags that cannot change.
+    pub fn set_status_flags(&self, task: &CurrentTask, flags: OpenFlags) -> Result<()> {
+        let settable = OpenFlags::APPEND
+            | OpenFlags::NONBLOCK
+            | OpenFlags::ASYNC
+            | OpenFlags::DIRECT
+            | OpenFlags::NOATIME;
+        let hides_access = (flags - self.flags()).contains(OpenFlags::NOATIME);
+        if hides_access && !self.attributes(task)?.is_owned_by(&task.credentials()) {
+            return Err(Errno::EPERM);
+        }
+        self.set_flag(settable & flags, true);
+        self.set_flag(settable - flags, false);
+        Ok(())
     }
 
     pub fn is_nonblocking(&self) -> bool {
@@ -186,6 +205,10 @@ impl File {
         Ok(self.attributes(task)?.size)
     }
 
+    pub fn sync(&self, task: &CurrentTask, data_only: bool) -> Result<()> {
+        self.ops.sync(task, self, data_only)
+    }
+
     /// The most that a mapping of this file may ever allow. Fails as `mmap` does if that is less
     /// than `prot`.
     pub fn mapping_rights(&self, prot: Prot, shared: bool) -> Result<Prot> {
@@ -211,6 +234,12 @@ impl File {
 
 impl Drop for File {
     fn drop(&mut self) {
+        self.inode().release_locks((&*self).into());
+        match self.flags() {
+            flags if flags.contains(OpenFlags::PATH) => {}
+            flags if flags.can_write() => self.location.notify(InotifyMask::CLOSE_WRITE),
+            _ => self.location.notify(InotifyMask::CLOSE_NOWRITE),
+        }
         if let Some(closing) = self.closing.get() {
             closing.notify_all();
         }

@@ -1,13 +1,15 @@
 //! Inodes, and what a file system implements.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicI32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use ravelin_abi::fs::{DeviceId, FileType, Mode, OpenFlags, Seals, StatFs, XattrFlags};
 use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, Gid, Result, Uid};
 
+use super::inotify::Watches;
+use super::locks::Locks;
 use super::{FileOps, Location};
 use crate::CurrentTask;
 
@@ -24,6 +26,8 @@ pub struct FileSystem {
     /// Whether it shows host files, which change behind the VFS's back.
     follows_host: bool,
     last_number: AtomicU64,
+    /// How many inotify watches its files have.
+    pub(super) watches: AtomicUsize,
 }
 
 impl FileSystem {
@@ -38,7 +42,14 @@ impl FileSystem {
         follows_host: bool,
     ) -> Arc<Self> {
         let last_number = AtomicU64::new(if follows_host { Self::BEYOND_HOST_NUMBERS } else { 0 });
-        Arc::new(Self { name, magic, device, follows_host, last_number })
+        Arc::new(Self {
+            name,
+            magic,
+            device,
+            follows_host,
+            last_number,
+            watches: AtomicUsize::new(0),
+        })
     }
 
     /// An inode number that this has not returned before.
@@ -292,6 +303,8 @@ pub struct Inode {
     /// How many have it open for writing or, negated, how many are running it.
     writers: AtomicI32,
     attached: OnceLock<Arc<dyn Any + Send + Sync>>,
+    pub(super) locks: OnceLock<Box<Locks>>,
+    pub(super) watches: OnceLock<Box<Watches>>,
 }
 
 impl Inode {
@@ -303,6 +316,8 @@ impl Inode {
             ops: Box::new(ops),
             writers: AtomicI32::new(0),
             attached: OnceLock::new(),
+            locks: OnceLock::new(),
+            watches: OnceLock::new(),
         })
     }
 

@@ -16,19 +16,23 @@ mod anonymous;
 mod attributes;
 mod buffers;
 mod context;
+mod copy;
 mod dentry;
 mod directory;
 mod fd_table;
 mod file;
 mod file_ops;
 mod inode;
+mod inotify;
 mod location;
+mod locks;
 mod mount;
 mod names;
 mod open;
 mod permission;
 mod transfer;
 mod walk;
+mod xattr;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -38,6 +42,7 @@ pub(crate) use anonymous::Bare;
 pub use attributes::NewTime;
 pub use buffers::{CHUNK, UserBuffers, with_scratch};
 pub use context::FsContext;
+pub use copy::{CopyEnd, copy_range, send_file};
 pub use dentry::Dentry;
 pub use fd_table::{Descriptor, FdTable, Reserved};
 pub use file::File;
@@ -45,7 +50,9 @@ pub use file_ops::{Backing, FileOps, Shape};
 pub use inode::{
     Attributes, Change, DirEntry, FileId, FileSystem, Inode, InodeOps, Link, Name, NewFile, Rename,
 };
+pub use inotify::Inotify;
 pub use location::Location;
+pub use locks::{LockKind, LockOwner};
 pub use mount::{Mount, MountInfo, mount_at_boot, mounts};
 pub use names::{link, make_directory, make_node, make_symlink, remove_directory, rename, unlink};
 pub(crate) use open::open_unchecked;
@@ -65,6 +72,8 @@ pub struct Vfs {
     cache: dentry::Budget,
     anonymous: anonymous::Mounts,
     epoll_nesting: crate::event::Nesting,
+    inotify: Arc<inotify::Totals>,
+    lock_waiters: locks::Waiters,
     /// While this is held, no directory changes its parent.
     renames: Mutex<(), { rank::RENAME }>,
 }
@@ -79,6 +88,8 @@ impl Vfs {
             cache: Default::default(),
             anonymous: Default::default(),
             epoll_nesting: Default::default(),
+            inotify: Default::default(),
+            lock_waiters: Default::default(),
             renames: Default::default(),
         }
     }

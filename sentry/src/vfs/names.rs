@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::{Access, DeviceId, FileType, Mode, RenameFlags};
+use ravelin_abi::fs::{Access, DeviceId, FileType, InotifyMask, Mode, RenameFlags};
 use ravelin_abi::process::Caps;
 use ravelin_abi::{Errno, Result};
 
@@ -56,6 +56,7 @@ pub(super) fn add_name(
     }
     directory.check_access(task, &task.credentials(), CHANGE_NAMES)?;
     let inode = make(directory.inode(), name)?;
+    directory.inode().notify_entry(InotifyMask::CREATE, 0, name, &inode);
     Ok(directory.with(names.added(name, inode)))
 }
 
@@ -117,7 +118,9 @@ pub fn link(task: &CurrentTask, file: &Location, path: Path) -> Result<()> {
         if inode.is_directory() || !may_link(task, inode)? {
             return Err(Errno::EPERM);
         }
-        directory.ops().link(task, directory, name, inode).map(|()| inode.clone())
+        directory.ops().link(task, directory, name, inode)?;
+        inode.notify(InotifyMask::ATTRIB);
+        Ok(inode.clone())
     })
     .map(drop)
 }
@@ -160,6 +163,8 @@ fn remove(task: &CurrentTask, parent: &Parent, name: &[u8], is_directory: bool) 
     directory.ops().remove(task, directory, name, victim.inode())?;
     names.forget(name);
     victim.disown();
+    victim.inode().notify_unlinked(task);
+    directory.notify_entry(InotifyMask::DELETE, 0, name, victim.inode());
     Ok(())
 }
 
@@ -278,5 +283,24 @@ fn rename_locked(task: &CurrentTask, old: &End, new: &End, flags: RenameFlags) -
         None => old.names.forget(old.name),
     }
     victim.into_iter().for_each(Dentry::disown);
+    if request.from.may_be_watched() {
+        report_rename(task, &request);
+    }
     Ok(())
+}
+
+fn report_rename(task: &CurrentTask, rename: &Rename) {
+    let report = |file: &Inode, (from, old_name): (&Inode, _), (to, new_name): (&Inode, _)| {
+        let cookie = task.kernel().vfs().inotify.next_cookie();
+        from.notify_entry(InotifyMask::MOVED_FROM, cookie, old_name, file);
+        to.notify_entry(InotifyMask::MOVED_TO, cookie, new_name, file);
+        file.notify(InotifyMask::MOVE_SELF);
+    };
+    let (old, new) = ((&**rename.from, rename.old_name), (&**rename.to, rename.new_name));
+    report(rename.moved, old, new);
+    match rename.replaced {
+        Some(swapped) if rename.exchange => report(swapped, new, old),
+        Some(victim) => victim.notify_unlinked(task),
+        None => {}
+    }
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::{Access, AtFlags, FileType, Mode, MountFlags, OpenFlags, ResolveFlags};
+use ravelin_abi::fs::{
+    Access, AtFlags, FileType, InotifyMask, Mode, MountFlags, OpenFlags, ResolveFlags,
+};
 use ravelin_abi::{Errno, Gid, Result, Uid};
 
 use super::directory::OpenDirectory;
@@ -171,6 +173,10 @@ pub(crate) fn open_unchecked(
         FileType::BlockDevice | FileType::Socket => return Err(Errno::ENXIO),
         _ => inode.ops().open(task, inode, flags)?,
     };
+    place.notify(InotifyMask::OPEN);
+    if writes && flags.contains(OpenFlags::TRUNC) {
+        place.notify(InotifyMask::MODIFY);
+    }
     Ok(File::new(place, flags, ops, claim.filter(|_| flags.can_write())))
 }
 

@@ -1,8 +1,10 @@
 //! Who may do what to a file: path_resolution(7) and inode(7).
 
+use std::sync::Arc;
+
 use ravelin_abi::fs::{Access, FileType, Mode, MountFlags};
 use ravelin_abi::process::Caps;
-use ravelin_abi::{Errno, Gid, Result};
+use ravelin_abi::{Errno, Gid, Result, Uid};
 
 use super::{Attributes, Inode, Location};
 use crate::CurrentTask;
@@ -66,6 +68,19 @@ impl Inode {
             return Err(Errno::EPERM);
         }
         Ok(())
+    }
+}
+
+impl Credentials {
+    /// Those that `access` checks against: the real ids, and capabilities to match.
+    pub fn into_real(self: Arc<Self>) -> Arc<Self> {
+        let effective = if self.uid.real == Uid::ROOT { self.permitted } else { Caps::empty() };
+        if (self.uid.fs, self.gid.fs, self.effective) == (self.uid.real, self.gid.real, effective) {
+            return self;
+        }
+        let mut real = Arc::unwrap_or_clone(self);
+        (real.uid.fs, real.gid.fs, real.effective) = (real.uid.real, real.gid.real, effective);
+        Arc::new(real)
     }
 }
 

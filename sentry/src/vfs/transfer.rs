@@ -3,7 +3,7 @@
 //! Data moves in chunks through a buffer of the calling thread. The file's position is locked for
 //! one chunk at a time, and never while guest memory is copied.
 
-use ravelin_abi::fs::{MAX_OFFSET, OpenFlags, TransferFlags};
+use ravelin_abi::fs::{InotifyMask, MAX_OFFSET, OpenFlags, TransferFlags};
 use ravelin_abi::poll::Events;
 use ravelin_abi::process::Resource;
 use ravelin_abi::signal::Signal;
@@ -71,7 +71,7 @@ impl File {
         chunk: &mut [u8],
         may_wait: bool,
     ) -> Result<usize> {
-        match (self.shape(), offset) {
+        let count = match (self.shape(), offset) {
             (Shape::Seekable, None) => {
                 let mut position = self.position.lock();
                 check_range(*position, chunk.len())?;
@@ -84,7 +84,11 @@ impl File {
                 self.block_on(task, Events::READABLE, || self.ops().read(task, self, 0, chunk))
             }
             _ => self.ops().read(task, self, offset.unwrap_or(0), chunk),
+        }?;
+        if count > 0 {
+            self.location().notify(InotifyMask::ACCESS);
         }
+        Ok(count)
     }
 
     /// Fills `buffer` from `offset` on, or as much of it as the file has.
@@ -207,6 +211,7 @@ impl File {
             *position = start + count as u64;
         }
         drop(position);
+        self.location().notify(InotifyMask::MODIFY);
         let syncs_all =
             self.flags().contains(OpenFlags::SYNC) || flags.contains(TransferFlags::SYNC);
         if syncs_all

@@ -1,0 +1,140 @@
+//! Copying from one file to another without the guest's memory: sendfile(2), copy_file_range(2).
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::{FileType, MAX_OFFSET, MAX_TRANSFER, OpenFlags, TransferFlags};
+use ravelin_abi::poll::Events;
+use ravelin_abi::{Errno, Result};
+
+use super::transfer::partial;
+use super::{CHUNK, File, with_scratch};
+use crate::CurrentTask;
+
+/// One side of a copy.
+pub struct CopyEnd<'a> {
+    pub file: &'a File,
+    /// Used and advanced instead of the file's position.
+    pub offset: Option<u64>,
+}
+
+impl CopyEnd<'_> {
+    fn start(&self) -> u64 {
+        self.offset.unwrap_or_else(|| self.file.position())
+    }
+
+    /// A pipe is given what fits, after a wait for room only if it is the `first` time.
+    fn write(
+        &self,
+        task: &CurrentTask,
+        offset: Option<u64>,
+        bytes: &[u8],
+        first: bool,
+    ) -> Result<usize> {
+        let write = |flags| self.file.write_chunk(task, offset, bytes, flags);
+        match self.file.inode().kind() {
+            FileType::Fifo if first => {
+                self.file.block_on(task, Events::WRITABLE, || write(TransferFlags::NOWAIT))
+            }
+            FileType::Fifo => write(TransferFlags::NOWAIT),
+            _ => write(TransferFlags::empty()),
+        }
+    }
+
+    fn appends(&self) -> bool {
+        self.file.flags().contains(OpenFlags::APPEND)
+    }
+}
+
+pub fn send_file(
+    task: &CurrentTask,
+    from: &mut CopyEnd,
+    to: &mut CopyEnd,
+    len: usize,
+) -> Result<usize> {
+    if !from.file.flags().can_read() {
+        return Err(Errno::EBADF);
+    }
+    if from.file.can_wait() && from.offset.is_some() {
+        return Err(Errno::ESPIPE);
+    }
+    if from.start().saturating_add(len as u64) > MAX_OFFSET {
+        return Err(Errno::EINVAL);
+    }
+    if !to.file.flags().can_write() {
+        return Err(Errno::EBADF);
+    }
+    if from.file.can_wait()
+        || from.file.inode().is_directory()
+        || (to.appends() && !to.file.can_wait())
+    {
+        return Err(Errno::EINVAL);
+    }
+    copy(task, from, to, len)
+}
+
+pub fn copy_range(
+    task: &CurrentTask,
+    from: &mut CopyEnd,
+    to: &mut CopyEnd,
+    len: usize,
+) -> Result<usize> {
+    let (source, target) = (from.file.inode(), to.file.inode());
+    if source.is_directory() || target.is_directory() {
+        return Err(Errno::EISDIR);
+    }
+    if !source.is_regular() || !target.is_regular() {
+        return Err(Errno::EINVAL);
+    }
+    if !from.file.flags().can_read() || !to.file.flags().can_write() || to.appends() {
+        return Err(Errno::EBADF);
+    }
+    if !Arc::ptr_eq(source.fs(), target.fs()) {
+        return Err(Errno::EXDEV);
+    }
+    let starts = [from.start(), to.start()];
+    if starts.iter().any(|start| start.checked_add(len as u64).is_none()) {
+        return Err(Errno::EOVERFLOW);
+    }
+    let len = from.file.size(task)?.saturating_sub(starts[0]).min(len as u64);
+    let overlaps = Arc::ptr_eq(source, target) && starts[0].abs_diff(starts[1]) < len;
+    if overlaps || starts.iter().any(|&start| start > MAX_OFFSET) {
+        return Err(Errno::EINVAL);
+    }
+    if starts[1] == MAX_OFFSET {
+        return Err(Errno::EFBIG);
+    }
+    copy(task, from, to, len.min(MAX_OFFSET - starts[1]) as usize)
+}
+
+/// The source advances only by what the target has taken.
+fn copy(task: &CurrentTask, from: &mut CopyEnd, to: &mut CopyEnd, len: usize) -> Result<usize> {
+    let (start, len) = (from.start(), len.min(MAX_TRANSFER));
+    let mut done = 0;
+    let outcome = with_scratch(len.min(CHUNK), |chunk| {
+        while done < len && (done == 0 || !task.signal_is_due()) {
+            let wanted = chunk.len().min(len - done);
+            let read = from.file.read_chunk(
+                task,
+                Some(start + done as u64),
+                &mut chunk[..wanted],
+                false,
+            )?;
+            if read == 0 {
+                break;
+            }
+            let offset = to.offset.map(|offset| offset + done as u64);
+            let written = to.write(task, offset, &chunk[..read], done == 0)?;
+            done += written;
+            if written < read {
+                break;
+            }
+        }
+        Ok(())
+    });
+    match &mut from.offset {
+        Some(offset) => *offset += done as u64,
+        None => *from.file.position.lock() = start + done as u64,
+    }
+    to.offset = to.offset.map(|offset| offset + done as u64);
+    outcome.map_or_else(|error| partial(done, error), |()| Ok(done))
+}

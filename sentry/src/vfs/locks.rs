@@ -1,0 +1,341 @@
+//! Advisory locks: flock(2), and the record locks of fcntl(2).
+//!
+//! They hold between the processes of one sandbox. The host does not see them.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use ravelin_abi::fs::{Flock, MAX_OFFSET, Whence};
+use ravelin_abi::{Errno, Pid, Result, Tid, raw};
+
+use super::{FdTable, File, Inode};
+use crate::CurrentTask;
+use crate::sync::{Mutex, rank};
+use crate::wait::WaitQueue;
+
+/// The most record locks on one file.
+const MAX_RECORDS: usize = 1 << 14;
+
+/// How long a chain of waiters is searched for a deadlock, as in Linux.
+const MAX_DEADLOCK_DEPTH: usize = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LockKind {
+    Shared,
+    Exclusive,
+}
+
+/// Who holds a lock. An owner gives up its locks before its address can be reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LockOwner {
+    /// A POSIX lock belongs to a descriptor table, and ends when that closes the file even once.
+    Table(usize),
+    /// An OFD lock or a `flock` belongs to an open file, and ends at its last close.
+    File(usize),
+}
+
+impl From<&FdTable> for LockOwner {
+    fn from(table: &FdTable) -> Self {
+        Self::Table(std::ptr::from_ref(table).addr())
+    }
+}
+
+impl From<&File> for LockOwner {
+    fn from(file: &File) -> Self {
+        Self::File(std::ptr::from_ref(file).addr())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Record {
+    owner: LockOwner,
+    pid: Pid,
+    kind: LockKind,
+    first: u64,
+    last: u64,
+}
+
+/// Locks on ranges, in the order of their first bytes. One owner's never overlap.
+#[derive(Debug, Default)]
+struct Records(Vec<Record>);
+
+impl Records {
+    fn conflict(&self, wanted: &Record) -> Option<Record> {
+        self.0.iter().copied().find(|held| {
+            held.owner != wanted.owner
+                && (held.first <= wanted.last && wanted.first <= held.last)
+                && (held.kind == LockKind::Exclusive || wanted.kind == LockKind::Exclusive)
+        })
+    }
+
+    /// Fails with `EAGAIN` if another owner is in the way.
+    fn lock(&mut self, mut new: Record) -> Result<()> {
+        if self.conflict(&new).is_some() {
+            return Err(Errno::EAGAIN);
+        }
+        self.unlock(new.owner, new.first..=new.last)?;
+        let (first, last) = (new.first, new.last);
+        self.0.retain(|held| {
+            let adjoins = held.last + 1 == first || last + 1 == held.first;
+            let merges = held.owner == new.owner && held.kind == new.kind && adjoins;
+            if merges {
+                (new.first, new.last) = (new.first.min(held.first), new.last.max(held.last));
+            }
+            !merges
+        });
+        self.insert(new);
+        Ok(())
+    }
+
+    fn unlock(&mut self, owner: LockOwner, range: RangeInclusive<u64>) -> Result<()> {
+        let (first, last) = range.into_inner();
+        if self.0.len() >= MAX_RECORDS && (first, last) != (0, MAX_OFFSET) {
+            return Err(Errno::ENOLCK);
+        }
+        let is_hit =
+            |held: &mut Record| held.owner == owner && held.first <= last && first <= held.last;
+        for held in self.0.extract_if(.., is_hit).collect::<Vec<_>>() {
+            if held.first < first {
+                self.insert(Record { last: first - 1, ..held });
+            }
+            if held.last > last {
+                self.insert(Record { first: last + 1, ..held });
+            }
+        }
+        Ok(())
+    }
+
+    fn insert(&mut self, record: Record) {
+        self.0.insert(self.0.partition_point(|held| held.first <= record.first), record);
+    }
+
+    /// Says whether `owner` had any.
+    fn release(&mut self, owner: LockOwner) -> bool {
+        self.0.extract_if(.., |held| held.owner == owner).count() > 0
+    }
+}
+
+/// The locks on one file.
+#[derive(Default)]
+pub(super) struct Locks {
+    records: Mutex<Records>,
+    /// Those of `flock`, which cover everything and know nothing of the others.
+    whole: Mutex<Records>,
+    released: WaitQueue,
+}
+
+/// The threads that wait for POSIX locks, and what for.
+#[derive(Default)]
+pub(super) struct Waiters(Mutex<Vec<(Tid, Arc<Inode>, Record)>, { rank::FILE_SYSTEM }>);
+
+impl Waiters {
+    /// Records a wait, unless it would close a circle of waiters.
+    fn enter(&self, tid: Tid, inode: &Arc<Inode>, wanted: Record) -> Result<()> {
+        let blocker = |inode: &Inode, wanted: &Record| {
+            Some(inode.locks().records.lock().conflict(wanted)?.owner)
+        };
+        let mut waiters = self.0.lock();
+        let chain = std::iter::successors(blocker(inode, &wanted), |owner| {
+            let (_, inode, wanted) =
+                waiters.iter().find(|(_, _, wanted)| wanted.owner == *owner)?;
+            blocker(inode, wanted)
+        });
+        if chain.take(MAX_DEADLOCK_DEPTH).any(|owner| owner == wanted.owner) {
+            return Err(Errno::EDEADLK);
+        }
+        if waiters.iter().all(|&(waiter, ..)| waiter != tid) {
+            waiters.push((tid, inode.clone(), wanted));
+        }
+        Ok(())
+    }
+
+    fn leave(&self, tid: Tid) {
+        self.0.lock().retain(|&(waiter, ..)| waiter != tid);
+    }
+}
+
+impl Inode {
+    fn locks(&self) -> &Locks {
+        self.locks.get_or_init(Box::default)
+    }
+
+    pub fn release_locks(&self, owner: LockOwner) {
+        let Some(locks) = self.locks.get() else { return };
+        let had_records = locks.records.lock().release(owner);
+        if locks.whole.lock().release(owner) || had_records {
+            locks.released.notify_all();
+        }
+    }
+}
+
+impl File {
+    /// Takes a lock on the whole file, or gives it up.
+    pub fn flock(&self, task: &CurrentTask, kind: Option<LockKind>, wait: bool) -> Result<()> {
+        let (locks, owner) = (self.inode().locks(), self.into());
+        let mut whole = locks.whole.lock();
+        if whole.0.iter().any(|held| held.owner == owner && Some(held.kind) == kind) {
+            return Ok(());
+        }
+        // Converting a lock is not atomic: the old one goes first.
+        let had_one = whole.release(owner);
+        drop(whole);
+        if had_one {
+            locks.released.notify_all();
+        }
+        let Some(kind) = kind else { return Ok(()) };
+        let wanted = Record { owner, pid: task.process().pid(), kind, first: 0, last: MAX_OFFSET };
+        let attempt = || locks.whole.lock().lock(wanted);
+        if wait { task.block_on(None, |it| it.watch(&locks.released), attempt) } else { attempt() }
+    }
+
+    /// Describes a lock that stands in the way of `request`, as `F_GETLK` does.
+    pub fn test_record_lock(
+        &self,
+        task: &CurrentTask,
+        owner: LockOwner,
+        request: Flock,
+    ) -> Result<Flock> {
+        let kind = lock_kind(&request)?.ok_or(Errno::EINVAL)?;
+        let wanted = self.record(task, owner, kind, &request)?;
+        let Some(held) = self.inode().locks().records.lock().conflict(&wanted) else {
+            return Ok(Flock { kind: raw::F_UNLCK as u16, ..request });
+        };
+        Ok(Flock {
+            kind: if held.kind == LockKind::Shared { raw::F_RDLCK } else { raw::F_WRLCK } as u16,
+            whence: raw::SEEK_SET as u16,
+            start: held.first as i64,
+            len: if held.last == MAX_OFFSET { 0 } else { (held.last - held.first + 1) as i64 },
+            pid: held.pid,
+            ..request
+        })
+    }
+
+    /// Takes, converts or gives up a record lock.
+    pub fn set_record_lock(
+        &self,
+        task: &CurrentTask,
+        owner: LockOwner,
+        request: Flock,
+        wait: bool,
+    ) -> Result<()> {
+        let (inode, locks) = (self.inode(), self.inode().locks());
+        let range = self.record(task, owner, LockKind::Shared, &request)?;
+        let result = match lock_kind(&request)? {
+            None => locks.records.lock().unlock(owner, range.first..=range.last),
+            Some(LockKind::Shared) if !self.flags().can_read() => Err(Errno::EBADF),
+            Some(LockKind::Exclusive) if !self.flags().can_write() => Err(Errno::EBADF),
+            Some(kind) if wait => wait_for_record(task, inode, Record { kind, ..range }),
+            Some(kind) => locks.records.lock().lock(Record { kind, ..range }),
+        };
+        // Taking a shared lock may give up an exclusive one.
+        result.inspect(|()| locks.released.notify_all())
+    }
+
+    fn record(
+        &self,
+        task: &CurrentTask,
+        owner: LockOwner,
+        kind: LockKind,
+        request: &Flock,
+    ) -> Result<Record> {
+        let base = match Whence::from_raw(request.whence.into()) {
+            Some(Whence::Start) => 0,
+            Some(Whence::Current) => self.position(),
+            Some(Whence::End) => self.size(task)?,
+            _ => return Err(Errno::EINVAL),
+        };
+        let (first, last) = byte_range(base, request.start, request.len)?;
+        let pid = match owner {
+            LockOwner::Table(_) => task.process().pid(),
+            LockOwner::File(_) if request.pid.0 == 0 => Tid(-1),
+            LockOwner::File(_) => return Err(Errno::EINVAL),
+        };
+        Ok(Record { owner, pid, kind, first, last })
+    }
+}
+
+fn wait_for_record(task: &CurrentTask, inode: &Arc<Inode>, wanted: Record) -> Result<()> {
+    let (locks, waiters) = (inode.locks(), &task.kernel().vfs().lock_waiters);
+    let result = task.block_on(
+        None,
+        |watcher| watcher.watch(&locks.released),
+        || {
+            let result = locks.records.lock().lock(wanted);
+            // An OFD lock's owner is no one thread, so waiting for it proves no deadlock.
+            if result == Err(Errno::EAGAIN) && matches!(wanted.owner, LockOwner::Table(_)) {
+                waiters.enter(task.tid(), inode, wanted)?;
+            }
+            result
+        },
+    );
+    waiters.leave(task.tid());
+    result
+}
+
+fn lock_kind(request: &Flock) -> Result<Option<LockKind>> {
+    match request.kind.into() {
+        raw::F_RDLCK => Ok(Some(LockKind::Shared)),
+        raw::F_WRLCK => Ok(Some(LockKind::Exclusive)),
+        raw::F_UNLCK => Ok(None),
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+/// The first and last of `len` bytes at `base + start`. A length of 0 runs on for ever, and a
+/// negative one backwards.
+fn byte_range(base: u64, start: i64, len: i64) -> Result<(u64, u64)> {
+    let start = (base as i64).checked_add(start).ok_or(Errno::EOVERFLOW)?;
+    let (first, last) = match len {
+        _ if start < 0 => return Err(Errno::EINVAL),
+        0 => (start, i64::MAX),
+        1.. => (start, start.checked_add(len - 1).ok_or(Errno::EOVERFLOW)?),
+        ..0 => (start + len, start - 1),
+    };
+    if first < 0 { Err(Errno::EINVAL) } else { Ok((first as u64, last as u64)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::LockKind::{Exclusive, Shared};
+    use super::*;
+
+    fn record(owner: usize, kind: LockKind, first: u64, last: u64) -> Record {
+        Record { owner: LockOwner::Table(owner), pid: Tid(1), kind, first, last }
+    }
+
+    #[test]
+    fn a_lock_of_another_kind_splits_the_owners_range() {
+        let mut records = Records::default();
+        records.lock(record(1, Shared, 0, 99)).unwrap();
+        records.lock(record(1, Exclusive, 10, 19)).unwrap();
+        let parts =
+            [record(1, Shared, 0, 9), record(1, Exclusive, 10, 19), record(1, Shared, 20, 99)];
+        assert_eq!(records.0, parts);
+    }
+
+    #[test]
+    fn filling_a_gap_merges_both_neighbours() {
+        let mut records = Records::default();
+        for (first, last) in [(0, 9), (20, MAX_OFFSET), (10, 19)] {
+            records.lock(record(1, Shared, first, last)).unwrap();
+        }
+        assert_eq!(records.0, [record(1, Shared, 0, MAX_OFFSET)]);
+    }
+
+    #[test]
+    fn only_an_overlap_with_an_exclusive_lock_conflicts() {
+        let mut records = Records::default();
+        records.lock(record(1, Shared, 0, 9)).unwrap();
+        assert_eq!(records.lock(record(2, Exclusive, 9, 10)), Err(Errno::EAGAIN));
+        assert_eq!(records.lock(record(2, Shared, 9, 10)), Ok(()));
+        assert_eq!(records.lock(record(2, Exclusive, 10, 11)), Ok(()));
+    }
+
+    #[test]
+    fn ranges_at_the_limits_do_not_overflow() {
+        assert_eq!(byte_range(10, 0, -10), Ok((0, 9)));
+        assert_eq!(byte_range(10, 0, i64::MIN), Err(Errno::EINVAL));
+        assert_eq!(byte_range(1, i64::MAX, 0), Err(Errno::EOVERFLOW));
+        assert_eq!(byte_range(0, i64::MAX, 2), Err(Errno::EOVERFLOW));
+    }
+}

@@ -1,0 +1,144 @@
+//! `fcntl`, `flock`, and the `ioctl` requests that are the same for all files.
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::{FdFlags, Flock, OpenFlags, Seals, SignalOwner};
+use ravelin_abi::signal::Signal;
+use ravelin_abi::{PAGE_SIZE, Tid, ioctl};
+use ravelin_sentry::vfs::{Descriptor, File, LockKind, LockOwner};
+
+use crate::prelude::*;
+
+pub fn fcntl(task: &CurrentTask, fd: Fd, command: u32, arg: GuestAddr) -> Result<u64> {
+    let files = task.files();
+    let (Descriptor { file, flags }, number) = (files.descriptor(fd)?, arg.0 as u32);
+    match command {
+        raw::F_DUPFD | raw::F_DUPFD_CLOEXEC => {
+            let flags = FdFlags::close_on_exec(command == raw::F_DUPFD_CLOEXEC);
+            return Ok(files.install_from(task, Fd(number as i32), file, flags)?.0 as u64);
+        }
+        raw::F_GETFD => return Ok(flags.bits().into()),
+        raw::F_SETFD => files.set_flags(fd, FdFlags::from_bits_truncate(number)),
+        raw::F_GETFL => return Ok(file.flags().bits().into()),
+        _ if file.flags().contains(OpenFlags::PATH) => Err(Errno::EBADF),
+        raw::F_SETFL => file.set_status_flags(task, OpenFlags::from_bits_truncate(number)),
+        raw::F_GETLK => test_lock(task, &file, (&*files).into(), arg.into()),
+        raw::F_OFD_GETLK => test_lock(task, &file, (&*file).into(), arg.into()),
+        raw::F_SETLK | raw::F_SETLKW => {
+            set_posix_lock(task, fd, &file, task.read(arg.into())?, command == raw::F_SETLKW)
+        }
+        raw::F_OFD_SETLK | raw::F_OFD_SETLKW => file.set_record_lock(
+            task,
+            (&*file).into(),
+            task.read(arg.into())?,
+            command == raw::F_OFD_SETLKW,
+        ),
+        raw::F_GET_SEALS => {
+            return Ok(file.inode().ops().seals().ok_or(Errno::EINVAL)?.bits().into());
+        }
+        raw::F_ADD_SEALS if !file.flags().can_write() => Err(Errno::EPERM),
+        raw::F_ADD_SEALS => {
+            file.inode().ops().add_seals(task, Seals::from_bits(number).ok_or(Errno::EINVAL)?)
+        }
+        raw::F_GETPIPE_SZ | raw::F_SETPIPE_SZ => return file.ops().fcntl(task, command, arg.0),
+        raw::F_GETLEASE => return Ok(raw::F_UNLCK.into()),
+        _ => return control_signals(task, &file, command, arg),
+    }
+    .map(|()| 0)
+}
+
+fn test_lock(
+    task: &CurrentTask,
+    file: &File,
+    owner: LockOwner,
+    lock: UserPtr<Flock>,
+) -> Result<()> {
+    task.write(lock, &file.test_record_lock(task, owner, task.read(lock)?)?)
+}
+
+fn set_posix_lock(
+    task: &CurrentTask,
+    fd: Fd,
+    file: &Arc<File>,
+    lock: Flock,
+    wait: bool,
+) -> Result<()> {
+    let files = task.files();
+    file.set_record_lock(task, (&*files).into(), lock, wait)?;
+    // If another thread has closed the descriptor meanwhile, nothing would ever end the lock.
+    if !files.get(fd).is_ok_and(|now| Arc::ptr_eq(&now, file)) {
+        file.inode().release_locks((&*files).into());
+        return Err(Errno::EBADF);
+    }
+    Ok(())
+}
+
+/// The commands that say who gets which signal when a file becomes ready.
+fn control_signals(task: &CurrentTask, file: &File, command: u32, arg: GuestAddr) -> Result<u64> {
+    let ((owner, signal), number) = (*file.io_signal.lock(), arg.0 as i32);
+    match command {
+        raw::F_GETOWN if owner.kind == raw::F_OWNER_PGRP => return Ok(-owner.id.0 as u64),
+        raw::F_GETOWN => return Ok(owner.id.0 as u64),
+        raw::F_GETOWN_EX => task.write(arg.into(), &owner)?,
+        raw::F_GETSIG => return Ok(signal.into()),
+        raw::F_SETOWN => {
+            let kind = if number < 0 { raw::F_OWNER_PGRP } else { raw::F_OWNER_PID };
+            set_owner(
+                task,
+                file,
+                SignalOwner { kind, id: Tid(number.checked_abs().ok_or(Errno::EINVAL)?) },
+            )?;
+        }
+        raw::F_SETOWN_EX => set_owner(task, file, task.read(arg.into())?)?,
+        raw::F_SETSIG if number == 0 || Signal::new(number).is_ok() => {
+            file.io_signal.lock().1 = number as u32
+        }
+        _ => return Err(Errno::EINVAL),
+    }
+    Ok(0)
+}
+
+fn set_owner(task: &CurrentTask, file: &File, owner: SignalOwner) -> Result<()> {
+    let tasks = task.kernel().tasks();
+    if owner.kind > raw::F_OWNER_PGRP {
+        return Err(Errno::EINVAL);
+    }
+    if owner.id.0 != 0 && tasks.process(owner.id).is_none() && tasks.group(owner.id).is_none() {
+        return Err(Errno::ESRCH);
+    }
+    file.io_signal.lock().0 = owner;
+    Ok(())
+}
+
+pub fn flock(task: &CurrentTask, fd: Fd, operation: u32) -> Result<()> {
+    let kind = match operation & !raw::LOCK_NB {
+        raw::LOCK_SH => Some(LockKind::Shared),
+        raw::LOCK_EX => Some(LockKind::Exclusive),
+        raw::LOCK_UN => None,
+        _ => return Err(Errno::EINVAL),
+    };
+    task.files().get(fd)?.flock(task, kind, operation & raw::LOCK_NB == 0)
+}
+
+pub fn ioctl(task: &CurrentTask, fd: Fd, request: u32, arg: GuestAddr) -> Result<u64> {
+    let file = task.files().get(fd)?;
+    let (is_on, inode) = (|| task.read::<i32>(arg.into()).map(|value| value != 0), file.inode());
+    match request {
+        ioctl::FIOCLEX | ioctl::FIONCLEX => {
+            task.files().set_flags(fd, FdFlags::close_on_exec(request == ioctl::FIOCLEX))?
+        }
+        ioctl::FIONBIO => file.set_flag(OpenFlags::NONBLOCK, is_on()?),
+        ioctl::FIOASYNC => file.set_flag(OpenFlags::ASYNC, is_on()?),
+        ioctl::FIGETBSZ => task.write(arg.into(), &(PAGE_SIZE as i32))?,
+        ioctl::FIONREAD if inode.is_regular() => {
+            task.write(arg.into(), &(file.size(task)?.wrapping_sub(file.position()) as i32))?;
+        }
+        ioctl::FIOQSIZE if inode.is_regular() || inode.is_directory() => {
+            task.write(arg.into(), &(file.attributes(task)?.blocks * 512))?;
+        }
+        // No file system here shares blocks between files.
+        ioctl::FICLONE | ioctl::FICLONERANGE => return Err(Errno::EOPNOTSUPP),
+        _ => return file.ops().ioctl(task, &file, request, arg),
+    }
+    Ok(0)
+}

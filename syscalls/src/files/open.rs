@@ -1,0 +1,79 @@
+//! Opening files.
+
+use ravelin_abi::fs::{FdFlags, MemfdFlags, Mode, OpenFlags, OpenHow, ResolveFlags};
+use ravelin_sentry::fs;
+use ravelin_sentry::vfs::{self, Path};
+
+use crate::prelude::*;
+
+pub fn open(task: &CurrentTask, path: UserStr, flags: OpenFlags, mode: Mode) -> Result<Fd> {
+    openat(task, Fd::CWD, path, flags, mode)
+}
+
+pub fn creat(task: &CurrentTask, path: UserStr, mode: Mode) -> Result<Fd> {
+    open(task, path, OpenFlags::CREAT | OpenFlags::WRONLY | OpenFlags::TRUNC, mode)
+}
+
+pub fn openat(
+    task: &CurrentTask,
+    at: Fd,
+    path: UserStr,
+    flags: OpenFlags,
+    mode: Mode,
+) -> Result<Fd> {
+    open_with(task, Path::at(at, &task.read_path(path)?), flags, mode, ResolveFlags::empty())
+}
+
+/// Unlike `openat`, this refuses what it does not understand or would ignore.
+pub fn openat2(
+    task: &CurrentTask,
+    at: Fd,
+    path: UserStr,
+    how: UserPtr<OpenHow>,
+    size: usize,
+) -> Result<Fd> {
+    if size < size_of::<OpenHow>() {
+        return Err(Errno::EINVAL);
+    }
+    let how = task.read_extensible(how, size)?;
+    let (flags, mode, limits): (OpenFlags, Mode, ResolveFlags) =
+        (exact(how.flags)?, exact(how.mode)?, exact(how.resolve)?);
+    let with_path =
+        OpenFlags::PATH | OpenFlags::DIRECTORY | OpenFlags::NOFOLLOW | OpenFlags::CLOEXEC;
+    if (!mode.is_empty() && !flags.intersects(OpenFlags::CREAT | OpenFlags::TMPFILE))
+        || (flags.contains(OpenFlags::PATH) && !with_path.contains(flags))
+        || limits.contains(ResolveFlags::BENEATH | ResolveFlags::IN_ROOT)
+    {
+        return Err(Errno::EINVAL);
+    }
+    if limits.contains(ResolveFlags::CACHED) {
+        return Err(Errno::EAGAIN);
+    }
+    open_with(task, Path::at(at, &task.read_path(path)?), flags, mode, limits)
+}
+
+fn exact<F: bitflags::Flags<Bits = u32>>(bits: u64) -> Result<F> {
+    u32::try_from(bits).ok().and_then(F::from_bits).ok_or(Errno::EINVAL)
+}
+
+fn open_with(
+    task: &CurrentTask,
+    path: Path,
+    flags: OpenFlags,
+    mode: Mode,
+    limits: ResolveFlags,
+) -> Result<Fd> {
+    let reserved = task.files().reserve(task)?;
+    let [fd] =
+        reserved.install([vfs::open_with(task, path, flags, mode, limits)?], flags.fd_flags());
+    Ok(fd)
+}
+
+pub fn memfd_create(task: &CurrentTask, label: UserStr, flags: MemfdFlags) -> Result<Fd> {
+    let label = match task.read_string(label, raw::NAME_MAX as usize + 1 - "memfd:".len()) {
+        Err(Errno::ENAMETOOLONG) => return Err(Errno::EINVAL),
+        label => label?,
+    };
+    let fd_flags = FdFlags::close_on_exec(flags.contains(MemfdFlags::CLOEXEC));
+    task.files().install(task, fs::memfd(task, &label, flags)?, fd_flags)
+}

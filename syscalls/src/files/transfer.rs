@@ -1,0 +1,202 @@
+//! Reading, writing, copying and flushing.
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::{FileType, IoVec, TransferFlags, Whence};
+use ravelin_sentry::vfs::{self, CopyEnd, File, UserBuffers};
+
+use super::unsigned;
+use crate::prelude::*;
+
+const PLAIN: TransferFlags = TransferFlags::empty();
+
+pub fn read(task: &CurrentTask, fd: Fd, buffer: GuestAddr, len: usize) -> Result<usize> {
+    task.files().get(fd)?.read(task, &mut UserBuffers::single(buffer, len)?, None, PLAIN)
+}
+
+pub fn write(task: &CurrentTask, fd: Fd, buffer: GuestAddr, len: usize) -> Result<usize> {
+    task.files().get(fd)?.write(task, &mut UserBuffers::single(buffer, len)?, None, PLAIN)
+}
+
+pub fn pread64(
+    task: &CurrentTask,
+    fd: Fd,
+    buffer: GuestAddr,
+    len: usize,
+    offset: i64,
+) -> Result<usize> {
+    let offset = Some(unsigned(offset)?);
+    task.files().get(fd)?.read(task, &mut UserBuffers::single(buffer, len)?, offset, PLAIN)
+}
+
+pub fn pwrite64(
+    task: &CurrentTask,
+    fd: Fd,
+    buffer: GuestAddr,
+    len: usize,
+    offset: i64,
+) -> Result<usize> {
+    let offset = Some(unsigned(offset)?);
+    task.files().get(fd)?.write(task, &mut UserBuffers::single(buffer, len)?, offset, PLAIN)
+}
+
+pub fn readv(task: &CurrentTask, fd: Fd, array: UserPtr<IoVec>, count: u32) -> Result<usize> {
+    preadv2(task, fd, array, count, -1, 0, PLAIN)
+}
+
+pub fn writev(task: &CurrentTask, fd: Fd, array: UserPtr<IoVec>, count: u32) -> Result<usize> {
+    pwritev2(task, fd, array, count, -1, 0, PLAIN)
+}
+
+pub fn preadv(
+    task: &CurrentTask,
+    fd: Fd,
+    array: UserPtr<IoVec>,
+    count: u32,
+    offset: i64,
+) -> Result<usize> {
+    unsigned(offset)?;
+    preadv2(task, fd, array, count, offset, 0, PLAIN)
+}
+
+pub fn pwritev(
+    task: &CurrentTask,
+    fd: Fd,
+    array: UserPtr<IoVec>,
+    count: u32,
+    offset: i64,
+) -> Result<usize> {
+    unsigned(offset)?;
+    pwritev2(task, fd, array, count, offset, 0, PLAIN)
+}
+
+/// Makes the handler of `preadv2` or of `pwritev2`. An offset of -1 stands for the file's position.
+macro_rules! vectored {
+    ($name:ident, $transfer:ident) => {
+        pub fn $name(
+            task: &CurrentTask,
+            fd: Fd,
+            array: UserPtr<IoVec>,
+            count: u32,
+            offset: i64,
+            _offset_high: u64,
+            flags: TransferFlags,
+        ) -> Result<usize> {
+            let offset = (offset != -1).then(|| unsigned(offset)).transpose()?;
+            let file = task.files().get(fd)?;
+            let mut buffers = UserBuffers::vector(task, array, count as usize)?;
+            if !TransferFlags::all().contains(flags) {
+                return Err(Errno::EOPNOTSUPP);
+            }
+            file.$transfer(task, &mut buffers, offset, flags)
+        }
+    };
+}
+
+vectored!(preadv2, read);
+vectored!(pwritev2, write);
+
+pub fn lseek(task: &CurrentTask, fd: Fd, offset: i64, whence: u32) -> Result<u64> {
+    task.files().get(fd)?.seek(task, offset, Whence::from_raw(whence).ok_or(Errno::EINVAL)?)
+}
+
+pub fn sendfile(
+    task: &CurrentTask,
+    to: Fd,
+    from: Fd,
+    offset: UserPtr<u64>,
+    len: usize,
+) -> Result<usize> {
+    let (files, start) = (task.files(), task.read_optional(offset)?);
+    let (from, to) = (files.get(from)?, files.get(to)?);
+    let mut from = CopyEnd { file: &from, offset: start };
+    let count = vfs::send_file(task, &mut from, &mut CopyEnd { file: &to, offset: None }, len);
+    task.write_optional(offset, &from.offset.unwrap_or(0)).and(count)
+}
+
+pub fn copy_file_range(
+    task: &CurrentTask,
+    from: Fd,
+    from_offset: UserPtr<u64>,
+    to: Fd,
+    to_offset: UserPtr<u64>,
+    len: usize,
+    flags: u32,
+) -> Result<usize> {
+    let (from, to) = (task.files().get(from)?, task.files().get(to)?);
+    let mut from = CopyEnd { file: &from, offset: task.read_optional(from_offset)? };
+    let mut to = CopyEnd { file: &to, offset: task.read_optional(to_offset)? };
+    if flags != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let count = vfs::copy_range(task, &mut from, &mut to, len)?;
+    task.write_optional(from_offset, &from.offset.unwrap_or(0))?;
+    task.write_optional(to_offset, &to.offset.unwrap_or(0)).and(Ok(count))
+}
+
+/// Advice may be ignored, and is: the page cache is the host's.
+pub fn fadvise64(task: &CurrentTask, fd: Fd, _offset: i64, len: i64, advice: u32) -> Result<()> {
+    match task.files().get(fd)?.inode().kind() {
+        FileType::Fifo => Err(Errno::ESPIPE),
+        _ if len < 0 || advice > raw::POSIX_FADV_NOREUSE => Err(Errno::EINVAL),
+        _ => Ok(()),
+    }
+}
+
+pub fn readahead(task: &CurrentTask, fd: Fd, _offset: i64, _len: usize) -> Result<()> {
+    match task.files().get(fd)? {
+        file if !file.flags().can_read() => Err(Errno::EBADF),
+        file if !file.inode().is_regular() => Err(Errno::EINVAL),
+        _ => Ok(()),
+    }
+}
+
+pub fn fsync(task: &CurrentTask, fd: Fd) -> Result<()> {
+    task.files().get(fd)?.sync(task, false)
+}
+
+pub fn fdatasync(task: &CurrentTask, fd: Fd) -> Result<()> {
+    task.files().get(fd)?.sync(task, true)
+}
+
+pub fn sync_file_range(
+    task: &CurrentTask,
+    fd: Fd,
+    offset: i64,
+    len: i64,
+    flags: u32,
+) -> Result<()> {
+    const WAIT_BEFORE: u32 = 1;
+    const WRITE: u32 = 2;
+    const WAIT_AFTER: u32 = 4;
+    let file = task.files().get(fd)?;
+    if flags & !(WAIT_BEFORE | WRITE | WAIT_AFTER) != 0
+        || offset < 0
+        || len < 0
+        || offset.checked_add(len).is_none()
+    {
+        return Err(Errno::EINVAL);
+    }
+    if !file.inode().is_regular() && !file.inode().is_directory() {
+        return Err(Errno::ESPIPE);
+    }
+    // Only a caller who waits is promised anything.
+    if flags & (WAIT_BEFORE | WAIT_AFTER) != 0 { file.sync(task, true) } else { Ok(()) }
+}
+
+pub fn sync(task: &CurrentTask) -> Result<()> {
+    written_files(task).for_each(|file| _ = file.sync(task, false));
+    Ok(())
+}
+
+pub fn syncfs(task: &CurrentTask, fd: Fd) -> Result<()> {
+    let device = task.files().get(fd)?.id().device;
+    written_files(task)
+        .filter(|file| file.id().device == device)
+        .try_for_each(|file| file.sync(task, false))
+}
+
+fn written_files(task: &CurrentTask) -> impl Iterator<Item = Arc<File>> {
+    let open = task.files().list().into_iter().filter_map(|fd| task.files().get(fd).ok());
+    open.filter(|file| file.inode().is_regular() && file.flags().can_write())
+}

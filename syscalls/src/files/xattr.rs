@@ -1,0 +1,85 @@
+//! Extended attributes. Each call comes in three kinds, which differ in how they name the file.
+
+use ravelin_abi::fs::XattrFlags;
+use ravelin_sentry::vfs::Location;
+
+use super::{FOLLOW, NOFOLLOW, find, opened};
+use crate::prelude::*;
+
+macro_rules! in_three_kinds {
+    ($($by_path:ident $by_link:ident $by_fd:ident => $work:ident($($arg:ident: $type:ty),*) -> $output:ty;)*) => {$(
+        pub fn $by_path(task: &CurrentTask, path: UserStr, $($arg: $type),*) -> Result<$output> {
+            $work(task, find(task, Fd::CWD, path, FOLLOW)?, $($arg),*)
+        }
+
+        pub fn $by_link(task: &CurrentTask, path: UserStr, $($arg: $type),*) -> Result<$output> {
+            $work(task, find(task, Fd::CWD, path, NOFOLLOW)?, $($arg),*)
+        }
+
+        pub fn $by_fd(task: &CurrentTask, fd: Fd, $($arg: $type),*) -> Result<$output> {
+            $work(task, opened(task, fd)?, $($arg),*)
+        }
+    )*};
+}
+
+in_three_kinds! {
+    getxattr lgetxattr fgetxattr => get(name: UserStr, out: GuestAddr, size: usize) -> usize;
+    listxattr llistxattr flistxattr => list(out: GuestAddr, size: usize) -> usize;
+    setxattr lsetxattr fsetxattr => set(name: UserStr, value: UserPtr<u8>, size: usize, flags: XattrFlags) -> ();
+    removexattr lremovexattr fremovexattr => remove(name: UserStr) -> ();
+}
+
+const MAX_SIZE: usize = raw::XATTR_SIZE_MAX as usize;
+
+fn get(
+    task: &CurrentTask,
+    file: Location,
+    name: UserStr,
+    out: GuestAddr,
+    size: usize,
+) -> Result<usize> {
+    deliver(task, &file.xattr(task, &read_name(task, name)?)?, out, size)
+}
+
+fn list(task: &CurrentTask, file: Location, out: GuestAddr, size: usize) -> Result<usize> {
+    deliver(task, &file.xattr_names(task)?, out, size)
+}
+
+fn set(
+    task: &CurrentTask,
+    file: Location,
+    name: UserStr,
+    value: UserPtr<u8>,
+    size: usize,
+    flags: XattrFlags,
+) -> Result<()> {
+    let name = read_name(task, name)?;
+    let value = match size {
+        0 => Vec::new(),
+        1..=MAX_SIZE => task.read_array(value, size)?,
+        _ => return Err(Errno::E2BIG),
+    };
+    file.set_xattr(task, &name, Some(&value), flags)
+}
+
+fn remove(task: &CurrentTask, file: Location, name: UserStr) -> Result<()> {
+    file.set_xattr(task, &read_name(task, name)?, None, XattrFlags::empty())
+}
+
+fn read_name(task: &CurrentTask, name: UserStr) -> Result<Vec<u8>> {
+    match task.read_string(name, raw::XATTR_NAME_MAX as usize + 1) {
+        Ok(name) if name.is_empty() => Err(Errno::ERANGE),
+        Err(Errno::ENAMETOOLONG) => Err(Errno::ERANGE),
+        name => name,
+    }
+}
+
+/// A size of 0 only asks how much room it takes.
+fn deliver(task: &CurrentTask, bytes: &[u8], out: GuestAddr, size: usize) -> Result<usize> {
+    match size {
+        0 => Ok(bytes.len()),
+        _ if bytes.len() <= size.min(MAX_SIZE) => task.write_bytes(out, bytes).and(Ok(bytes.len())),
+        MAX_SIZE.. => Err(Errno::E2BIG),
+        _ => Err(Errno::ERANGE),
+    }
+}
