@@ -11,6 +11,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
+use rustix::event::{self, PollFd, PollFlags};
 use rustix::process::{Pid, Signal};
 
 /// Far longer than anything takes. It turns a hang into a failure.
@@ -116,24 +117,24 @@ impl Site {
         path.canonicalize().unwrap()
     }
 
-    /// A command on Linux itself, as the user, in `work`, with a clean environment.
+    /// A command on Linux itself, as the user, in `work`, with a clean environment that
+    /// chooses the platform.
     pub fn native(&self, args: &[impl AsRef<OsStr>]) -> Command {
         let mut command = Command::new(&args[0]);
         command.args(&args[1..]).current_dir(&self.work).process_group(0);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.env_clear().env("PATH", PATH).env("LANG", "C.UTF-8");
         command.env("HOME", self.make_folder("../home"));
+        command.env("RAVELIN_PLATFORM", format!("{:?}", self.platform).to_lowercase());
         if self.drops_root() {
             command.uid(NOBODY).gid(NOBODY);
         }
         command
     }
 
-    /// `ravelin ARGS`, with the platform chosen through the environment.
+    /// `ravelin ARGS`.
     pub fn ravelin(&self, args: &[&str]) -> Command {
-        let mut command = self.native(&[&self.binary]);
-        command.args(args).env("RAVELIN_PLATFORM", format!("{:?}", self.platform).to_lowercase());
-        command
+        self.native(&[&[self.binary.to_str().unwrap()], args].concat())
     }
 
     /// `ravelin do OPTIONS -- ARGS`.
@@ -199,6 +200,30 @@ impl Run for Child {
         assert!(!watchdog.join().unwrap(), "hung\n--- stdout\n{stdout}--- stderr\n{stderr}");
         let status = status.code().or(status.signal().map(|signal| -signal)).unwrap();
         Outcome { status, stdout, stderr }
+    }
+}
+
+pub trait Start {
+    /// Starts with a pipe for input, and returns once the command has printed `line`.
+    fn start_until(&mut self, line: &str) -> Child;
+}
+
+impl Start for Command {
+    #[track_caller]
+    fn start_until(&mut self, line: &str) -> Child {
+        let mut child = self.stdin(Stdio::piped()).spawn().unwrap();
+        let (mut seen, wanted) = (Vec::new(), format!("{line}\n"));
+        while !seen.ends_with(wanted.as_bytes()) {
+            let (stdout, mut byte) = (child.stdout.as_mut().unwrap(), [0]);
+            let mut ready = [PollFd::new(stdout, PollFlags::IN)];
+            let hung = event::poll(&mut ready, Some(&PATIENCE.try_into().unwrap())) == Ok(0);
+            if hung || stdout.read(&mut byte).unwrap() == 0 {
+                child.kill().unwrap();
+                panic!("no {line:?} after {:?}: {:?}", text(Some(&seen[..])), child.outcome());
+            }
+            seen.extend(byte);
+        }
+        child
     }
 }
 

@@ -3,4 +3,10 @@
 #[macro_use]
 mod harness;
 
+mod bad_input;
+mod command_line;
 mod guest;
+mod install;
+mod isolation;
+mod processes;
+mod programs;

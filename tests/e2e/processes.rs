@@ -1,0 +1,180 @@
+//! A sandbox's processes on the host: how they are confined, and that none outlives `ravelin`.
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+
+use rustix::event::{self, PollFd, PollFlags};
+use rustix::process::{self, Pid, PidfdFlags, Signal};
+
+use crate::harness::{PATIENCE, Run, Site, Start, cannot_run};
+
+/// Starts processes that do their best to stay, then waits for the end of its input.
+const STUBBORN: &str = "trap '' HUP TERM
+    setsid sleep 1000 &
+    sleep 1000 & kill -STOP $!
+    sh -c 'while :; do :; done' &
+    echo ready; read _; exit 0";
+
+/// A host process. The descriptor makes sure that it is this one that is signalled.
+struct Process {
+    name: String,
+    folder: PathBuf,
+    pidfd: OwnedFd,
+}
+
+impl Process {
+    /// `pid` and all its descendants, parents first.
+    fn tree(pid: i32) -> Vec<Self> {
+        let folder = PathBuf::from(format!("/proc/{pid}"));
+        let found = || {
+            let pidfd = process::pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
+            let name = fs::read_to_string(folder.join("comm")).ok()?.trim().into();
+            let threads = fs::read_dir(folder.join("task")).ok()?.flatten();
+            let lists = threads.flat_map(|it| fs::read_to_string(it.path().join("children")));
+            Some((Self { name, folder: folder.clone(), pidfd }, lists.collect::<String>()))
+        };
+        let Some((this, children)) = found() else { return Vec::new() };
+        let descendants =
+            children.split_whitespace().flat_map(|it| Self::tree(it.parse().unwrap()));
+        [this].into_iter().chain(descendants).collect()
+    }
+
+    fn signal(&self, signal: Signal) {
+        // It may be gone already, along with another that was killed.
+        let _ = process::pidfd_send_signal(&self.pidfd, signal);
+    }
+
+    fn ends(&self) -> bool {
+        let mut ended = [PollFd::new(&self.pidfd, PollFlags::IN)];
+        event::poll(&mut ended, Some(&PATIENCE.try_into().unwrap())).unwrap() == 1
+    }
+
+    fn status(&self, label: &str) -> String {
+        let status = fs::read_to_string(self.folder.join("status")).unwrap();
+        status.lines().find_map(|line| line.strip_prefix(label)).unwrap().trim().into()
+    }
+
+    fn descriptors(&self) -> Vec<PathBuf> {
+        fs::read_dir(self.folder.join("fd")).unwrap().map(|it| it.unwrap().path()).collect()
+    }
+}
+
+fn start(mut command: Command) -> (Child, Vec<Process>) {
+    let child = command.start_until("ready");
+    let processes = Process::tree(child.id() as i32);
+    assert!(named(&processes, "ravelin-stub").count() >= 4);
+    (child, processes)
+}
+
+fn named<'a>(processes: &'a [Process], name: &'a str) -> impl Iterator<Item = &'a Process> {
+    processes.iter().filter(move |process| process.name == name)
+}
+
+#[track_caller]
+fn all_end(processes: &[Process]) {
+    let survivor = processes.iter().find(|process| !process.ends());
+    processes.iter().for_each(|process| process.signal(Signal::KILL));
+    assert_eq!(survivor.map(|process| &process.name), None);
+}
+
+/// `ravelin do`, on a host that denies namespaces and maybe Landlock.
+fn restricted(site: &Site, denied: &str, args: &[&str]) -> Command {
+    site.write("deny.c", include_str!("../programs/deny.c"));
+    site.native(&["gcc", "-o", "deny", "deny.c"]).succeeds();
+    let (deny, ravelin) = (site.work.join("deny"), site.binary.to_str().unwrap());
+    let start = [deny.to_str().unwrap(), denied, ravelin, "do"];
+    site.native(&[&start, args].concat())
+}
+
+fn survives_no_kill(command: impl Fn() -> Command) {
+    for victim in ["ravelin", "ravelin-sentry", "ravelin-gofer", "ravelin-stub"] {
+        let (mut child, processes) = start(command());
+        named(&processes, victim).for_each(|process| process.signal(Signal::KILL));
+        all_end(&processes);
+        let outcome = child.outcome();
+        match victim {
+            "ravelin" => assert_eq!(outcome.status, -9),
+            "ravelin-stub" => assert_eq!(outcome.status, 128 + 9, "{outcome:?}"),
+            _ => {
+                let role = victim.trim_start_matches("ravelin-");
+                assert_eq!(outcome.status, 125);
+                assert!(outcome.stderr.to_lowercase().contains(role), "{outcome:?}");
+            }
+        }
+    }
+}
+
+sandbox_tests! {
+    fn nothing_is_left_when_the_command_has_ended(site: &Site) {
+        let (mut child, processes) = start(site.sandbox(&[], &["sh", "-c", STUBBORN]));
+        child.succeeds();
+        all_end(&processes);
+    }
+
+    fn nothing_outlives_kill_9(site: &Site) {
+        survives_no_kill(|| site.sandbox(&[], &["sh", "-c", STUBBORN]));
+    }
+
+    fn nothing_outlives_kill_9_without_namespaces(site: &Site) {
+        let args = ["--allow-weak-confinement", "sh", "-c", STUBBORN];
+        survives_no_kill(|| restricted(site, "namespaces", &args));
+    }
+
+    fn landlock_alone_is_enough_and_no_fence_needs_a_flag(site: &Site) {
+        let outcome = restricted(site, "namespaces,landlock", &["true"]).outcome();
+        assert_eq!(outcome.status, 125);
+        assert!(outcome.stderr.contains("--allow-weak-confinement"), "{outcome:?}");
+        restricted(site, "namespaces,landlock", &["--allow-weak-confinement", "true"]).succeeds();
+
+        site.sandbox(&["--log", "log"], &["true"]).succeeds();
+        match fs::read_to_string(site.work.join("log")).unwrap().contains("landlock=true") {
+            true => drop(restricted(site, "namespaces", &["true"]).succeeds()),
+            false => cannot_run("this host has no Landlock 6"),
+        }
+    }
+
+    fn every_process_but_the_launcher_is_confined(site: &Site) {
+        let script = r#"exec "$0" do --log log -- sh -c "$1" 7<inherited"#;
+        let inherited = site.write("inherited", "");
+        let mut command = site.native(&["sh", "-c", script, site.binary.to_str().unwrap(), STUBBORN]);
+        command.env("SECRET", "swordfish");
+        let (mut child, processes) = start(command);
+
+        for process in &processes[1..] {
+            assert_eq!(process.status("Seccomp:"), "2", "{}", process.name);
+            assert_eq!(process.status("NoNewPrivs:"), "1", "{}", process.name);
+            let environment = fs::read(process.folder.join("environ")).unwrap();
+            assert!(!String::from_utf8_lossy(&environment).contains("swordfish"));
+            let descriptors = process.descriptors();
+            assert!(!descriptors.iter().any(|it| it.read_link().is_ok_and(|it| it == inherited)));
+            if process.name != "ravelin-gofer" {
+                assert_eq!(process.status("CapPrm:"), "0000000000000000", "{}", process.name);
+                assert!(!descriptors.iter().any(|it| it.is_dir()), "{}", process.name);
+            }
+        }
+
+        if fs::read_to_string(site.work.join("log")).unwrap().contains("namespaces=true") {
+            let sentry = named(&processes, "ravelin-sentry").next().unwrap();
+            assert_eq!(fs::read_dir(sentry.folder.join("root")).unwrap().count(), 0);
+            for kind in ["pid", "mnt", "net", "ipc", "uts"] {
+                let namespace = |it: &Process| it.folder.join("ns").join(kind).read_link().unwrap();
+                assert_ne!(namespace(sentry), namespace(&processes[0]));
+            }
+        } else {
+            cannot_run("this host allows no namespaces");
+        }
+        child.succeeds();
+    }
+
+    fn signals_to_ravelin_reach_the_command(site: &Site) {
+        let script = "trap 'echo caught; exit 9' USR1; echo ready; sleep 1000 & wait";
+        for (signal, status, output) in [(Signal::USR1, 9, "caught\n"), (Signal::TERM, 143, "")] {
+            let mut child = site.sandbox(&[], &["sh", "-c", script]).start_until("ready");
+            process::kill_process(Pid::from_child(&child), signal).unwrap();
+            let outcome = child.outcome();
+            assert_eq!((outcome.status, outcome.stdout.as_str()), (status, output));
+        }
+    }
+}
