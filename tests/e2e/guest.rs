@@ -34,6 +34,11 @@ macro_rules! subjects {
 
 // One for each `tests/guest/SUBJECT.c`.
 subjects! {
+    contents
+    descriptors
+    inotify
+    paths
+    permissions
     procfs
 }
 
@@ -47,7 +52,7 @@ fn every_source_file_is_a_subject() {
     }
 }
 
-fn build(subject: &str) -> PathBuf {
+pub fn build(subject: &str) -> PathBuf {
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(subject);
     // Test runners with a process for each test build it several times at once.
     let partial = program.with_extension(std::process::id().to_string());

@@ -8,7 +8,7 @@ use ravelin_abi::{Errno, Result};
 
 use super::directory::Entries;
 use super::file::OpenFile;
-use super::overlay::{Data, Lower};
+use super::overlay::{Data, Lower, Origin};
 use super::space::{Charge, INODE_COST};
 use super::{Contents, Space};
 use crate::CurrentTask;
@@ -31,7 +31,7 @@ pub struct State {
     pub attributes: Option<Attributes>,
     pub body: Body,
     /// Where an overlay's node was found, until it is copied up and has an entry there.
-    pub origin: Option<(Arc<Inode>, Name)>,
+    pub origin: Option<Origin>,
     xattrs: BTreeMap<Name, Box<[u8]>>,
     /// Whether it may be given a name though it has none, as after `O_TMPFILE`.
     pub is_linkable: bool,

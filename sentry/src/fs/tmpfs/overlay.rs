@@ -42,6 +42,9 @@ struct Views {
     linked: HashMap<usize, Arc<Inode>>,
 }
 
+/// A directory, and a name in it.
+pub type Origin = (Arc<Inode>, Name);
+
 /// What copying up does with the data of a regular file.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Data {
@@ -80,7 +83,7 @@ impl Lower {
         });
         drop(views);
         let mut state = Node::of(&view)?.state.write();
-        let is_known = |(at, as_): &(_, Name)| Arc::ptr_eq(at, parent) && **as_ == *name;
+        let is_known = |(at, as_): &Origin| Arc::ptr_eq(at, parent) && **as_ == *name;
         if state.attributes.is_none() && !state.origin.as_ref().is_some_and(is_known) {
             state.origin = Some((parent.clone(), name.into()));
         }
@@ -139,7 +142,7 @@ impl Node {
         task: &CurrentTask,
         kind: FileType,
         data: Data,
-    ) -> Result<(Option<(Arc<Inode>, Name)>, u32)> {
+    ) -> Result<(Option<Origin>, u32)> {
         let mut state = self.state.write();
         let attributes = state.attributes.map_or_else(|| self.lower()?.attributes(task), Ok)?;
         if matches!(state.body, Body::Lower) && data != Data::Leave {

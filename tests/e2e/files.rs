@@ -1,0 +1,145 @@
+//! The overlay and host mounts: they behave as Linux's file systems do, and follow the host.
+
+use std::fs::{self, Permissions};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::sync::LazyLock;
+
+use crate::guest::build;
+use crate::harness::{Run, Site, share};
+
+const RANDOM_FILES: &str = include_str!("../programs/random_files.py");
+
+/// The current folder as an overlay, and as a host mount.
+const WRITABLE: [&[&str]; 2] = [&[], &["--rw", "."]];
+
+/// The subjects that ask nothing of a file system that a host mount lacks.
+static CASES: LazyLock<[PathBuf; 4]> =
+    LazyLock::new(|| ["contents", "descriptors", "inotify", "paths"].map(build));
+
+/// A shell in a sandbox that runs one line at a time.
+struct Shell(Child);
+
+impl Shell {
+    fn new(site: &Site, options: &[&str]) -> Self {
+        Self(site.sandbox(options, &["sh"]).stdin(Stdio::piped()).spawn().unwrap())
+    }
+
+    /// The words that `line` prints.
+    fn run(&mut self, line: &str) -> String {
+        writeln!(self.0.stdin.as_mut().unwrap(), "echo $({line} 2>/dev/null)").unwrap();
+        let mut answer = String::new();
+        BufReader::new(self.0.stdout.as_mut().unwrap()).read_line(&mut answer).unwrap();
+        answer.trim_end().into()
+    }
+}
+
+#[track_caller]
+fn assert_same_lines(actual: &str, expected: &str, context: &str) {
+    for (actual, expected) in actual.lines().zip(expected.lines()) {
+        assert_eq!(actual, expected, "{context}");
+    }
+    assert_eq!(actual.len(), expected.len(), "{context}");
+}
+
+/// Edits `folder` in every way, and checks that the guest sees each edit at once.
+fn follow_edits(site: &Site, shell: &mut Shell, folder: &Path) {
+    let look = |shell: &mut Shell, line| shell.run(&format!("cd {} && {line}", folder.display()));
+    let file = folder.join("file");
+    assert_eq!(look(shell, "{ cat file; ls; }"), "");
+    site.write(&file, "one");
+    assert_eq!(look(shell, "{ ls; stat -c %s file; cat file; }"), "file 3 one");
+    fs::write(&file, "longer").unwrap();
+    assert_eq!(look(shell, "{ stat -c %s file; cat file; }"), "6 longer");
+    fs::rename(site.write(folder.join("saved"), "replaced"), &file).unwrap();
+    assert_eq!(look(shell, "{ ls; cat file; }"), "file replaced");
+    fs::set_permissions(&file, Permissions::from_mode(0o640)).unwrap();
+    assert_eq!(look(shell, "stat -c %a file"), "640");
+    fs::remove_file(&file).unwrap();
+    site.write(file.join("inner"), "deep");
+    assert_eq!(look(shell, "cat file/inner"), "deep");
+    fs::rename(&file, folder.join("moved")).unwrap();
+    symlink("moved/inner", &file).unwrap();
+    assert_eq!(look(shell, "{ ls moved; cat file/inner; cat file; }"), "inner deep");
+    fs::remove_dir_all(folder.join("moved")).unwrap();
+    site.write(folder.join("moved/other"), "");
+    assert_eq!(look(shell, "{ cat file; ls moved; }"), "other");
+}
+
+sandbox_tests! {
+    fn syscall_cases_pass_on_the_overlay_and_on_a_host_mount(site: &Site) {
+        for (index, program) in CASES.iter().enumerate() {
+            let copy = site.work.join(index.to_string());
+            share(program, &copy);
+            let folder = format!("CHECK_DIR={}", site.work.display());
+            for mount in WRITABLE {
+                site.sandbox(&[mount, &["--env", &folder]].concat(), &[copy.to_str().unwrap()]).succeeds();
+            }
+        }
+    }
+
+    fn random_changes_to_a_host_tree_do_what_they_do_on_linux(site: &Site) {
+        for seed in ["1", "2", "3"] {
+            let python = |seed, steps| ["python3", "-c", RANDOM_FILES, seed, steps];
+            let [native, shown] = ["native", "shown"].map(|name| site.make_folder(name.to_owned() + seed));
+            for folder in [&native, &shown] {
+                site.native(&["sh", "-c", "mkdir -p a/a a/b b/c && echo x > b/d && ln b/d a/e"]).current_dir(folder).succeeds();
+                site.native(&python("0", "300")).current_dir(folder).succeeds();
+            }
+            let expected = site.native(&python(seed, "1500")).current_dir(&native).succeeds();
+            for mount in WRITABLE {
+                let inside = site.sandbox(mount, &python(seed, "1500")).current_dir(&shown).succeeds();
+                assert_same_lines(&inside, &expected, &format!("seed {seed} with {mount:?}"));
+            }
+            let tree = |folder| site.native(&python("0", "0")).current_dir(folder).succeeds();
+            assert_same_lines(&tree(&shown), &tree(&native), "the host's tree");
+        }
+    }
+
+    fn every_kind_of_host_edit_shows_at_once(site: &Site) {
+        for (index, mount) in WRITABLE.into_iter().chain([&["--ro", "."][..]]).enumerate() {
+            let [early, late] = ["early", "late"].map(|name| site.make_folder(format!("{name}{index}")));
+            let mut shell = Shell::new(site, mount);
+            follow_edits(site, &mut shell, &early);
+            // Enough lookups for the Sentry to start watching.
+            shell.run("ls -lR /usr/include/linux | wc -l");
+            follow_edits(site, &mut shell, &late);
+            shell.0.succeeds();
+        }
+    }
+
+    fn a_copy_keeps_its_inode_number_and_stops_following_the_host(site: &Site) {
+        let [changed, untouched] = ["changed", "untouched"].map(|name| site.write(format!("old/{name}"), "host "));
+        let mut shell = Shell::new(site, &[]);
+        let numbers = shell.run("stat -c %i old old/changed");
+        shell.run("{ echo guest >> old/changed; mv old new; mkdir old; }");
+        fs::write(changed, "lost").unwrap();
+        fs::write(untouched, "edited").unwrap();
+        assert_eq!(shell.run("stat -c %i new new/changed"), numbers);
+        assert_eq!(shell.run("{ ls old; cat new/*; }"), "host guest edited");
+        shell.0.succeeds();
+    }
+
+    fn a_single_file_can_be_mounted(site: &Site) {
+        let file = site.write("../single", "host\n");
+        let mount = format!("{}:/made/for/it", file.display());
+        let script = "echo guest >> /made/for/it; rm /made/for/it 2>&1; cat /made/for/it";
+        let output = site.sandbox(&["--rw", &mount], &["sh", "-c", script]).succeeds();
+        assert!(output.ends_with("Device or resource busy\nhost\nguest\n"), "{output}");
+        assert_eq!(fs::read_to_string(file).unwrap(), "host\nguest\n");
+    }
+
+    fn more_files_than_descriptors_can_be_read(site: &Site) {
+        let script = "seq 2000 | split -l 1 -a 3 && ulimit -n 1024 && exec \"$0\" do -- sh -c 'cat x* | wc -l'";
+        let mut command = site.native(&["sh", "-c", script, site.binary.to_str().unwrap()]);
+        command.env("RAVELIN_PLATFORM", format!("{:?}", site.platform).to_lowercase());
+        assert_eq!(command.succeeds(), "2000\n");
+    }
+
+    fn a_very_deep_tree_can_be_made_and_removed(site: &Site) {
+        let script = "perl -e 'mkdir q(d) and chdir q(d) or die $! for 1..20000' && rm -r d && ls";
+        assert_eq!(site.sandbox(&["--cwd", "/tmp/deep"], &["sh", "-c", script]).succeeds(), "");
+    }
+}

@@ -1,0 +1,85 @@
+// Events for the guest's own changes.
+#include "files.h"
+
+#include <sys/inotify.h>
+#include <sys/ioctl.h>
+
+static int watch(const char *path, uint32_t mask) {
+    int fd = CHECK_OK(inotify_init1(IN_NONBLOCK));
+    CHECK_EQ(inotify_add_watch(fd, path, mask), 1);
+    return fd;
+}
+
+// Checks the next event, and gives its cookie.
+#define CHECK_EVENT(fd, expected_mask, expected_name)                                              \
+    ({                                                                                             \
+        struct { struct inotify_event event; char name[16]; } next = {0};                          \
+        size_t size = sizeof next.event + (*expected_name ? sizeof next.name : 0);                 \
+        CHECK_EQ(read(fd, &next, size), size);                                                     \
+        CHECK_EQ(next.event.mask, expected_mask);                                                  \
+        CHECK_STR(next.name, expected_name);                                                       \
+        next.event.cookie;                                                                         \
+    })
+
+#define CHECK_QUIET(fd) CHECK_ERRNO(read(fd, (char[64]){0}, 64), EAGAIN)
+
+TEST(directory_reports_the_life_of_a_file) {
+    int fd = watch(".", IN_ALL_EVENTS);
+    put("file", "x");
+    CHECK_OK(chmod("file", 0600));
+    CHECK_STR(text_of("file"), "x");
+    CHECK_OK(unlink("file"));
+    const uint32_t events[] = {IN_CREATE, IN_OPEN,   IN_MODIFY,        IN_CLOSE_WRITE, IN_ATTRIB,
+                               IN_OPEN,   IN_ACCESS, IN_CLOSE_NOWRITE, IN_DELETE};
+    for (size_t i = 0; i < sizeof events / sizeof *events; i++) CHECK_EVENT(fd, events[i], "file");
+    CHECK_QUIET(fd);
+}
+
+TEST(halves_of_a_rename_share_a_cookie) {
+    CHECK_OK(mkdir("old", 0755));
+    int fd = watch(".", IN_MOVE), own = watch("old", IN_MOVE_SELF);
+    CHECK_OK(rename("old", "new"));
+    uint32_t cookie = CHECK_EVENT(fd, IN_MOVED_FROM | IN_ISDIR, "old");
+    CHECK_NE(cookie, 0);
+    CHECK_EQ(CHECK_EVENT(fd, IN_MOVED_TO | IN_ISDIR, "new"), cookie);
+    CHECK_EVENT(own, IN_MOVE_SELF, "");
+}
+
+TEST(watch_ends_with_its_file) {
+    put("file", "");
+    int fd = watch("file", IN_ALL_EVENTS);
+    CHECK_OK(unlink("file"));
+    CHECK_EVENT(fd, IN_ATTRIB, "");
+    CHECK_EVENT(fd, IN_DELETE_SELF, "");
+    CHECK_EVENT(fd, IN_IGNORED, "");
+    CHECK_ERRNO(inotify_rm_watch(fd, 1), EINVAL);
+}
+
+TEST(repeated_events_are_merged) {
+    int file = file_with("file", ""), fd = watch("file", IN_MODIFY), queued;
+    CHECK(write(file, "a", 1) == 1 && write(file, "b", 1) == 1);
+    CHECK_OK(ioctl(fd, FIONREAD, &queued));
+    CHECK_EQ(queued, sizeof(struct inotify_event));
+    CHECK_ERRNO(read(fd, &queued, sizeof queued), EINVAL);
+}
+
+TEST(watch_options_are_honoured) {
+    put("file", "");
+    int fd = watch("file", IN_ATTRIB | IN_ONESHOT);
+    CHECK_ERRNO(inotify_add_watch(fd, "file", IN_OPEN | IN_MASK_CREATE), EEXIST);
+    CHECK_ERRNO(inotify_add_watch(fd, "file", IN_OPEN | IN_ONLYDIR), ENOTDIR);
+    CHECK_EQ(inotify_add_watch(fd, "file", IN_OPEN | IN_MASK_ADD), 1);
+    put("file", "");
+    CHECK_OK(chmod("file", 0600));
+    CHECK_EVENT(fd, IN_OPEN, "");
+    CHECK_EVENT(fd, IN_IGNORED, "");
+    CHECK_QUIET(fd);
+}
+
+TEST(blocked_reader_is_woken) {
+    int fd = watch(".", IN_CREATE);
+    CHECK_OK(fcntl(fd, F_SETFL, 0));
+    pid_t reader = IN_CHILD(CHECK_EVENT(fd, IN_CREATE | IN_ISDIR, "new"));
+    CHECK_OK(mkdir("new", 0755));
+    CHECK_EXITS(reader, 0);
+}
