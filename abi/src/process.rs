@@ -60,6 +60,8 @@ bitflags::bitflags! {
         const SETUID = 1 << raw::CAP_SETUID;
         const SETPCAP = 1 << raw::CAP_SETPCAP;
         const LINUX_IMMUTABLE = 1 << raw::CAP_LINUX_IMMUTABLE;
+        const NET_BIND_SERVICE = 1 << raw::CAP_NET_BIND_SERVICE;
+        const NET_ADMIN = 1 << raw::CAP_NET_ADMIN;
         const IPC_LOCK = 1 << raw::CAP_IPC_LOCK;
         const SYS_CHROOT = 1 << raw::CAP_SYS_CHROOT;
         const SYS_PTRACE = 1 << raw::CAP_SYS_PTRACE;

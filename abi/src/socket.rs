@@ -1,6 +1,6 @@
 //! Socket types, flags, addresses and messages.
 
-use crate::{Errno, Gid, GuestAddr, Pid, Result, Uid, net};
+use crate::{Errno, Gid, GuestAddr, Pid, Result, Tid, Uid, net};
 
 /// The size of `sockaddr_storage`, which any address fits in.
 pub const MAX_ADDRESS_LEN: usize = 128;
@@ -137,6 +137,13 @@ layouts! {
         pub address: [u8; 16],
         pub scope: u32,
     }
+}
+
+impl PeerCredentials {
+    /// Of the peer of a socket that has none.
+    pub const NONE: Self = Self { pid: Tid(0), uid: Uid(u32::MAX), gid: Gid(u32::MAX) };
+    /// Of the sender of a message that was sent before anyone asked.
+    pub const UNKNOWN: Self = Self { pid: Tid(0), uid: Uid(65534), gid: Gid(65534) };
 }
 
 impl ControlHeader {

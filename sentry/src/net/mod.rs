@@ -1,4 +1,69 @@
-//! Sockets.
+//! Sockets: socket(7).
+//!
+//! | Type | Is |
+//! | --- | --- |
+//! | [`Socket`] | The open file. It does the waiting and the copying, alike for every protocol |
+//! | `Protocol` | The rules of one kind of socket: names, connections, and where data goes |
+//! | `Endpoint` | The part of a socket that others reach: its queue, its peer and its waiters |
+//!
+//! There are no packets: a send puts bytes straight on the receiver's queue. No thread holds the
+//! locks of two endpoints, and nothing that can hold an open file is dropped under any lock.
 
+mod control;
+mod endpoint;
+mod inet;
+mod options;
+mod protocol;
+mod queue;
+mod rights;
+mod socket;
+mod transfer;
+mod unix;
+
+use std::sync::Arc;
+
+pub use control::Ancillary;
+pub use protocol::Address;
+use ravelin_abi::fs::OpenFlags;
+use ravelin_abi::socket::SocketType;
+use ravelin_abi::{Errno, Result, net};
+pub use socket::Socket;
+pub use transfer::Receipt;
+
+use crate::CurrentTask;
+use crate::vfs::File;
+use unix::Unix;
+
+/// What all of a sandbox's sockets share.
 #[derive(Default)]
-pub struct Network;
+pub struct Network {
+    abstract_names: Arc<unix::AbstractNames>,
+    in_flight: Arc<rights::InFlight>,
+    tcp_ports: Arc<inet::Ports>,
+    udp_ports: Arc<inet::Ports>,
+}
+
+/// The arguments of `socket`.
+#[derive(Clone, Copy, Debug)]
+pub struct Kind {
+    pub family: u32,
+    pub style: SocketType,
+    pub protocol: u32,
+}
+
+pub fn open(task: &CurrentTask, kind: Kind, flags: OpenFlags) -> Result<Arc<File>> {
+    let socket = match kind.family {
+        net::AF_UNIX => Socket::new(Unix::new(task, kind)?),
+        net::AF_INET | net::AF_INET6 => inet::open(task, kind)?,
+        _ => return Err(Errno::EAFNOSUPPORT),
+    };
+    Ok(socket.into_file(task, flags))
+}
+
+/// Makes two sockets that are connected to each other.
+pub fn open_pair(task: &CurrentTask, kind: Kind, flags: OpenFlags) -> Result<[Arc<File>; 2]> {
+    if kind.family != net::AF_UNIX {
+        return open(task, kind, flags).and(Err(Errno::EOPNOTSUPP));
+    }
+    Ok(Unix::pair(task, kind)?.map(|end| Socket::new(end).into_file(task, flags)))
+}

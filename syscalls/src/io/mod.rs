@@ -2,8 +2,10 @@
 
 mod epoll;
 mod event;
+mod message;
 mod pipe;
 mod poll;
+mod socket;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +13,7 @@ use std::time::Duration;
 use ravelin_abi::fs::OpenFlags;
 use ravelin_abi::poll::{EpollFlags, EventFdFlags, NewFileFlags, PipeFlags, TimerFdSetFlags};
 use ravelin_abi::signal::SigSet;
+use ravelin_abi::socket::MessageFlags;
 use ravelin_sentry::time::Instant;
 use ravelin_sentry::vfs::File;
 
@@ -39,11 +42,31 @@ pub const TABLE: &[crate::Entry] = syscalls! {
     timerfd_create => full(event::timerfd_create),
     timerfd_settime => partial(event::timerfd_settime, "a step of the host's clock neither moves nor cancels a timer"),
     timerfd_gettime => full(event::timerfd_gettime),
+
+    socket => partial(socket::socket, "Unix sockets, and TCP and UDP on loopback; other families return EAFNOSUPPORT"),
+    socketpair => full(socket::socketpair),
+    bind => full(socket::bind),
+    connect => full(socket::connect),
+    listen => full(socket::listen),
+    accept => full(socket::accept),
+    accept4 => full(socket::accept4),
+    shutdown => full(socket::shutdown),
+    getsockname => full(socket::getsockname),
+    getpeername => full(socket::getpeername),
+    getsockopt => partial(socket::getsockopt, "timestamps, filters, multicast groups and TCP_INFO return ENOPROTOOPT"),
+    setsockopt => partial(socket::setsockopt, "as getsockopt; options that tune a wire are kept but change nothing"),
+    sendto => partial(message::sendto, "MSG_OOB returns EOPNOTSUPP, and MSG_MORE does not join datagrams"),
+    sendmsg => partial(message::sendmsg, "as sendto; control messages of IP are ignored"),
+    sendmmsg => partial(message::sendmmsg, "as sendmsg"),
+    recvfrom => partial(message::recvfrom, "there is no urgent data, and the error queue stays empty"),
+    recvmsg => partial(message::recvmsg, "as recvfrom"),
+    recvmmsg => partial(message::recvmmsg, "as recvfrom"),
 };
 
 flag_args! {
     strict EpollFlags;
     strict EventFdFlags;
+    lenient MessageFlags;
     strict NewFileFlags;
     strict PipeFlags;
     strict TimerFdSetFlags;

@@ -1,0 +1,130 @@
+//! Control messages: cmsg(3).
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::FdFlags;
+use ravelin_abi::process::Caps;
+use ravelin_abi::socket::{ControlHeader, MAX_RIGHTS, PeerCredentials};
+use ravelin_abi::{Errno, Fd, GuestAddr, Result, net};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::CurrentTask;
+use crate::task::Ids;
+use crate::vfs::File;
+
+const HEADER_LEN: usize = size_of::<ControlHeader>();
+/// The most control data in one send: Linux's `optmem_max`.
+const MAX_LEN: u64 = 128 << 10;
+
+/// What travels beside a message's bytes.
+#[derive(Default)]
+pub struct Ancillary {
+    pub(super) files: Vec<Arc<File>>,
+    pub(super) credentials: Option<PeerCredentials>,
+}
+
+impl Ancillary {
+    /// Reads the control messages of a send.
+    pub fn read(task: &CurrentTask, addr: GuestAddr, len: u64) -> Result<Self> {
+        if len >= MAX_LEN {
+            return Err(Errno::ENOBUFS);
+        }
+        let bytes = task.read_array::<u8>(addr.into(), len as usize)?;
+        let (mut ancillary, mut rest) = (Self::default(), &bytes[..]);
+        while let Ok((header, _)) = ControlHeader::read_from_prefix(rest) {
+            let len = header.len as usize;
+            let data = rest.get(HEADER_LEN..len).ok_or(Errno::EINVAL)?;
+            match (header.level, header.kind) {
+                (net::SOL_SOCKET, net::SCM_RIGHTS) => ancillary.add_files(task, data)?,
+                (net::SOL_SOCKET, net::SCM_CREDENTIALS) => ancillary.claim(task, data)?,
+                (net::SOL_SOCKET, _) => return Err(Errno::EINVAL),
+                _ => {}
+            }
+            rest = rest.get(len.next_multiple_of(ControlHeader::ALIGNMENT)..).unwrap_or_default();
+        }
+        Ok(ancillary)
+    }
+
+    fn add_files(&mut self, task: &CurrentTask, data: &[u8]) -> Result<()> {
+        let (numbers, _) = data.as_chunks();
+        if self.files.len() + numbers.len() > MAX_RIGHTS {
+            return Err(Errno::EINVAL);
+        }
+        let table = task.files();
+        for &number in numbers {
+            self.files.push(table.get_any(Fd(i32::from_ne_bytes(number)))?);
+        }
+        Ok(())
+    }
+
+    /// Takes the credentials that the sender says it has, if it has them or could get them.
+    fn claim(&mut self, task: &CurrentTask, data: &[u8]) -> Result<()> {
+        fn is_among<T: PartialEq>(id: T, ids: Ids<T>) -> bool {
+            [ids.real, ids.effective, ids.saved].contains(&id)
+        }
+        let claim = PeerCredentials::read_from_bytes(data).map_err(|_| Errno::EINVAL)?;
+        if claim.uid.0 == u32::MAX || claim.gid.0 == u32::MAX {
+            return Err(Errno::EINVAL);
+        }
+        let (who, mut needed) = (task.credentials(), Caps::empty());
+        needed.set(Caps::SYS_ADMIN, claim.pid != task.process().pid());
+        needed.set(Caps::SETUID, !is_among(claim.uid, who.uid));
+        needed.set(Caps::SETGID, !is_among(claim.gid, who.gid));
+        who.require(needed)?;
+        task.kernel().tasks().process(claim.pid).ok_or(Errno::ESRCH)?;
+        self.credentials = Some(claim);
+        Ok(())
+    }
+
+    /// Gives this to a receiver that has `room` bytes at `addr`, installing the files. Returns how
+    /// many bytes it used, and whether anything was left out.
+    pub fn deliver(
+        self,
+        task: &CurrentTask,
+        addr: GuestAddr,
+        room: u64,
+        flags: FdFlags,
+    ) -> Result<(usize, bool)> {
+        if self.files.is_empty() && self.credentials.is_none() {
+            return Ok((0, false));
+        }
+        let room = task.writable_len(addr, room.min(MAX_LEN) as usize);
+        let mut out = Writer { bytes: Vec::new(), room, is_cut: false };
+        if let Some(credentials) = self.credentials {
+            out.put(net::SCM_CREDENTIALS, credentials.as_bytes());
+        }
+        let (count, table) = (self.files.len(), task.files());
+        let fitting = self.files.into_iter().take(out.data_room().unwrap_or(0) / size_of::<Fd>());
+        let fds: Vec<Fd> =
+            fitting.map_while(|file| table.install(task, file, flags).ok()).collect();
+        if !fds.is_empty() {
+            out.put(net::SCM_RIGHTS, fds.as_bytes());
+        }
+        task.write_bytes(addr, &out.bytes)?;
+        Ok((out.bytes.len(), out.is_cut || fds.len() < count))
+    }
+}
+
+struct Writer {
+    bytes: Vec<u8>,
+    room: usize,
+    is_cut: bool,
+}
+
+impl Writer {
+    /// How much data the next message can have, if its header fits.
+    fn data_room(&self) -> Option<usize> {
+        (self.room - self.bytes.len()).checked_sub(HEADER_LEN)
+    }
+
+    fn put(&mut self, kind: u32, data: &[u8]) {
+        self.is_cut |= self.data_room() < Some(data.len());
+        let Some(room) = self.data_room() else { return };
+        let data = &data[..data.len().min(room)];
+        let len = (HEADER_LEN + data.len()) as u64;
+        self.bytes.extend(ControlHeader { len, level: net::SOL_SOCKET, kind }.as_bytes());
+        self.bytes.extend(data);
+        self.bytes
+            .resize(self.bytes.len().next_multiple_of(ControlHeader::ALIGNMENT).min(self.room), 0);
+    }
+}

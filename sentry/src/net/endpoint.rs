@@ -1,0 +1,220 @@
+//! The part of a socket that other sockets reach. It may outlive the socket, empty and closed.
+//!
+//! Every queued byte is charged to an endpoint, usually its sender's, until it is received. That
+//! bounds the queues, and is what makes a sender wait.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+use ravelin_abi::poll::Events;
+use ravelin_abi::socket::{Shutdown, SocketType};
+use ravelin_abi::{Errno, Result};
+
+use super::options::Options;
+use super::queue::{Delivery, Queue, Request};
+use super::unix::Identity;
+use super::{Address, Kind};
+use crate::sync::{Mutex, MutexGuard, rank};
+use crate::wait::WaitQueue;
+
+/// What a segment costs beyond its bytes.
+const OVERHEAD: usize = 256;
+
+pub const CAN_SEND: Events = Events::WRITABLE.union(Events::WRBAND);
+
+pub struct Endpoint {
+    pub kind: Kind,
+    pub options: Mutex<Options>,
+    pub waiters: WaitQueue,
+    state: Mutex<State, { rank::BUFFER }>,
+    charged: AtomicUsize,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub queue: Queue,
+    /// There while it listens.
+    pub backlog: Option<Backlog>,
+    pub peer: Option<Arc<Endpoint>>,
+    pub shutdown: Shutdown,
+    /// What `SO_ERROR` or the next call reports.
+    pub error: Option<Errno>,
+    pub is_closed: bool,
+    /// It has a peer, but the listener has had no room for that yet.
+    pub is_connecting: bool,
+    /// The name of a Unix socket.
+    pub name: Option<Address>,
+    /// Who made this end of a Unix connection.
+    pub maker: Option<Identity>,
+    /// The local and remote address of a TCP connection, until it is accepted.
+    pub ends: Option<(SocketAddr, SocketAddr)>,
+    /// The listener in whose backlog a Unix socket is, until it is accepted.
+    pub listener: Option<Weak<Endpoint>>,
+    /// Those who have found the queue or the backlog full.
+    turned_away: Vec<Weak<Endpoint>>,
+}
+
+/// Connections that wait to be accepted.
+#[derive(Default)]
+pub struct Backlog {
+    pub pending: VecDeque<Arc<Endpoint>>,
+    /// TCP connections that wait for a place among the pending.
+    pub overflow: VecDeque<Arc<Endpoint>>,
+    pub limit: usize,
+}
+
+impl Backlog {
+    /// As in Linux, one more than the limit fit.
+    pub fn is_full(&self) -> bool {
+        self.pending.len() > self.limit
+    }
+}
+
+impl State {
+    pub fn with_peer(peer: &Arc<Endpoint>) -> Self {
+        Self { peer: Some(peer.clone()), ..Self::default() }
+    }
+
+    pub fn take_error(&mut self) -> Result<()> {
+        self.error.take().map_or(Ok(()), Err)
+    }
+
+    /// Fails if there is an error to report, or sending has been shut down.
+    pub fn check_can_send(&mut self) -> Result<()> {
+        self.take_error()?;
+        if self.shutdown.contains(Shutdown::WRITE) { Err(Errno::EPIPE) } else { Ok(()) }
+    }
+
+    pub fn is_connected_to(&self, other: &Arc<Endpoint>) -> bool {
+        self.peer.as_ref().is_some_and(|peer| Arc::ptr_eq(peer, other))
+    }
+
+    /// Has `sender` woken at the next [`Self::announce_room`].
+    pub fn turn_away(&mut self, sender: &Arc<Endpoint>) {
+        self.turned_away.retain(|it| it.strong_count() > 0 && it.as_ptr() != Arc::as_ptr(sender));
+        self.turned_away.push(Arc::downgrade(sender));
+    }
+
+    pub fn announce_room(&mut self) {
+        for sender in self.turned_away.drain(..).filter_map(|sender| sender.upgrade()) {
+            sender.waiters.notify(CAN_SEND);
+        }
+    }
+
+    /// The events that mean the same for every protocol: all but those about sending.
+    pub fn readiness(&self) -> Events {
+        let has_callers = self.backlog.as_ref().is_some_and(|it| !it.pending.is_empty());
+        let has_ended = self.shutdown.contains(Shutdown::READ);
+        let mut ready = Events::empty();
+        ready.set(Events::READABLE, !self.queue.is_empty() || has_callers || has_ended);
+        ready.set(Events::RDHUP, has_ended);
+        ready.set(Events::HUP, self.shutdown.is_all());
+        ready.set(Events::ERR, self.error.is_some());
+        ready
+    }
+}
+
+impl Endpoint {
+    pub fn new(kind: Kind, options: Options, state: State) -> Arc<Self> {
+        let (options, state) = (Mutex::new(options), Mutex::new(state));
+        Arc::new(Self { kind, options, waiters: WaitQueue::default(), state, charged: 0.into() })
+    }
+
+    #[track_caller]
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// Makes a change that every waiter should hear of.
+    pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut self.lock());
+        self.waiters.notify_all();
+        result
+    }
+
+    pub fn is_stream(&self) -> bool {
+        self.kind.style == SocketType::Stream
+    }
+
+    pub fn receive(&self, request: Request) -> Result<Delivery> {
+        let by_sender = self.options.lock().passes_credentials;
+        let mut state = self.lock();
+        let has_ended = state.shutdown.contains(Shutdown::READ);
+        let delivery = if !self.is_stream() {
+            state.take_error()?;
+            state.announce_room();
+            state.queue.take_message(request)
+        } else if state.queue.len() >= request.minimum || has_ended {
+            state.queue.take_bytes(request, by_sender)
+        } else {
+            None
+        };
+        match delivery {
+            Some(delivery) => Ok(delivery),
+            // `EPIPE` is for the next send: the stream had ended in good order before it.
+            None if state.error == Some(Errno::EPIPE) => Ok(Delivery::default()),
+            None if has_ended => state.take_error().map(|()| Delivery::default()),
+            None => state.take_error().and(Err(Errno::EAGAIN)),
+        }
+    }
+
+    /// Marks this closed, and returns all that it held, to be dropped with no lock held.
+    pub fn close(&self) -> State {
+        let mut state = self.lock();
+        state.announce_room();
+        let (name, maker, shutdown) = (state.name.clone(), state.maker.clone(), Shutdown::all());
+        let closed = State { is_closed: true, shutdown, name, maker, ..State::default() };
+        mem::replace(&mut state, closed)
+    }
+
+    pub fn charged(&self) -> usize {
+        self.charged.load(Ordering::SeqCst)
+    }
+
+    /// Takes on the cost of queueing `bytes`.
+    pub fn charge(self: &Arc<Self>, bytes: &[u8]) -> Charge {
+        let cost = bytes.len() + OVERHEAD;
+        self.charged.fetch_add(cost, Ordering::SeqCst);
+        Charge { payer: self.clone(), cost }
+    }
+
+    /// How many more bytes may be sent. Fails with `EAGAIN` if none.
+    pub fn send_room(&self) -> Result<usize> {
+        let room = self.options.lock().send_buffer.saturating_sub(self.charged());
+        if room > 0 { Ok(room) } else { Err(Errno::EAGAIN) }
+    }
+
+    /// A sender is woken only when most of its buffer is free, so that it sends in large pieces.
+    fn wake_level(&self) -> usize {
+        self.options.lock().send_buffer / 4
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.charged() <= self.wake_level()
+    }
+}
+
+/// The cost of one segment. Dropping it pays it back.
+pub struct Charge {
+    payer: Arc<Endpoint>,
+    cost: usize,
+}
+
+impl Charge {
+    /// Takes over the bytes of another segment with the same payer.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.cost += mem::replace(&mut other.cost, OVERHEAD) - OVERHEAD;
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        let before = self.payer.charged.fetch_sub(self.cost, Ordering::SeqCst);
+        if (before - self.cost..before).contains(&self.payer.wake_level()) {
+            self.payer.waiters.notify(CAN_SEND);
+        }
+    }
+}

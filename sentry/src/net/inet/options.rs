@@ -1,0 +1,104 @@
+//! The options of IP and TCP.
+//!
+//! Most tune what goes on a wire. They are checked and remembered, and change nothing on loopback.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use ravelin_abi::net::*;
+use ravelin_abi::socket::SocketType;
+use ravelin_abi::{Errno, Result};
+
+use crate::net::Kind;
+use crate::net::options::{decode, encode};
+
+/// The values that an option takes.
+enum Values {
+    Switch,
+    Range(RangeInclusive<i32>),
+    /// -1 stands for the default.
+    HopLimit,
+    /// Only the low byte counts.
+    Byte,
+}
+
+/// The default and the values of an option that a socket of this kind has.
+fn describe(kind: Kind, level: u32, name: u32) -> Result<(i32, Values)> {
+    const ANY: Values = Values::Range(0..=i32::MAX);
+    let has_level = match level {
+        SOL_TCP => kind.style == SocketType::Stream,
+        SOL_IPV6 => kind.family == AF_INET6,
+        _ => true,
+    };
+    Ok(match (level, name) {
+        _ if !has_level => return Err(Errno::ENOPROTOOPT),
+        (SOL_IP, IP_TOS) | (SOL_IPV6, IPV6_TCLASS) => (0, Values::Byte),
+        (SOL_IP, IP_TTL) | (SOL_IPV6, IPV6_UNICAST_HOPS) => (64, Values::HopLimit),
+        (SOL_IP, IP_MULTICAST_TTL) | (SOL_IPV6, IPV6_MULTICAST_HOPS) => (1, Values::HopLimit),
+        (SOL_IP, IP_MULTICAST_LOOP) | (SOL_IPV6, IPV6_MULTICAST_LOOP) => (1, Values::Switch),
+        (SOL_IP, IP_MTU_DISCOVER) | (SOL_IPV6, IPV6_MTU_DISCOVER) => (1, Values::Range(0..=5)),
+        (SOL_IP, IP_RECVERR) | (SOL_IPV6, IPV6_RECVERR | IPV6_V6ONLY) => (0, Values::Switch),
+        (SOL_TCP, TCP_NODELAY | TCP_CORK) => (0, Values::Switch),
+        (SOL_TCP, TCP_QUICKACK) => (1, Values::Switch),
+        (SOL_TCP, TCP_MAXSEG) => (536, Values::Range(0..=32767)),
+        (SOL_TCP, TCP_KEEPIDLE) => (7200, Values::Range(1..=32767)),
+        (SOL_TCP, TCP_KEEPINTVL) => (75, Values::Range(1..=32767)),
+        (SOL_TCP, TCP_KEEPCNT) => (9, Values::Range(1..=127)),
+        (SOL_TCP, TCP_SYNCNT) => (6, Values::Range(1..=127)),
+        (SOL_TCP, TCP_LINGER2) => (60, Values::Range(i32::MIN..=i32::MAX)),
+        (SOL_TCP, TCP_DEFER_ACCEPT | TCP_USER_TIMEOUT | TCP_FASTOPEN | TCP_NOTSENT_LOWAT) => {
+            (0, ANY)
+        }
+        _ => return Err(Errno::ENOPROTOOPT),
+    })
+}
+
+/// The options that have been set, by level and name.
+#[derive(Clone, Default)]
+pub struct Settings(BTreeMap<(u32, u32), i32>);
+
+impl Settings {
+    fn is_on(&self, level: u32, name: u32) -> bool {
+        self.0.get(&(level, name)).is_some_and(|&value| value != 0)
+    }
+
+    pub fn is_v6_only(&self) -> bool {
+        self.is_on(SOL_IPV6, IPV6_V6ONLY)
+    }
+
+    /// Whether a UDP socket hears of refusals even if it is not connected.
+    pub fn reports_errors(&self) -> bool {
+        self.is_on(SOL_IP, IP_RECVERR) || self.is_on(SOL_IPV6, IPV6_RECVERR)
+    }
+
+    pub fn get(&self, kind: Kind, level: u32, name: u32) -> Result<Vec<u8>> {
+        let (default, _) = describe(kind, level, name)?;
+        Ok(encode(self.0.get(&(level, name)).copied().unwrap_or(default)))
+    }
+}
+
+impl super::Addressing {
+    pub(super) fn set_option(
+        &mut self,
+        kind: Kind,
+        level: u32,
+        name: u32,
+        value: &[u8],
+    ) -> Result<()> {
+        let (default, values) = describe(kind, level, name)?;
+        let number = match value {
+            [byte] if level == SOL_IP => i32::from(*byte),
+            _ => decode(value)?,
+        };
+        let number = match (values, number) {
+            _ if (level, name) == (SOL_IPV6, IPV6_V6ONLY) && self.lease.is_some() => None,
+            (Values::Switch, _) => Some((number != 0).into()),
+            (Values::Byte, _) => Some(number & 0xff),
+            (Values::HopLimit, -1) => Some(default),
+            (Values::HopLimit, _) => u8::try_from(number).ok().map(i32::from),
+            (Values::Range(range), _) => range.contains(&number).then_some(number),
+        };
+        self.settings.0.insert((level, name), number.ok_or(Errno::EINVAL)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! Who is bound to which port, for one protocol.
+
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Weak};
+
+use foldhash::quality::FixedState;
+use ravelin_abi::{Errno, Result, Uid};
+
+use crate::net::endpoint::Endpoint;
+use crate::sync::Mutex;
+
+/// Linux's `ip_local_port_range`.
+const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+
+#[derive(Clone)]
+pub struct Binding {
+    pub address: SocketAddr,
+    pub is_v6_only: bool,
+    /// `SO_REUSEADDR`.
+    pub shares_address: bool,
+    /// The user whose sockets may share the port through `SO_REUSEPORT`.
+    pub shares_port_with: Option<Uid>,
+    pub is_listening: bool,
+    /// The only sender that a connected UDP socket hears.
+    pub remote: Option<SocketAddr>,
+    pub endpoint: Weak<Endpoint>,
+}
+
+impl Binding {
+    fn covers(&self, ip: IpAddr) -> bool {
+        match self.address.ip() {
+            own if !own.is_unspecified() => own == ip,
+            IpAddr::V4(_) => ip.is_ipv4(),
+            IpAddr::V6(_) => ip.is_ipv6() || !self.is_v6_only,
+        }
+    }
+
+    fn excludes(&self, new: &Self) -> bool {
+        let overlaps = self.covers(new.address.ip()) || new.covers(self.address.ip());
+        let shares_address = self.shares_address && new.shares_address && !self.is_listening;
+        let shares_port = new.shares_port_with.is_some_and(|it| self.shares_port_with == Some(it));
+        overlaps && !shares_address && !shares_port
+    }
+
+    /// Of the bindings that could take something, one with the most of this gets it.
+    fn precision(&self) -> (bool, bool, bool) {
+        (self.remote.is_some(), !self.address.ip().is_unspecified(), self.address.is_ipv4())
+    }
+}
+
+#[derive(Default)]
+pub struct Ports(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    /// By port, and then by age.
+    bindings: BTreeMap<(u16, u64), Binding>,
+    last_id: u64,
+    next_ephemeral: u16,
+}
+
+impl Table {
+    fn at(&self, port: u16) -> impl Iterator<Item = (u64, &Binding)> {
+        self.bindings.range((port, 0)..=(port, u64::MAX)).map(|(&(_, id), binding)| (id, binding))
+    }
+
+    fn free_port(&mut self) -> Option<u16> {
+        let start = self.next_ephemeral.max(*EPHEMERAL.start());
+        let mut candidates = (start..=*EPHEMERAL.end()).chain(*EPHEMERAL.start()..start);
+        let port = candidates.find(|&port| self.at(port).next().is_none())?;
+        self.next_ephemeral = port + 1;
+        Some(port)
+    }
+}
+
+impl Ports {
+    /// Binds, to a port that nobody has if `binding` names none.
+    pub fn claim(self: &Arc<Self>, mut binding: Binding) -> Result<Lease> {
+        let mut table = self.0.lock();
+        match binding.address.port() {
+            0 => binding.address.set_port(table.free_port().ok_or(Errno::EADDRINUSE)?),
+            port if table.at(port).any(|(_, old)| old.excludes(&binding)) => {
+                return Err(Errno::EADDRINUSE);
+            }
+            _ => {}
+        }
+        table.last_id += 1;
+        let (address, id) = (binding.address, table.last_id);
+        table.bindings.insert((address.port(), id), binding);
+        Ok(Lease { ports: self.clone(), address, id })
+    }
+
+    /// The socket that gets what goes from `source` to `target`, among those that are `listening`
+    /// or those that are not.
+    pub fn find(
+        &self,
+        source: SocketAddr,
+        target: SocketAddr,
+        listening: bool,
+    ) -> Option<Arc<Endpoint>> {
+        let table = self.0.lock();
+        let takers = table.at(target.port()).filter(|(_, it)| {
+            it.is_listening == listening
+                && it.covers(target.ip())
+                && it.remote.is_none_or(|it| it == source)
+        });
+        // Sockets that share a port each get a fixed part of the sources. Else the newest wins.
+        let luck = |id, it: &Binding| {
+            it.shares_port_with.map(|_| FixedState::default().hash_one((id, source)))
+        };
+        takers.max_by_key(|&(id, it)| (it.precision(), luck(id, it)))?.1.endpoint.upgrade()
+    }
+}
+
+/// A hold on a port. Dropping it frees the port.
+pub struct Lease {
+    ports: Arc<Ports>,
+    pub address: SocketAddr,
+    id: u64,
+}
+
+impl Lease {
+    pub fn update(&self, change: impl FnOnce(&mut Binding)) {
+        self.ports.0.lock().bindings.get_mut(&(self.address.port(), self.id)).map(change);
+    }
+
+    /// Starts to take connections. Of the sockets that share an address, only one can.
+    pub fn listen(&self, endpoint: &Arc<Endpoint>) -> Result<()> {
+        let (key, mut table) = ((self.address.port(), self.id), self.ports.0.lock());
+        let own = table.bindings.get(&key).ok_or(Errno::EINVAL)?;
+        if own.is_listening
+            || table.at(key.0).any(|(id, other)| id != self.id && other.excludes(own))
+        {
+            return Err(Errno::EADDRINUSE);
+        }
+        table
+            .bindings
+            .entry(key)
+            .and_modify(|own| (own.is_listening, own.endpoint) = (true, Arc::downgrade(endpoint)));
+        Ok(())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.ports.0.lock().bindings.remove(&(self.address.port(), self.id));
+    }
+}

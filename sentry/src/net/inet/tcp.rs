@@ -1,0 +1,331 @@
+//! TCP: tcp(7).
+//!
+//! Both ends are here, so a handshake, a FIN or a reset is a change to the peer's endpoint. Nothing
+//! is ever lost or late, and a closed connection does not linger in `TIME_WAIT`.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ravelin_abi::poll::Events;
+use ravelin_abi::socket::{Linger, Shutdown};
+use ravelin_abi::{Errno, Result, net};
+
+use super::{Addressing, address};
+use crate::CurrentTask;
+use crate::net::endpoint::{Endpoint, State};
+use crate::net::options::Options;
+use crate::net::protocol::{Outgoing, Protocol};
+use crate::net::queue::{Delivery, Envelope, Request, Segment};
+use crate::net::{Address, Kind, Socket};
+use crate::sync::{Mutex, rank};
+
+/// What Linux's buffers grow to on loopback.
+const SEND_BUFFER: usize = 2_626_560;
+const RECEIVE_BUFFER: usize = 131_072;
+
+struct Tcp {
+    endpoint: Arc<Endpoint>,
+    setup: Mutex<Setup, { rank::SOCKET }>,
+}
+
+struct Setup {
+    addressing: Addressing,
+    call: Call,
+}
+
+/// How far `connect` has got, as the guest knows it. The connection itself may be further on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Call {
+    None,
+    Started,
+    Succeeded,
+}
+
+pub fn open(task: &CurrentTask, kind: Kind) -> Socket {
+    let mut options = Options::default();
+    (options.send_buffer, options.receive_buffer) = (SEND_BUFFER, RECEIVE_BUFFER);
+    let addressing = Addressing::new(kind.family, &task.kernel().network().tcp_ports);
+    let setup = Mutex::new(Setup { addressing, call: Call::None });
+    Socket::new(Tcp { endpoint: Endpoint::new(kind, options, State::default()), setup })
+}
+
+impl Tcp {
+    fn start_call(&self, task: &CurrentTask, addressing: &mut Addressing, to: &[u8]) -> Result<()> {
+        let (source, target) = addressing.route(address::parse(addressing.family, to)?)?;
+        addressing.lease(task, &self.endpoint).map_err(|_| Errno::EADDRNOTAVAIL)?;
+        addressing.local.set_ip(source);
+        addressing.remote = Some(target);
+        let source = addressing.local;
+        let listener = addressing.ports.find(source, target, true);
+        if listener.and_then(|listener| self.join_backlog(&listener, source, target)).is_none() {
+            self.endpoint.update(|state| break_off(state, Errno::ECONNREFUSED));
+        }
+        Ok(())
+    }
+
+    /// Makes the other end of a connection. `None` if `listener` has stopped listening.
+    fn join_backlog(
+        &self,
+        listener: &Endpoint,
+        source: SocketAddr,
+        target: SocketAddr,
+    ) -> Option<()> {
+        let mut accepted = State::with_peer(&self.endpoint);
+        accepted.ends = Some((target, source));
+        let accepted = Endpoint::new(listener.kind, *listener.options.lock(), accepted);
+        let mut own = State::with_peer(&accepted);
+        own.is_connecting = true;
+        *self.endpoint.lock() = own;
+
+        let mut state = listener.lock();
+        let overflow = &mut state.backlog.as_mut()?.overflow;
+        // A caller that has given up no longer holds its peer.
+        overflow.retain(|waiting| Arc::strong_count(waiting) > 1);
+        overflow.push_back(accepted);
+        drop(state);
+        admit(listener);
+        Some(())
+    }
+
+    fn finish_call(&self, setup: &mut Setup) -> Result<()> {
+        let mut state = self.endpoint.lock();
+        if state.is_connecting {
+            return Err(Errno::EAGAIN);
+        }
+        // A connection that was made and then reset still counts as made.
+        if state.peer.is_some() || state.error.is_some_and(|it| it != Errno::ECONNREFUSED) {
+            setup.call = Call::Succeeded;
+            return Ok(());
+        }
+        (setup.call, state.shutdown) = (Call::None, Shutdown::empty());
+        setup.addressing.forget_peer();
+        state.take_error().and(Err(Errno::ECONNABORTED))
+    }
+
+    /// Ends any connection or listening at once, and leaves the socket fit to start again.
+    fn disconnect(&self, setup: &mut Setup) {
+        setup.call = Call::None;
+        setup.addressing.forget_peer();
+        self.abort(self.endpoint.update(std::mem::take), &setup.addressing);
+    }
+
+    /// Resets every connection in what `remains` of this socket's state.
+    fn abort(&self, remains: State, addressing: &Addressing) {
+        reset_peer(&self.endpoint, remains.peer);
+        if let (Some(backlog), Some(lease)) = (remains.backlog, &addressing.lease) {
+            lease.update(|binding| binding.is_listening = false);
+            for unaccepted in backlog.pending.iter().chain(&backlog.overflow) {
+                reset_peer(unaccepted, unaccepted.close().peer);
+            }
+        }
+    }
+}
+
+impl Protocol for Tcp {
+    fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.endpoint
+    }
+
+    fn bind(&self, task: &CurrentTask, address: &[u8]) -> Result<()> {
+        self.setup.lock().addressing.bind(task, &self.endpoint, address)
+    }
+
+    fn connect(&self, task: &CurrentTask, address: &[u8]) -> Result<()> {
+        let mut setup = self.setup.lock();
+        if address::family_of(address)? == net::AF_UNSPEC {
+            self.disconnect(&mut setup);
+            return Ok(());
+        }
+        match setup.call {
+            Call::None if self.endpoint.lock().backlog.is_none() => {
+                self.start_call(task, &mut setup.addressing, address)?;
+                setup.call = Call::Started;
+                Err(Errno::EINPROGRESS)
+            }
+            Call::Started => match self.finish_call(&mut setup) {
+                Err(Errno::EAGAIN) => Err(Errno::EALREADY),
+                outcome => outcome,
+            },
+            _ => Err(Errno::EISCONN),
+        }
+    }
+
+    fn finish_connect(&self) -> Result<()> {
+        self.finish_call(&mut self.setup.lock())
+    }
+
+    fn listen(&self, task: &CurrentTask, limit: usize) -> Result<()> {
+        let mut setup = self.setup.lock();
+        if setup.call != Call::None {
+            return Err(Errno::EINVAL);
+        }
+        let lease = setup.addressing.lease(task, &self.endpoint)?;
+        let mut state = self.endpoint.lock();
+        if state.backlog.is_none() {
+            lease.listen(&self.endpoint)?;
+        }
+        state.backlog.get_or_insert_default().limit = limit;
+        drop(state);
+        admit(&self.endpoint);
+        Ok(())
+    }
+
+    fn accept(&self) -> Result<Socket> {
+        let listener = self.setup.lock();
+        let next = self.endpoint.lock().backlog.as_mut().ok_or(Errno::EINVAL)?.pending.pop_front();
+        let endpoint = next.ok_or(Errno::EAGAIN)?;
+        admit(&self.endpoint);
+        let (local, remote) = endpoint.lock().ends.take().ok_or(Errno::ECONNABORTED)?;
+        let addressing = Addressing { local, remote: Some(remote), ..listener.addressing.clone() };
+        let setup = Mutex::new(Setup { addressing, call: Call::Succeeded });
+        Ok(Socket::new(Self { endpoint, setup }))
+    }
+
+    fn send(&self, _task: &CurrentTask, Outgoing { bytes, .. }: Outgoing) -> Result<usize> {
+        let mut own = self.endpoint.lock();
+        own.check_can_send()?;
+        if own.is_connecting {
+            return Err(Errno::EAGAIN);
+        }
+        let peer = own.peer.clone().ok_or(Errno::EPIPE)?;
+        drop(own);
+        if bytes.is_empty() {
+            return Ok(0);
+        }
+        let bytes = &bytes[..bytes.len().min(self.endpoint.send_room()?)];
+        let segment = Segment::new(bytes, Envelope::default(), self.endpoint.charge(bytes));
+        let mut state = peer.lock();
+        if state.is_connected_to(&self.endpoint) {
+            state.queue.push_bytes(segment);
+            drop(state);
+            peer.waiters.notify(Events::READABLE);
+        } else {
+            // The first send to a peer that has closed succeeds, and is answered with a reset.
+            drop(state);
+            self.endpoint.update(|own| break_off(own, Errno::EPIPE));
+        }
+        Ok(bytes.len())
+    }
+
+    fn receive(&self, request: Request) -> Result<Delivery> {
+        match self.endpoint.receive(request) {
+            Err(Errno::EAGAIN) if is_idle(&self.endpoint.lock()) => Err(Errno::ENOTCONN),
+            outcome => outcome,
+        }
+    }
+
+    fn shutdown(&self, how: Shutdown) -> Result<()> {
+        let mut setup = self.setup.lock();
+        let mut state = self.endpoint.lock();
+        if state.backlog.is_some() || state.is_connecting {
+            let ends = state.is_connecting || how.contains(Shutdown::READ);
+            drop(state);
+            if ends {
+                self.disconnect(&mut setup);
+            }
+            return Ok(());
+        }
+        let peer = state.peer.clone().ok_or(Errno::ENOTCONN)?;
+        state.shutdown |= how;
+        drop(state);
+        self.endpoint.waiters.notify_all();
+        if how.contains(Shutdown::WRITE) {
+            tell(&peer, &self.endpoint, |state| state.shutdown |= Shutdown::READ);
+        }
+        Ok(())
+    }
+
+    fn local_address(&self) -> Address {
+        self.setup.lock().addressing.local_address()
+    }
+
+    fn peer_address(&self) -> Result<Address> {
+        let origin = self.origin()?;
+        let state = self.endpoint.lock();
+        if state.peer.is_some() && !state.is_connecting { Ok(origin) } else { Err(Errno::ENOTCONN) }
+    }
+
+    fn origin(&self) -> Result<Address> {
+        self.setup.lock().addressing.remote_address()
+    }
+
+    fn readiness(&self) -> Events {
+        let low_water = self.endpoint.options.lock().low_water;
+        let state = self.endpoint.lock();
+        let mut ready = state.readiness();
+        if state.backlog.is_some() || state.is_connecting {
+            return ready;
+        }
+        if state.queue.len() < low_water && !ready.contains(Events::RDHUP) {
+            ready -= Events::READABLE;
+        }
+        if state.peer.is_none() {
+            ready |= Events::HUP;
+        }
+        // A send that is sure to fail does not wait.
+        let fails = state.peer.is_none() || state.shutdown.contains(Shutdown::WRITE);
+        ready.set(Events::WRITABLE, fails || self.endpoint.is_writable());
+        ready
+    }
+
+    fn option(&self, level: u32, name: u32) -> Result<Vec<u8>> {
+        self.setup.lock().addressing.settings.get(self.endpoint.kind, level, name)
+    }
+
+    fn set_option(&self, level: u32, name: u32, value: &[u8]) -> Result<()> {
+        self.setup.lock().addressing.set_option(self.endpoint.kind, level, name, value)
+    }
+}
+
+impl Drop for Tcp {
+    fn drop(&mut self) {
+        let is_abrupt = self.endpoint.options.lock().linger == Linger { enabled: 1, seconds: 0 };
+        let remains = self.endpoint.close();
+        match &remains.peer {
+            Some(peer) if remains.queue.is_empty() && !is_abrupt => {
+                tell(peer, &self.endpoint, |state| state.shutdown |= Shutdown::READ);
+            }
+            _ => self.abort(remains, &self.setup.lock().addressing),
+        }
+    }
+}
+
+/// Whether a socket has no connection, and none that has ended.
+fn is_idle(state: &State) -> bool {
+    state.peer.is_none() && state.shutdown.is_empty()
+}
+
+/// Completes the handshakes that the listener has room for. The others wait, as they would for
+/// their SYN to be sent again.
+fn admit(listener: &Endpoint) {
+    loop {
+        let mut state = listener.lock();
+        let Some(backlog) = state.backlog.as_mut().filter(|it| !it.is_full()) else { return };
+        let Some(accepted) = backlog.overflow.pop_front() else { return };
+        backlog.pending.push_back(accepted.clone());
+        drop(state);
+        let caller = accepted.lock().peer.clone();
+        caller.inspect(|caller| tell(caller, &accepted, |state| state.is_connecting = false));
+        listener.waiters.notify(Events::READABLE);
+    }
+}
+
+/// Changes the state of `peer`, unless it has left its connection to `from`.
+fn tell(peer: &Endpoint, from: &Arc<Endpoint>, change: impl FnOnce(&mut State)) {
+    peer.update(|state| state.is_connected_to(from).then(|| change(state)));
+}
+
+fn reset_peer(from: &Arc<Endpoint>, peer: Option<Arc<Endpoint>>) {
+    let Some(peer) = peer else { return };
+    tell(&peer, from, |state| match state {
+        State { is_connecting: true, .. } => break_off(state, Errno::ECONNREFUSED),
+        _ if state.shutdown.contains(Shutdown::READ) => break_off(state, Errno::EPIPE),
+        _ => break_off(state, Errno::ECONNRESET),
+    });
+}
+
+/// Ends a connection with `error`. What has been received can still be read.
+fn break_off(state: &mut State, error: Errno) {
+    state.error.get_or_insert(error);
+    (state.peer, state.is_connecting, state.shutdown) = (None, false, Shutdown::all());
+}

@@ -1,0 +1,74 @@
+//! What each kind of socket implements.
+
+use std::sync::Arc;
+
+use ravelin_abi::poll::Events;
+use ravelin_abi::socket::Shutdown;
+use ravelin_abi::{Errno, Result};
+
+use super::endpoint::Endpoint;
+use super::queue::{Delivery, Request};
+use super::{Ancillary, Socket};
+use crate::CurrentTask;
+
+/// A `sockaddr` of any family, as the guest is given it.
+pub type Address = Arc<[u8]>;
+
+/// One send, or what is left of it.
+#[derive(Clone, Copy)]
+pub struct Outgoing<'a> {
+    /// A whole message, or some of a stream.
+    pub bytes: &'a [u8],
+    /// Empty if the guest names no receiver.
+    pub to: &'a [u8],
+    pub ancillary: &'a Ancillary,
+}
+
+/// Nothing here blocks: it fails with `EAGAIN`, and notifies the endpoint's waiters when another
+/// try may do better. Addresses come from the guest unchecked. Dropping this closes the socket.
+#[allow(unused_variables)]
+pub trait Protocol: Send + Sync + 'static {
+    fn endpoint(&self) -> &Arc<Endpoint>;
+
+    fn bind(&self, task: &CurrentTask, address: &[u8]) -> Result<()>;
+
+    /// `EINPROGRESS` and `EALREADY` mean that [`Self::finish_connect`] will give the outcome.
+    fn connect(&self, task: &CurrentTask, address: &[u8]) -> Result<()>;
+
+    fn finish_connect(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn listen(&self, task: &CurrentTask, backlog: usize) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    fn accept(&self) -> Result<Socket> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Takes all of a message, or some of a stream.
+    fn send(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize>;
+
+    fn receive(&self, request: Request) -> Result<Delivery> {
+        self.endpoint().receive(request)
+    }
+
+    fn shutdown(&self, how: Shutdown) -> Result<()>;
+
+    fn local_address(&self) -> Address;
+
+    fn peer_address(&self) -> Result<Address>;
+
+    /// The peer's address as `accept` gives it, even if the connection has failed since.
+    fn origin(&self) -> Result<Address> {
+        self.peer_address()
+    }
+
+    fn readiness(&self) -> Events;
+
+    /// Gets the options that are not the same for all sockets.
+    fn option(&self, level: u32, name: u32) -> Result<Vec<u8>>;
+
+    fn set_option(&self, level: u32, name: u32, value: &[u8]) -> Result<()>;
+}

@@ -1,0 +1,151 @@
+//! Open files on their way through Unix sockets: `SCM_RIGHTS`.
+//!
+//! A socket can be sent through itself and then closed, which leaves a cycle that no descriptor
+//! reaches. So files in flight are kept in one table, where such cycles can be found, and a queue
+//! holds only a [`Parcel`] that names them.
+
+use std::sync::{Arc, Weak};
+
+use foldhash::{HashMap, HashSet};
+use ravelin_abi::process::{Caps, Resource};
+use ravelin_abi::{Errno, Result};
+
+use super::Socket;
+use super::endpoint::Endpoint;
+use crate::CurrentTask;
+use crate::sync::{Mutex, rank};
+use crate::vfs::File;
+
+/// The most files in flight, whatever the sender's limits and capabilities.
+const MAX_FILES: usize = 1 << 16;
+
+#[derive(Default)]
+pub struct InFlight(Mutex<Table, { rank::NAMES }>);
+
+#[derive(Default)]
+struct Table {
+    parcels: HashMap<u64, Contents>,
+    last_id: u64,
+    file_count: usize,
+    /// Files to be closed. Closing one may add more, in a chain as long as the guest likes, so one
+    /// thread works through them rather than recursing.
+    doomed: Vec<Arc<File>>,
+    is_closing: bool,
+}
+
+struct Contents {
+    files: Vec<Arc<File>>,
+    receiver: Weak<Endpoint>,
+}
+
+/// The files of one message. Drop it with no lock held.
+pub struct Parcel {
+    in_flight: Arc<InFlight>,
+    id: u64,
+}
+
+impl Parcel {
+    /// The caller must hold the receiving socket's file, which keeps these from being collected.
+    pub fn files(&self) -> Vec<Arc<File>> {
+        self.in_flight.0.lock().parcels.get(&self.id).map_or(Vec::new(), |it| it.files.clone())
+    }
+}
+
+impl Drop for Parcel {
+    fn drop(&mut self) {
+        self.in_flight.discard(|_| vec![self.id]);
+    }
+}
+
+impl InFlight {
+    /// Packs `files` for the queue of `receiver`.
+    pub fn pack(
+        self: &Arc<Self>,
+        task: &CurrentTask,
+        files: &[Arc<File>],
+        receiver: &Arc<Endpoint>,
+    ) -> Result<Arc<Parcel>> {
+        let limit =
+            match task.credentials().effective.intersects(Caps::SYS_RESOURCE | Caps::SYS_ADMIN) {
+                true => MAX_FILES,
+                false => MAX_FILES.min(task.process().limit(Resource::OpenFiles).soft as usize),
+            };
+        if self.0.lock().file_count > limit {
+            self.collect_cycles();
+        }
+        let mut table = self.0.lock();
+        if table.file_count > limit {
+            return Err(Errno::ETOOMANYREFS);
+        }
+        table.file_count += files.len();
+        table.last_id += 1;
+        let id = table.last_id;
+        table
+            .parcels
+            .insert(id, Contents { files: files.to_vec(), receiver: Arc::downgrade(receiver) });
+        Ok(Arc::new(Parcel { in_flight: self.clone(), id }))
+    }
+
+    /// Closes the sockets that nothing holds but each other's queues.
+    pub fn collect_cycles(&self) {
+        self.discard(|table| if table.is_closing { Vec::new() } else { table.unreachable() });
+    }
+
+    fn discard(&self, choose: impl FnOnce(&Table) -> Vec<u64>) {
+        let mut table = self.0.lock();
+        for id in choose(&table) {
+            let files = table.parcels.remove(&id).map_or(Vec::new(), |contents| contents.files);
+            table.file_count -= files.len();
+            table.doomed.extend(files);
+        }
+        if std::mem::replace(&mut table.is_closing, true) {
+            return;
+        }
+        while let Some(file) = table.doomed.pop() {
+            drop(table);
+            drop(file);
+            table = self.0.lock();
+        }
+        table.is_closing = false;
+    }
+}
+
+impl Table {
+    /// The parcels that can never be received.
+    fn unreachable(&self) -> Vec<u64> {
+        let endpoint = |file: &File| file.downcast::<Socket>().map(|it| Arc::as_ptr(it.endpoint()));
+        // A socket is a suspect if every reference to it is in this table. Nobody can be using
+        // it, and only this table's lock can give it out again.
+        let mut references = HashMap::<_, (&Arc<File>, usize)>::default();
+        for file in self.parcels.values().flat_map(|contents| &contents.files) {
+            if let Some(endpoint) = endpoint(file) {
+                references.entry(endpoint).or_insert((file, 0)).1 += 1;
+            }
+        }
+        references.retain(|_, (file, count)| Arc::strong_count(file) == *count);
+        let suspects: HashSet<_> = references.into_keys().collect();
+        if suspects.is_empty() {
+            return Vec::new();
+        }
+
+        let mut held_by_suspects = HashMap::<_, Vec<u64>>::default();
+        let mut reachable = Vec::new();
+        for (&id, contents) in &self.parcels {
+            // A connection that has not been accepted belongs to its listener.
+            let listener = contents.receiver.upgrade().and_then(|it| it.lock().listener.clone());
+            match listener.as_ref().unwrap_or(&contents.receiver).as_ptr() {
+                holder if suspects.contains(&holder) => {
+                    held_by_suspects.entry(holder).or_default().push(id);
+                }
+                _ => reachable.push(contents),
+            }
+        }
+        while let Some(contents) = reachable.pop() {
+            for cleared in contents.files.iter().filter_map(|file| endpoint(file)) {
+                let ids = held_by_suspects.remove(&cleared).unwrap_or_default();
+                reachable.extend(ids.iter().filter_map(|id| self.parcels.get(id)));
+            }
+        }
+        held_by_suspects.into_values().flatten().collect()
+    }
+}

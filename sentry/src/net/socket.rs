@@ -1,0 +1,157 @@
+//! A socket as an open file.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ravelin_abi::fs::OpenFlags;
+use ravelin_abi::poll::Events;
+use ravelin_abi::socket::{MAX_BACKLOG, Shutdown, SocketType};
+use ravelin_abi::{Errno, GuestAddr, Result, ioctl, net};
+
+use super::endpoint::Endpoint;
+use super::protocol::{Outgoing, Protocol};
+use super::queue::Request;
+use super::{Address, Ancillary};
+use crate::CurrentTask;
+use crate::vfs::{Anonymous, File, FileOps, Shape};
+use crate::wait::Watcher;
+
+/// The methods that may wait take the socket's own `file`, for its flags.
+pub struct Socket {
+    pub(super) protocol: Box<dyn Protocol>,
+}
+
+impl Socket {
+    pub(super) fn new(protocol: impl Protocol) -> Self {
+        Self { protocol: Box::new(protocol) }
+    }
+
+    pub fn of(file: &File) -> Result<&Self> {
+        file.downcast().ok_or(Errno::ENOTSOCK)
+    }
+
+    pub fn into_file(self, task: &CurrentTask, flags: OpenFlags) -> Arc<File> {
+        File::anonymous(task, Anonymous::Socket, flags | OpenFlags::RDWR, self)
+    }
+
+    pub(super) fn endpoint(&self) -> &Arc<Endpoint> {
+        self.protocol.endpoint()
+    }
+
+    pub fn bind(&self, task: &CurrentTask, address: &[u8]) -> Result<()> {
+        self.protocol.bind(task, address)
+    }
+
+    pub fn connect(&self, task: &CurrentTask, file: &File, address: &[u8]) -> Result<()> {
+        match file.block_on(task, Events::WRITABLE, || self.protocol.connect(task, address)) {
+            Err(unfinished @ (Errno::EINPROGRESS | Errno::EALREADY)) if !file.is_nonblocking() => {
+                let outcome =
+                    file.block_on(task, Events::WRITABLE, || self.protocol.finish_connect());
+                outcome.map_err(|error| if error == Errno::EAGAIN { unfinished } else { error })
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub fn listen(&self, task: &CurrentTask, backlog: u32) -> Result<()> {
+        self.protocol.listen(task, backlog.min(MAX_BACKLOG) as usize)
+    }
+
+    /// Gives the next connection, and where it comes from.
+    pub fn accept(&self, task: &CurrentTask, file: &File) -> Result<(Self, Address)> {
+        let accepted = file.block_on(task, Events::READABLE, || self.protocol.accept())?;
+        let origin = accepted.protocol.origin().map_err(|_| Errno::ECONNABORTED)?;
+        Ok((accepted, origin))
+    }
+
+    pub fn shutdown(&self, how: Shutdown) -> Result<()> {
+        self.protocol.shutdown(how)
+    }
+
+    pub fn local_address(&self) -> Address {
+        self.protocol.local_address()
+    }
+
+    pub fn peer_address(&self) -> Result<Address> {
+        self.protocol.peer_address()
+    }
+
+    pub fn option(&self, level: u32, name: u32) -> Result<Vec<u8>> {
+        let common = (level == net::SOL_SOCKET).then(|| self.endpoint().option(name)).flatten();
+        common.map_or_else(|| self.protocol.option(level, name), Ok)
+    }
+
+    pub fn set_option(
+        &self,
+        task: &CurrentTask,
+        level: u32,
+        name: u32,
+        value: &[u8],
+    ) -> Result<()> {
+        match level {
+            net::SOL_SOCKET => self.endpoint().set_option(task, name, value),
+            _ => self.protocol.set_option(level, name, value),
+        }
+    }
+
+    /// How many bytes a receiver with room for `limit` waits for, if it waits at all.
+    pub(super) fn low_water(&self, limit: usize, may_wait: bool) -> usize {
+        if may_wait { self.endpoint().options.lock().low_water.min(limit) } else { 0 }
+    }
+
+    fn unread_len(&self) -> Result<usize> {
+        let state = self.endpoint().lock();
+        match self.endpoint().kind.style {
+            _ if state.backlog.is_some() => Err(Errno::EINVAL),
+            SocketType::Datagram => Ok(state.queue.next_message_len()),
+            _ => Ok(state.queue.len()),
+        }
+    }
+}
+
+impl FileOps for Socket {
+    fn shape(&self) -> Shape {
+        if self.endpoint().is_stream() { Shape::Stream } else { Shape::Messages }
+    }
+
+    fn read(&self, _: &CurrentTask, file: &File, _offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        if buffer.is_empty() {
+            return Ok(0);
+        }
+        let minimum = self.low_water(buffer.len(), !file.is_nonblocking());
+        let request = Request { limit: buffer.len(), minimum, peek: false };
+        let bytes = self.protocol.receive(request)?.bytes;
+        buffer[..bytes.len()].copy_from_slice(&bytes);
+        Ok(bytes.len())
+    }
+
+    fn write(&self, task: &CurrentTask, _: &File, _offset: u64, bytes: &[u8]) -> Result<usize> {
+        self.protocol.send(task, Outgoing { bytes, to: &[], ancillary: &Ancillary::default() })
+    }
+
+    fn readiness(&self, _task: &CurrentTask) -> Events {
+        self.protocol.readiness()
+    }
+
+    fn watch(&self, _task: &CurrentTask, watcher: &mut Watcher) {
+        watcher.watch(&self.endpoint().waiters);
+    }
+
+    fn timeout(&self, direction: Events) -> Option<Duration> {
+        let options = self.endpoint().options.lock();
+        if direction == Events::READABLE { options.receive_timeout } else { options.send_timeout }
+    }
+
+    fn ioctl(&self, task: &CurrentTask, _: &File, request: u32, arg: GuestAddr) -> Result<u64> {
+        let answer = match request {
+            ioctl::FIONREAD => self.unread_len()?,
+            // Between Internet sockets, all that is sent has arrived.
+            ioctl::TIOCOUTQ if self.endpoint().kind.family != net::AF_UNIX => 0,
+            ioctl::TIOCOUTQ => self.endpoint().charged(),
+            // There is never urgent data, so never a mark.
+            ioctl::SIOCATMARK => 0,
+            _ => return Err(Errno::ENOTTY),
+        };
+        task.write(arg.into(), &(answer as u32)).map(|()| 0)
+    }
+}

@@ -1,0 +1,162 @@
+//! send(2) and recv(2): between guest memory and a protocol, with the flags that steer them.
+
+use ravelin_abi::poll::Events;
+use ravelin_abi::signal::Signal;
+use ravelin_abi::socket::{MessageFlags, PeerCredentials};
+use ravelin_abi::{Errno, Result, net};
+
+use super::protocol::Outgoing;
+use super::queue::{Envelope, Request};
+use super::{Address, Ancillary, Socket};
+use crate::CurrentTask;
+use crate::vfs::{CHUNK, File, UserBuffers, with_scratch};
+
+/// More than any socket takes in one message, or holds of a stream.
+const MAX_MESSAGE: usize = 4 << 20;
+
+/// What a receive brought, other than the bytes.
+#[derive(Default)]
+pub struct Receipt {
+    /// What the call returns.
+    pub len: usize,
+    /// Whether a message was longer than the buffers.
+    pub is_cut: bool,
+    pub from: Option<Address>,
+    pub ancillary: Ancillary,
+}
+
+impl Socket {
+    /// `to` is empty if the guest names no receiver.
+    pub fn send(
+        &self,
+        task: &CurrentTask,
+        file: &File,
+        mut buffers: UserBuffers,
+        to: &[u8],
+        mut ancillary: Ancillary,
+        flags: MessageFlags,
+    ) -> Result<usize> {
+        let is_stream = self.endpoint().is_stream();
+        if flags.contains(MessageFlags::OOB) {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        if !is_stream && buffers.len() > MAX_MESSAGE {
+            return Err(Errno::EMSGSIZE);
+        }
+        let mut done = 0;
+        let mut send_chunk = |buffers: &mut UserBuffers, chunk: &mut [u8]| {
+            if buffers.gather(task, chunk)? < chunk.len() {
+                return Err(Errno::EFAULT);
+            }
+            let mut bytes = &*chunk;
+            loop {
+                let outgoing = Outgoing { bytes, to, ancillary: &ancillary };
+                let attempt = || self.protocol.send(task, outgoing);
+                let len = persist(task, file, Events::WRITABLE, flags, attempt)?;
+                // Descriptors travel with the first bytes only.
+                ancillary.files.clear();
+                done += len;
+                bytes = &bytes[len..];
+                if bytes.is_empty() {
+                    return Ok(());
+                }
+            }
+        };
+        let outcome = loop {
+            let len = if is_stream { buffers.len().min(CHUNK) } else { buffers.len() };
+            let outcome = with_scratch(len, |chunk| send_chunk(&mut buffers, chunk));
+            if outcome.is_err() || buffers.is_empty() {
+                break outcome;
+            }
+        };
+        match outcome {
+            Err(error) if done == 0 => {
+                if error == Errno::EPIPE && is_stream && !flags.contains(MessageFlags::NOSIGNAL) {
+                    task.raise(Signal::SIGPIPE);
+                }
+                Err(error)
+            }
+            _ => Ok(done),
+        }
+    }
+
+    pub fn receive(
+        &self,
+        task: &CurrentTask,
+        file: &File,
+        mut buffers: UserBuffers,
+        flags: MessageFlags,
+    ) -> Result<Receipt> {
+        let endpoint = self.endpoint();
+        let (is_stream, is_unix) = (endpoint.is_stream(), endpoint.kind.family == net::AF_UNIX);
+        if flags.contains(MessageFlags::OOB) {
+            return Err(if is_stream { Errno::EINVAL } else { Errno::EOPNOTSUPP });
+        }
+        if flags.contains(MessageFlags::ERRQUEUE) && !is_unix {
+            return Err(Errno::EAGAIN);
+        }
+        let peek = flags.contains(MessageFlags::PEEK);
+        let may_wait = !flags.contains(MessageFlags::DONTWAIT) && !file.is_nonblocking();
+        let wants_all = is_stream && flags.contains(MessageFlags::WAITALL);
+        // To TCP, `MSG_TRUNC` means to skip the bytes.
+        let discards = is_stream && !is_unix && flags.contains(MessageFlags::TRUNC);
+
+        let mut receipt = Receipt::default();
+        loop {
+            let most = (buffers.len() - if discards { receipt.len } else { 0 }).min(MAX_MESSAGE);
+            let limit = if discards { most } else { buffers.writable_len(task, most) };
+            let minimum = match wants_all && peek && may_wait && !is_unix {
+                true => limit,
+                false => self.low_water(limit, may_wait),
+            };
+            // A stream keeps what cannot be delivered.
+            let faults = is_stream && limit == 0 && most > 0;
+            let request =
+                Request { limit: limit.max(faults.into()), minimum, peek: peek || faults };
+            let attempt = || self.protocol.receive(request);
+            let delivery = match persist(task, file, Events::READABLE, flags, attempt) {
+                Ok(delivery) if delivery.full_len.min(most) <= limit || (is_stream && !faults) => {
+                    delivery
+                }
+                _ if receipt.len > 0 => return Ok(receipt),
+                outcome => return Err(outcome.err().unwrap_or(Errno::EFAULT)),
+            };
+            let len = delivery.bytes.len();
+            if !discards {
+                buffers.scatter(task, &delivery.bytes)?;
+            }
+            receipt.is_cut = delivery.full_len > len;
+            receipt.len +=
+                if flags.contains(MessageFlags::TRUNC) { delivery.full_len } else { len };
+            self.open_envelope(delivery.envelope, &mut receipt);
+            let is_full = buffers.is_empty() || (discards && receipt.len == buffers.len());
+            if !wants_all || peek || len == 0 || is_full || !receipt.ancillary.files.is_empty() {
+                return Ok(receipt);
+            }
+        }
+    }
+
+    fn open_envelope(&self, envelope: Envelope, receipt: &mut Receipt) {
+        let endpoint = self.endpoint();
+        receipt.from = receipt.from.take().or(envelope.from);
+        receipt.ancillary.files = envelope.rights.map_or(Vec::new(), |parcel| parcel.files());
+        if endpoint.kind.family == net::AF_UNIX && endpoint.options.lock().passes_credentials {
+            let sender = envelope.credentials.unwrap_or(PeerCredentials::UNKNOWN);
+            receipt.ancillary.credentials.get_or_insert(sender);
+        }
+    }
+}
+
+/// Tries once under `MSG_DONTWAIT`, and otherwise for as long as the file allows.
+fn persist<T>(
+    task: &CurrentTask,
+    file: &File,
+    events: Events,
+    flags: MessageFlags,
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    match flags.contains(MessageFlags::DONTWAIT) {
+        true => attempt(),
+        false => file.block_on(task, events, attempt),
+    }
+}

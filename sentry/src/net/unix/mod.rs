@@ -1,0 +1,290 @@
+//! Unix sockets: unix(7). Stream and sequenced-packet sockets make connections, and a datagram
+//! socket only remembers whom to send to.
+
+mod names;
+mod send;
+
+use std::sync::Arc;
+
+pub use names::AbstractNames;
+use ravelin_abi::poll::Events;
+use ravelin_abi::socket::{PeerCredentials, Shutdown, SocketType};
+use ravelin_abi::{Errno, Pid, Result, net};
+use zerocopy::IntoBytes;
+
+use super::endpoint::{CAN_SEND, Endpoint, State};
+use super::options::{Options, encode};
+use super::protocol::{Outgoing, Protocol};
+use super::queue::{Delivery, Request};
+use super::rights::InFlight;
+use super::{Address, Kind, Socket};
+use crate::CurrentTask;
+use crate::sync::{Mutex, rank};
+use crate::task::Credentials;
+use names::{Claim, Name};
+
+/// Who made one end of a connection.
+#[derive(Clone)]
+pub struct Identity(Pid, Arc<Credentials>);
+
+impl Identity {
+    fn of(task: &CurrentTask) -> Self {
+        Self(task.process().pid(), task.credentials())
+    }
+}
+
+pub struct Unix {
+    endpoint: Arc<Endpoint>,
+    /// Held while the socket gets its name, starts to listen or connects.
+    claim: Mutex<Option<Claim>, { rank::SOCKET }>,
+    in_flight: Arc<InFlight>,
+}
+
+impl Unix {
+    pub fn new(task: &CurrentTask, kind: Kind) -> Result<Self> {
+        if !matches!(kind.protocol, 0 | net::AF_UNIX) {
+            return Err(Errno::EPROTONOSUPPORT);
+        }
+        let style = if kind.style == SocketType::Raw { SocketType::Datagram } else { kind.style };
+        let kind = Kind { style, protocol: 0, ..kind };
+        let endpoint = Endpoint::new(kind, Options::default(), State::default());
+        Ok(Self::around(endpoint, &task.kernel().network().in_flight))
+    }
+
+    fn around(endpoint: Arc<Endpoint>, in_flight: &Arc<InFlight>) -> Self {
+        Self { endpoint, claim: Mutex::default(), in_flight: in_flight.clone() }
+    }
+
+    pub fn pair(task: &CurrentTask, kind: Kind) -> Result<[Self; 2]> {
+        let ends = [Self::new(task, kind)?, Self::new(task, kind)?];
+        for (end, other) in ends.iter().zip(ends.iter().rev()) {
+            let mut state = end.endpoint.lock();
+            (state.peer, state.maker) = (Some(other.endpoint.clone()), Some(Identity::of(task)));
+        }
+        Ok(ends)
+    }
+
+    fn makes_connections(&self) -> bool {
+        self.endpoint.kind.style != SocketType::Datagram
+    }
+
+    /// A socket that passes credentials gets a name before it is first heard from.
+    fn name_if_needed(&self, task: &CurrentTask) -> Result<()> {
+        let is_needed = self.endpoint.options.lock().passes_credentials;
+        if is_needed { self.bind(task, &Name::Unnamed.address()) } else { Ok(()) }
+    }
+
+    fn call(&self, task: &CurrentTask, listener: &Arc<Endpoint>) -> Result<()> {
+        let _setup = self.claim.lock();
+        let eligible = match &mut *self.endpoint.lock() {
+            State { peer: Some(_), .. } => Err(Errno::EISCONN),
+            State { backlog: Some(_), .. } => Err(Errno::EINVAL),
+            State { maker, .. } => {
+                *maker = Some(Identity::of(task));
+                Ok(())
+            }
+        };
+        let mut options = Options::default();
+        options.passes_credentials = listener.options.lock().passes_credentials;
+        let mut accepted = State::with_peer(&self.endpoint);
+        accepted.listener = Some(Arc::downgrade(listener));
+
+        let mut state = listener.lock();
+        (accepted.name, accepted.maker) = (state.name.clone(), state.maker.clone());
+        let is_open = !state.shutdown.contains(Shutdown::READ);
+        let backlog = state.backlog.as_mut().filter(|_| is_open).ok_or(Errno::ECONNREFUSED)?;
+        if backlog.is_full() {
+            state.turn_away(&self.endpoint);
+            return Err(Errno::EAGAIN);
+        }
+        eligible?;
+        let accepted = Endpoint::new(listener.kind, options, accepted);
+        backlog.pending.push_back(accepted.clone());
+        drop(state);
+        self.endpoint.update(|state| state.peer = Some(accepted));
+        listener.waiters.notify(Events::READABLE);
+        Ok(())
+    }
+
+    /// Who made the other end. A listener counts as its own.
+    fn peer_identity(&self) -> Option<Identity> {
+        let state = self.endpoint.lock();
+        let other = state.backlog.as_ref().map(|_| &self.endpoint).or(state.peer.as_ref())?.clone();
+        drop(state);
+        other.lock().maker.clone()
+    }
+
+    /// Changes whom a datagram socket sends to. What the last peer sent is dropped.
+    fn redirect(&self, peer: Option<Arc<Endpoint>>) {
+        let _unread = self.endpoint.update(|state| {
+            let stays = peer.as_ref().is_some_and(|peer| state.is_connected_to(peer));
+            let old = std::mem::replace(&mut state.peer, peer);
+            state.announce_room();
+            (old.is_some() && !stays).then(|| std::mem::take(&mut state.queue))
+        });
+    }
+}
+
+impl Protocol for Unix {
+    fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.endpoint
+    }
+
+    fn bind(&self, task: &CurrentTask, address: &[u8]) -> Result<()> {
+        let name = Name::parse(address)?;
+        let already_named = if name == Name::Unnamed { Ok(()) } else { Err(Errno::EINVAL) };
+        if self.endpoint.lock().name.is_some() {
+            return already_named;
+        }
+        // The file system's locks come before ours, so another thread may get there first.
+        let claim = name.claim(task, &self.endpoint)?;
+        let mut own = self.claim.lock();
+        if own.is_some() {
+            return already_named;
+        }
+        self.endpoint.lock().name = Some(claim.address.clone());
+        *own = Some(claim);
+        Ok(())
+    }
+
+    fn connect(&self, task: &CurrentTask, address: &[u8]) -> Result<()> {
+        if !self.makes_connections() && address.starts_with(&(net::AF_UNSPEC as u16).to_ne_bytes())
+        {
+            self.redirect(None);
+            return Ok(());
+        }
+        let name = Name::parse(address)?;
+        self.name_if_needed(task)?;
+        let other = name.find(task, self.endpoint.kind.style)?;
+        if self.makes_connections() {
+            return self.call(task, &other);
+        }
+        self.check_welcome(&other.lock())?;
+        self.redirect(Some(other));
+        Ok(())
+    }
+
+    fn listen(&self, task: &CurrentTask, limit: usize) -> Result<()> {
+        if !self.makes_connections() {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let _setup = self.claim.lock();
+        let mut state = self.endpoint.lock();
+        if state.name.is_none() || state.peer.is_some() {
+            return Err(Errno::EINVAL);
+        }
+        state.maker = Some(Identity::of(task));
+        state.backlog.get_or_insert_default().limit = limit;
+        state.announce_room();
+        Ok(())
+    }
+
+    fn accept(&self) -> Result<Socket> {
+        if !self.makes_connections() {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let mut state = self.endpoint.lock();
+        let next = state.backlog.as_mut().ok_or(Errno::EINVAL)?.pending.pop_front();
+        let has_ended = state.shutdown.contains(Shutdown::READ);
+        let accepted = next.ok_or(if has_ended { Errno::EINVAL } else { Errno::EAGAIN })?;
+        state.announce_room();
+        drop(state);
+        accepted.lock().listener = None;
+        Ok(Socket::new(Self::around(accepted, &self.in_flight)))
+    }
+
+    fn send(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize> {
+        match self.endpoint.is_stream() {
+            true => self.send_bytes(task, outgoing),
+            false => self.send_message(task, outgoing),
+        }
+    }
+
+    fn receive(&self, request: Request) -> Result<Delivery> {
+        if self.makes_connections() && self.endpoint.lock().peer.is_none() {
+            return Err(if self.endpoint.is_stream() { Errno::EINVAL } else { Errno::ENOTCONN });
+        }
+        self.endpoint.receive(request)
+    }
+
+    fn shutdown(&self, how: Shutdown) -> Result<()> {
+        let peer = self.endpoint.update(|state| {
+            state.shutdown |= how;
+            state.announce_room();
+            state.peer.clone()
+        });
+        if let Some(peer) = peer.filter(|_| self.makes_connections()) {
+            peer.update(|state| state.shutdown |= how.mirrored());
+        }
+        Ok(())
+    }
+
+    fn local_address(&self) -> Address {
+        address_of(&self.endpoint)
+    }
+
+    fn peer_address(&self) -> Result<Address> {
+        let peer = self.endpoint.lock().peer.clone();
+        peer.map(|peer| address_of(&peer)).ok_or(Errno::ENOTCONN)
+    }
+
+    fn readiness(&self) -> Events {
+        let state = self.endpoint.lock();
+        let (mut ready, peer) = (state.readiness(), state.peer.clone());
+        if state.backlog.is_some() {
+            return ready;
+        }
+        drop(state);
+        let has_room = match peer {
+            Some(peer) if !self.makes_connections() => self.check_room(&mut peer.lock()).is_ok(),
+            None if self.makes_connections() => return ready | Events::HUP | CAN_SEND,
+            _ => true,
+        };
+        ready.set(CAN_SEND, has_room && self.endpoint.is_writable());
+        ready
+    }
+
+    fn option(&self, level: u32, name: u32) -> Result<Vec<u8>> {
+        match (level, name, self.peer_identity()) {
+            (net::SOL_SOCKET, net::SO_PEERCRED, None) => Ok(encode(PeerCredentials::NONE)),
+            (net::SOL_SOCKET, net::SO_PEERCRED, Some(Identity(pid, who))) => {
+                let (uid, gid) = (who.uid.effective, who.gid.effective);
+                Ok(encode(PeerCredentials { pid, uid, gid }))
+            }
+            (net::SOL_SOCKET, net::SO_PEERGROUPS, None) => Err(Errno::ENODATA),
+            (net::SOL_SOCKET, net::SO_PEERGROUPS, Some(Identity(_, who))) => {
+                Ok(who.groups.as_bytes().to_vec())
+            }
+            (net::SOL_SOCKET, ..) => Err(Errno::ENOPROTOOPT),
+            _ => Err(Errno::EOPNOTSUPP),
+        }
+    }
+
+    fn set_option(&self, _level: u32, _name: u32, _value: &[u8]) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+}
+
+impl Drop for Unix {
+    fn drop(&mut self) {
+        close(&self.endpoint);
+        self.in_flight.collect_cycles();
+    }
+}
+
+fn close(endpoint: &Endpoint) {
+    let remains = endpoint.close();
+    if let Some(peer) = remains.peer.filter(|_| endpoint.kind.style != SocketType::Datagram) {
+        peer.update(|state| {
+            state.shutdown = Shutdown::all();
+            if !remains.queue.is_empty() || remains.listener.is_some() {
+                state.error = Some(Errno::ECONNRESET);
+            }
+        });
+    }
+    remains.backlog.iter().flat_map(|backlog| &backlog.pending).for_each(|it| close(it));
+}
+
+fn address_of(endpoint: &Endpoint) -> Address {
+    endpoint.lock().name.clone().unwrap_or_else(|| Name::Unnamed.address())
+}

@@ -1,0 +1,131 @@
+//! Sending through a Unix socket.
+
+use std::sync::Arc;
+
+use ravelin_abi::poll::Events;
+use ravelin_abi::socket::{PeerCredentials, Shutdown};
+use ravelin_abi::{Errno, Result};
+
+use super::Unix;
+use super::names::Name;
+use crate::CurrentTask;
+use crate::net::endpoint::{Endpoint, State};
+use crate::net::protocol::Outgoing;
+use crate::net::queue::{Envelope, Segment};
+
+/// How many datagrams may wait from sockets other than the peer: Linux's `max_dgram_qlen`, as
+/// systemd sets it.
+const MAX_DATAGRAMS: usize = 512;
+/// How much less than the send buffer the largest message is.
+const MESSAGE_MARGIN: usize = 32;
+/// A stream is sent in pieces of this size, or more where there is room. A send up to this size
+/// is never split, which programs that share a socket rely on.
+const PIECE: usize = 32 << 10;
+
+impl Unix {
+    pub(super) fn send_bytes(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize> {
+        let mut own = self.endpoint.lock();
+        let peer = match (own.peer.clone(), outgoing.to) {
+            (Some(peer), []) => peer,
+            (None, []) => return Err(Errno::ENOTCONN),
+            (Some(_), _) => return Err(Errno::EISCONN),
+            (None, _) => return Err(Errno::EOPNOTSUPP),
+        };
+        if own.shutdown.contains(Shutdown::WRITE) {
+            return Err(Errno::EPIPE);
+        }
+        own.take_error()?;
+        drop(own);
+        if outgoing.bytes.is_empty() {
+            return Ok(0);
+        }
+        let len = outgoing.bytes.len().min(self.endpoint.send_room()?.max(PIECE));
+        let segment =
+            self.segment(task, Outgoing { bytes: &outgoing.bytes[..len], ..outgoing }, &peer)?;
+        let mut state = peer.lock();
+        if state.shutdown.contains(Shutdown::READ) {
+            return Err(Errno::EPIPE);
+        }
+        state.queue.push_bytes(segment);
+        drop(state);
+        peer.waiters.notify(Events::READABLE);
+        Ok(len)
+    }
+
+    pub(super) fn send_message(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize> {
+        let peer = self.endpoint.lock().peer.clone();
+        let name = match outgoing.to {
+            to @ [_, ..] if !self.makes_connections() => Some(Name::parse(to)?),
+            _ if peer.is_none() => return Err(Errno::ENOTCONN),
+            _ => None,
+        };
+        self.name_if_needed(task)?;
+        if outgoing.bytes.len() > self.endpoint.options.lock().send_buffer - MESSAGE_MARGIN {
+            return Err(Errno::EMSGSIZE);
+        }
+        self.endpoint.lock().check_can_send()?;
+        self.endpoint.send_room()?;
+        let receiver = match name {
+            Some(name) => name.find(task, self.endpoint.kind.style)?,
+            None => peer.ok_or(Errno::ENOTCONN)?,
+        };
+        let segment = self.segment(task, outgoing, &receiver)?;
+        let mut state = receiver.lock();
+        if state.is_closed && !self.makes_connections() {
+            drop(state);
+            if name.is_none() {
+                self.redirect(None);
+            }
+            return Err(Errno::ECONNREFUSED);
+        }
+        self.check_welcome(&state)?;
+        if state.shutdown.contains(Shutdown::READ) {
+            return Err(Errno::EPIPE);
+        }
+        self.check_room(&mut state)?;
+        state.queue.push_message(segment);
+        drop(state);
+        receiver.waiters.notify(Events::READABLE);
+        Ok(outgoing.bytes.len())
+    }
+
+    /// A datagram socket that has a peer hears from nobody else.
+    pub(super) fn check_welcome(&self, receiver: &State) -> Result<()> {
+        let is_welcome = receiver.peer.is_none() || receiver.is_connected_to(&self.endpoint);
+        if is_welcome { Ok(()) } else { Err(Errno::EPERM) }
+    }
+
+    pub(super) fn check_room(&self, receiver: &mut State) -> Result<()> {
+        if receiver.queue.message_count() <= MAX_DATAGRAMS
+            || receiver.is_connected_to(&self.endpoint)
+        {
+            return Ok(());
+        }
+        receiver.turn_away(&self.endpoint);
+        Err(Errno::EAGAIN)
+    }
+
+    fn segment(
+        &self,
+        task: &CurrentTask,
+        outgoing: Outgoing,
+        to: &Arc<Endpoint>,
+    ) -> Result<Segment> {
+        let Outgoing { bytes, ancillary, .. } = outgoing;
+        let asks = |endpoint: &Endpoint| endpoint.options.lock().passes_credentials;
+        // Whoever accepts a connection has not had the chance to ask yet.
+        let is_signed = asks(&self.endpoint) || asks(to) || to.lock().listener.is_some();
+        let credentials = ancillary.credentials.or_else(|| {
+            let who = is_signed.then(|| task.credentials())?;
+            Some(PeerCredentials {
+                pid: task.process().pid(),
+                uid: who.uid.real,
+                gid: who.gid.real,
+            })
+        });
+        let files = Some(&ancillary.files).filter(|files| !files.is_empty());
+        let rights = files.map(|files| self.in_flight.pack(task, files, to)).transpose()?;
+        let from = self.endpoint.lock().name.clone();
+        Ok(Segment::new(bytes, Envelope { from, credentials, rights }, self.endpoint.charge(bytes)))
+    }
+}
