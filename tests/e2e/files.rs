@@ -12,6 +12,11 @@ use crate::harness::{Run, Site, share};
 
 const RANDOM_FILES: &str = include_str!("../programs/random_files.py");
 
+/// Files at most of the paths that the random changes pick, with symlinks and hard links.
+const TREE: &str = "umask 022; mkdir -p {a,b,c}/{a,b}
+    for file in d {a,b,c}/{d,a/a,a/d,b/e}; do echo $file > $file; done
+    ln a/d b/e; ln a/d c/a/e; ln b/a/a e; ln -s b a/c; ln -s d b/c";
+
 /// The current folder as an overlay, and as a host mount.
 const WRITABLE: [&[&str]; 2] = [&[], &["--rw", "."]];
 
@@ -81,16 +86,15 @@ sandbox_tests! {
     }
 
     fn random_changes_to_a_host_tree_do_what_they_do_on_linux(site: &Site) {
-        for seed in ["1", "2", "3"] {
+        for seed in ["1", "2", "3", "4"] {
             let python = |seed, steps| ["python3", "-c", RANDOM_FILES, seed, steps];
             let [native, shown] = ["native", "shown"].map(|name| site.make_folder(name.to_owned() + seed));
             for folder in [&native, &shown] {
-                site.native(&["sh", "-c", "mkdir -p a/a a/b b/c && echo x > b/d && ln b/d a/e"]).current_dir(folder).succeeds();
-                site.native(&python("0", "300")).current_dir(folder).succeeds();
+                site.native(&["bash", "-ec", TREE]).current_dir(folder).succeeds();
             }
-            let expected = site.native(&python(seed, "1500")).current_dir(&native).succeeds();
+            let expected = site.native(&python(seed, "800")).current_dir(&native).succeeds();
             for mount in WRITABLE {
-                let inside = site.sandbox(mount, &python(seed, "1500")).current_dir(&shown).succeeds();
+                let inside = site.sandbox(mount, &python(seed, "800")).current_dir(&shown).succeeds();
                 assert_same_lines(&inside, &expected, &format!("seed {seed} with {mount:?}"));
             }
             let tree = |folder| site.native(&python("0", "0")).current_dir(folder).succeeds();

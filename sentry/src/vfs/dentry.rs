@@ -114,7 +114,8 @@ impl Dentry {
     /// Keeps this directory's names from changing, other than through the result.
     pub(super) fn lock<'a>(self: &'a Arc<Self>, task: &'a CurrentTask) -> Locked<'a> {
         // Directories nest from ancestor to descendant, or else under the rename lock.
-        Locked { task, directory: self, _names: self.names.write_nested() }
+        let _names = self.names.write_nested();
+        Locked { task, directory: self, version: self.inode.ops().names_version(task), _names }
     }
 
     fn cached(&self, name: &[u8], version: Option<u64>) -> Option<Option<Arc<Self>>> {
@@ -237,21 +238,23 @@ impl Drop for Dentry {
 pub(super) struct Locked<'a> {
     task: &'a CurrentTask,
     directory: &'a Arc<Dentry>,
+    /// From before any change, so that one that the host makes meanwhile is not missed.
+    version: Option<u64>,
     _names: WriteGuard<'a, ()>,
 }
 
 impl Locked<'_> {
     pub fn child(&self, name: &[u8]) -> Result<Option<Arc<Dentry>>> {
-        let version = self.directory.inode.ops().names_version(self.task);
-        match self.directory.cached(name, version) {
+        match self.directory.cached(name, self.version) {
             Some(known) => Ok(known),
-            None => self.directory.look_up(self.task, name, version),
+            None => self.directory.look_up(self.task, name, self.version),
         }
     }
 
     pub fn added(&self, name: &[u8], inode: Arc<Inode>) -> Arc<Dentry> {
         let dentry = Dentry::new(Some(self.directory.clone()), name.into(), inode);
         self.insert(dentry.name(), &dentry);
+        self.task.kernel().vfs().cache.spend(1);
         dentry
     }
 
@@ -268,7 +271,7 @@ impl Locked<'_> {
     }
 
     fn insert(&self, name: Name, dentry: &Arc<Dentry>) {
-        if let Some(version) = self.directory.inode.ops().names_version(self.task) {
+        if let Some(version) = self.version {
             let cached = Cached { dentry: Some(dentry.clone()), version };
             let _replaced = self.directory.children.write().insert(name, cached);
         }

@@ -195,7 +195,13 @@ impl<'a> Walk<'a> {
     }
 
     fn step_up(&mut self, here: Location) -> Result<Location> {
-        match here.step_up(self.root()?) {
+        let is_scoped = self.limits.intersects(Self::SCOPED);
+        let root = self.root()?;
+        match here.step_up(root) {
+            // A rename has carried the walk out of its scope.
+            Some((parent, _)) if is_scoped && parent.path_within(root).is_none() => {
+                Err(Errno::EAGAIN)
+            }
             Some((parent, _)) => self.cross(&here, parent.topmost()),
             None => self.forbid(ResolveFlags::BENEATH, Errno::EXDEV).map(|()| here),
         }

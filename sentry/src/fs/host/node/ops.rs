@@ -1,0 +1,208 @@
+//! What the VFS asks of a host file, as requests to the gofer.
+//!
+//! Each change is also struck from the caches at once, since inotify tells of it only later.
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::{FileType, OpenFlags, StatFs};
+use ravelin_abi::{Errno, Result};
+use ravelin_gofer::{self as gofer, Access, Entry, NewNode, Time};
+
+use super::Node;
+use crate::CurrentTask;
+use crate::fs::host::directory::Found;
+use crate::fs::host::file::{OpenFile, Writer};
+use crate::fs::host::host_of;
+use crate::fs::host_io;
+use crate::vfs::{
+    Attributes, Change, DirEntry, FileOps, Inode, InodeOps, Link, Name, NewFile, Rename,
+};
+
+impl InodeOps for Node {
+    fn attributes(&self, task: &CurrentTask) -> Result<Attributes> {
+        Ok(self.volume.attributes(&self.stat(host_of(task))?))
+    }
+
+    fn change(&self, task: &CurrentTask, _this: &Arc<Inode>, change: &Change) -> Result<()> {
+        let time = |time| if change.is_touch { Time::Now } else { Time::At(time) };
+        let new = gofer::Attributes {
+            mode: change.mode.map(|mode| mode.bits()),
+            uid: change.uid.map(|uid| self.volume.host_uid(uid)),
+            gid: change.gid.map(|gid| self.volume.host_gid(gid)),
+            size: None,
+            atime: change.accessed.map(time),
+            mtime: change.modified.map(time),
+        };
+        self.set_attributes(host_of(task), new)
+    }
+
+    fn usage(&self, task: &CurrentTask) -> Result<StatFs> {
+        let host = host_of(task);
+        let usage = self.request(host, &mut self.state.lock(), |at, _| host.gofer().stat_fs(at))?;
+        Ok(StatFs {
+            magic: usage.magic,
+            block_size: usage.block_size,
+            blocks: usage.blocks,
+            free_blocks: usage.blocks_free,
+            available_blocks: usage.blocks_available,
+            files: usage.files,
+            free_files: usage.files_free,
+            ..StatFs::default()
+        })
+    }
+
+    fn open(
+        &self,
+        task: &CurrentTask,
+        _: &Arc<Inode>,
+        flags: OpenFlags,
+    ) -> Result<Box<dyn FileOps>> {
+        let (host, truncate) = (host_of(task), flags.contains(OpenFlags::TRUNC));
+        let mut state = self.state.lock();
+        let first_writer = state.first_writer.take();
+        if !flags.can_write() {
+            drop(state);
+            if truncate {
+                self.set_attributes(
+                    host,
+                    gofer::Attributes { size: Some(0), ..Default::default() },
+                )?;
+            }
+            return Ok(Box::new(OpenFile::Reader(self.reader(task)?)));
+        }
+        let writer = match first_writer {
+            Some(writer) => writer,
+            None => {
+                let access = if flags.can_read() { Access::ReadWrite } else { Access::Write };
+                Writer::new(self.open_on_host(host, &mut state, access, truncate)?)
+            }
+        };
+        state.writers.retain(|writer| writer.strong_count() > 0);
+        state.writers.push(Arc::downgrade(&writer));
+        Ok(Box::new(OpenFile::Writer(writer)))
+    }
+
+    fn truncate(&self, task: &CurrentTask, _this: &Arc<Inode>, size: u64) -> Result<()> {
+        let writer = self.state.lock().writer();
+        match writer {
+            Some(writer) => host_io::truncate(&writer.file, size),
+            None => self.set_attributes(
+                host_of(task),
+                gofer::Attributes { size: Some(size), ..Default::default() },
+            ),
+        }
+    }
+
+    fn sync(&self, task: &CurrentTask) -> Result<()> {
+        host_of(task).gofer().sync(self.directory()?.handle())
+    }
+
+    fn read_link(&self, task: &CurrentTask) -> Result<Link> {
+        let mut state = self.state.lock();
+        // The host may have given this inode number to a new symlink. One that is gone keeps its
+        // last target.
+        let _ = self.home(host_of(task), &mut state);
+        state.last.target.clone().map(Link::Path).ok_or(Errno::EINVAL)
+    }
+
+    fn names_version(&self, task: &CurrentTask) -> Option<u64> {
+        Some(self.directory().ok()?.version(host_of(task)))
+    }
+
+    fn lookup(&self, task: &CurrentTask, _this: &Arc<Inode>, name: &[u8]) -> Result<Arc<Inode>> {
+        let host = host_of(task);
+        let (file, handle) = self.directory()?.find(host, name)?;
+        self.child(host, name, file, handle)
+    }
+
+    fn list(&self, task: &CurrentTask) -> Result<Vec<DirEntry>> {
+        self.directory()?.list(task, &self.volume)
+    }
+
+    fn create(
+        &self,
+        task: &CurrentTask,
+        _: &Arc<Inode>,
+        name: &[u8],
+        new: &NewFile,
+    ) -> Result<Arc<Inode>> {
+        let (host, directory, mode) = (host_of(task), self.directory()?, new.mode.bits());
+        let node = match new.kind {
+            FileType::Regular => {
+                let opened =
+                    host.gofer().create(directory.handle(), name, Access::ReadWrite, mode)?;
+                directory.name_changed(name);
+                let inode =
+                    self.child(host, name, Found { stat: opened.stat, target: None }, None)?;
+                Self::of(&inode)?.state.lock().first_writer =
+                    new.flags.map(|_| Writer::new(opened));
+                return Ok(inode);
+            }
+            FileType::Directory => NewNode::Directory,
+            FileType::Symlink => NewNode::Symlink(new.target),
+            FileType::Fifo => NewNode::Fifo,
+            FileType::Socket => NewNode::Socket,
+            _ => return Err(Errno::EPERM),
+        };
+        let Entry { stat, handle, target } =
+            host.gofer().make(directory.handle(), name, node, mode)?;
+        directory.name_changed(name);
+        self.child(host, name, Found { stat, target: target.map(Name::from) }, handle)
+    }
+
+    fn link(
+        &self,
+        task: &CurrentTask,
+        _: &Arc<Inode>,
+        name: &[u8],
+        file: &Arc<Inode>,
+    ) -> Result<()> {
+        let (host, directory, file) = (host_of(task), self.directory()?, Self::of(file)?);
+        let mut state = file.state.lock();
+        file.request(host, &mut state, |at, old| {
+            host.gofer().link(at, old, directory.handle(), name)
+        })?;
+        directory.name_changed(name);
+        state.add_home(directory, name);
+        state.attributes_changed();
+        Ok(())
+    }
+
+    fn remove(
+        &self,
+        task: &CurrentTask,
+        _: &Arc<Inode>,
+        name: &[u8],
+        file: &Arc<Inode>,
+    ) -> Result<()> {
+        let (host, directory) = (host_of(task), self.directory()?);
+        match file.is_directory() {
+            true => host.gofer().remove_directory(directory.handle(), name)?,
+            false => host.gofer().unlink(directory.handle(), name)?,
+        }
+        directory.name_changed(name);
+        Self::of(file)?.unlinked(host, directory, name);
+        Ok(())
+    }
+
+    fn rename(&self, task: &CurrentTask, rename: &Rename) -> Result<()> {
+        let (host, moved) = (host_of(task), Self::of(rename.moved)?);
+        let old = (self.directory()?, rename.old_name);
+        let new = (Self::of(rename.to)?.directory()?, rename.new_name);
+        let how = if rename.exchange { gofer::Rename::Exchange } else { gofer::Rename::Replace };
+        // Nobody may look for the file by its old name between the rename and the record of it.
+        let mut state = moved.state.lock();
+        host.gofer().rename(old.0.handle(), old.1, new.0.handle(), new.1, how)?;
+        old.0.name_changed(old.1);
+        new.0.name_changed(new.1);
+        state.remove_home(old.0, old.1);
+        state.add_home(new.0, new.1);
+        drop(state);
+        match rename.replaced {
+            Some(other) if rename.exchange => Self::of(other)?.moved(new, old),
+            Some(other) => Self::of(other)?.unlinked(host, new.0, new.1),
+            None => {}
+        }
+        Ok(())
+    }
+}
