@@ -37,9 +37,14 @@ subjects! {
     contents
     descriptors
     inotify
+    loopback
     paths
     permissions
+    pipes
+    polling
     procfs
+    terminals
+    unix_sockets
 }
 
 #[test]

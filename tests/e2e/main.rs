@@ -11,3 +11,5 @@ mod install;
 mod isolation;
 mod processes;
 mod programs;
+mod streams;
+mod terminal;

@@ -4,6 +4,7 @@
 //! holds is discarded when the last end closes.
 
 mod buffer;
+mod splice;
 
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use crate::sync::{Mutex, rank};
 use crate::vfs::{Anonymous, File, FileOps, Inode, Location};
 use crate::wait::{WaitQueue, Watcher};
 use buffer::Buffer;
+pub use splice::{splice, tee, vmsplice};
 
 /// The largest pipe that takes no privilege: Linux's `pipe-max-size`.
 const MAX_CAPACITY: usize = 1 << 20;
@@ -35,6 +37,18 @@ struct State {
     buffer: Buffer,
     readers: Side,
     writers: Side,
+    /// A splice is writing the first bytes elsewhere, and has yet to say how many were taken.
+    is_lent: bool,
+}
+
+impl State {
+    fn can_read(&self) -> bool {
+        !self.buffer.is_empty() && !self.is_lent
+    }
+
+    fn has_ended(&self) -> bool {
+        self.buffer.is_empty() && self.writers.open == 0
+    }
 }
 
 /// The open files that read, or those that write.
@@ -85,8 +99,8 @@ impl Pipe {
     /// default at the end of the data.
     fn drain<T: Default>(&self, take: impl FnOnce(&mut Buffer) -> T) -> Result<T> {
         let mut state = self.state.lock();
-        if state.buffer.is_empty() {
-            return if state.writers.open == 0 { Ok(T::default()) } else { Err(Errno::EAGAIN) };
+        if !state.can_read() {
+            return if state.has_ended() { Ok(T::default()) } else { Err(Errno::EAGAIN) };
         }
         let was_full = state.buffer.room() == 0;
         let taken = take(&mut state.buffer);
@@ -192,7 +206,7 @@ impl FileOps for PipeEnd {
         let state = self.pipe.state.lock();
         let mut ready = Events::empty();
         if self.reads {
-            ready.set(Events::READABLE, !state.buffer.is_empty());
+            ready.set(Events::READABLE, state.can_read());
             ready.set(Events::HUP, state.writers.open == 0 && self.has_met_partner(&state));
         }
         if self.writes {

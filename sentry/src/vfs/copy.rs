@@ -133,7 +133,7 @@ fn copy(task: &CurrentTask, from: &mut CopyEnd, to: &mut CopyEnd, len: usize) ->
     });
     match &mut from.offset {
         Some(offset) => *offset += done as u64,
-        None => *from.file.position.lock() = start + done as u64,
+        None => from.file.set_position(start + done as u64),
     }
     to.offset = to.offset.map(|offset| offset + done as u64);
     outcome.map_or_else(|error| partial(done, error), |()| Ok(done))

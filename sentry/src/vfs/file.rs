@@ -121,7 +121,17 @@ impl File {
     }
 
     pub fn position(&self) -> u64 {
-        *self.position.lock()
+        match self.shape {
+            Shape::Shared => self.ops.seek(0, Whence::Current).unwrap_or(0),
+            _ => *self.position.lock(),
+        }
+    }
+
+    pub(super) fn set_position(&self, position: u64) {
+        match self.shape {
+            Shape::Shared => _ = self.ops.seek(position as i64, Whence::Start),
+            _ => *self.position.lock() = position,
+        }
     }
 
     pub fn readiness(&self, task: &CurrentTask) -> Events {

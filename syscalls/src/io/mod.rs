@@ -11,7 +11,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ravelin_abi::fs::OpenFlags;
-use ravelin_abi::poll::{EpollFlags, EventFdFlags, NewFileFlags, PipeFlags, TimerFdSetFlags};
+use ravelin_abi::poll::{
+    EpollFlags, EventFdFlags, NewFileFlags, PipeFlags, SpliceFlags, TimerFdSetFlags,
+};
 use ravelin_abi::signal::SigSet;
 use ravelin_abi::socket::MessageFlags;
 use ravelin_sentry::time::Instant;
@@ -22,6 +24,9 @@ use crate::prelude::*;
 pub const TABLE: &[crate::Entry] = syscalls! {
     pipe => full(pipe::pipe),
     pipe2 => full(pipe::pipe2),
+    splice => partial(pipe::splice, "a standard stream of the host does not count as a pipe"),
+    tee => partial(pipe::tee, "as splice"),
+    vmsplice => partial(pipe::vmsplice, "as splice; it copies, so later changes to the memory do not show"),
 
     poll => full(poll::poll),
     ppoll => full(poll::ppoll),
@@ -69,6 +74,7 @@ flag_args! {
     lenient MessageFlags;
     strict NewFileFlags;
     strict PipeFlags;
+    strict SpliceFlags;
     strict TimerFdSetFlags;
 }
 

@@ -1,0 +1,179 @@
+//! Moving data into and out of pipes without `read` and `write`: splice(2), tee(2), vmsplice(2).
+//!
+//! Pipes hold bytes rather than pages, so these copy. No lock is held while the other file is read
+//! or written, since that may wait.
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::{FileType, OpenFlags, TransferFlags};
+use ravelin_abi::poll::Events;
+use ravelin_abi::signal::Signal;
+use ravelin_abi::{Errno, Result};
+
+use super::{Pipe, PipeEnd};
+use crate::CurrentTask;
+use crate::vfs::{CHUNK, CopyEnd, File, UserBuffers, with_scratch};
+use crate::wait::Watcher;
+
+pub fn splice(
+    task: &CurrentTask,
+    from: &mut CopyEnd,
+    to: &mut CopyEnd,
+    len: usize,
+    may_wait: bool,
+) -> Result<usize> {
+    let (source, target) = (pipe_of(from.file), pipe_of(to.file));
+    if (source.is_some() && from.offset.is_some()) || (target.is_some() && to.offset.is_some()) {
+        return Err(Errno::ESPIPE);
+    }
+    check_access(from.file, to.file)?;
+    let (offset, count) = match (source, target) {
+        (Some(_), Some(_)) => return between_pipes(task, from.file, to.file, len, may_wait, true),
+        (Some(pipe), None) if suits(to) && !to.file.flags().contains(OpenFlags::APPEND) => {
+            let may_wait = may_wait && !from.file.is_nonblocking();
+            let loan = pipe.wait(task, may_wait, || pipe.lend(len.min(CHUNK)))?;
+            let write = |bytes| to.file.write_chunk(task, to.offset, bytes, TransferFlags::empty());
+            let count = if loan.bytes.is_empty() { 0 } else { write(&loan.bytes)? };
+            loan.consume(count);
+            (&mut to.offset, count)
+        }
+        (None, Some(pipe)) if suits(from) => {
+            let may_wait = may_wait && !to.file.is_nonblocking();
+            let read = |chunk: &mut [u8]| from.file.read_chunk(task, from.offset, chunk, may_wait);
+            let count = pipe.fill_from(task, len, may_wait, read)?;
+            (&mut from.offset, count)
+        }
+        _ => return Err(Errno::EINVAL),
+    };
+    *offset = offset.map(|offset| offset + count as u64);
+    Ok(count)
+}
+
+pub fn tee(
+    task: &CurrentTask,
+    from: &File,
+    to: &File,
+    len: usize,
+    may_wait: bool,
+) -> Result<usize> {
+    check_access(from, to)?;
+    between_pipes(task, from, to, len, may_wait, false)
+}
+
+/// Moves between guest memory and a pipe, in the direction that `file` is open for.
+pub fn vmsplice(
+    task: &CurrentTask,
+    file: &File,
+    mut buffers: UserBuffers,
+    may_wait: bool,
+) -> Result<usize> {
+    if buffers.is_empty() {
+        return Ok(0);
+    }
+    let pipe = pipe_of(file).ok_or(Errno::EBADF)?;
+    if file.flags().can_write() {
+        return pipe.fill_from(task, buffers.len(), may_wait, |chunk| buffers.gather(task, chunk));
+    }
+    let flags = if may_wait { TransferFlags::empty() } else { TransferFlags::NOWAIT };
+    file.read(task, &mut buffers, None, flags)
+}
+
+fn between_pipes(
+    task: &CurrentTask,
+    from: &File,
+    to: &File,
+    len: usize,
+    may_wait: bool,
+    consumes: bool,
+) -> Result<usize> {
+    let pipes = pipe_of(from).zip(pipe_of(to)).filter(|(from, to)| !Arc::ptr_eq(from, to));
+    let (source, target) = pipes.ok_or(Errno::EINVAL)?;
+    let may_wait = may_wait && !from.is_nonblocking() && !to.is_nonblocking();
+    source.wait(task, may_wait, || source.drain(|_| ()))?;
+    target.fill_from(task, len, may_wait, |chunk| {
+        let loan = source.wait(task, may_wait, || source.lend(chunk.len()))?;
+        let count = loan.bytes.len();
+        chunk[..count].copy_from_slice(&loan.bytes);
+        loan.consume(if consumes { count } else { 0 });
+        Ok(count)
+    })
+}
+
+fn pipe_of(file: &File) -> Option<&Arc<Pipe>> {
+    file.downcast::<PipeEnd>().map(|end| &end.pipe)
+}
+
+fn check_access(from: &File, to: &File) -> Result<()> {
+    if from.flags().can_read() && to.flags().can_write() { Ok(()) } else { Err(Errno::EBADF) }
+}
+
+/// Whether `end` can be the side of a splice that is not a pipe.
+fn suits(end: &CopyEnd) -> bool {
+    let has_data = !matches!(end.file.inode().kind(), FileType::Directory | FileType::Anonymous);
+    has_data && end.offset.is_none_or(|offset| !end.file.can_wait() && offset as i64 >= 0)
+}
+
+impl Pipe {
+    fn wait<T>(
+        &self,
+        task: &CurrentTask,
+        may_wait: bool,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        let subscribe = |watcher: &mut Watcher| watcher.watch(&self.waiters);
+        if may_wait { task.block_on(None, subscribe, attempt) } else { attempt() }
+    }
+
+    /// Waits for room, and has `read` fill up to `len` bytes of it. What has been read cannot be
+    /// put back, so it goes in even if another writer has taken the room meanwhile.
+    fn fill_from(
+        &self,
+        task: &CurrentTask,
+        len: usize,
+        may_wait: bool,
+        read: impl FnOnce(&mut [u8]) -> Result<usize>,
+    ) -> Result<usize> {
+        let room = self.wait(task, may_wait, || match &*self.state.lock() {
+            state if state.readers.open == 0 => Err(Errno::EPIPE),
+            state => Some(state.buffer.room()).filter(|&room| room > 0).ok_or(Errno::EAGAIN),
+        });
+        if room == Err(Errno::EPIPE) {
+            task.raise(Signal::SIGPIPE);
+        }
+        with_scratch(len.min(room?).min(CHUNK), |chunk| {
+            let count = read(chunk)?;
+            self.state.lock().buffer.append(&chunk[..count], false);
+            self.waiters.notify(Events::READABLE);
+            Ok(count)
+        })
+    }
+
+    /// Copies out up to `len` bytes, and keeps other readers waiting until their fate is known.
+    fn lend(&self, len: usize) -> Result<Loan<'_>> {
+        let mut state = self.state.lock();
+        if state.is_lent || !(state.can_read() || state.has_ended()) {
+            return Err(Errno::EAGAIN);
+        }
+        state.is_lent = true;
+        Ok(Loan { pipe: self, bytes: state.buffer.peek(len) })
+    }
+}
+
+/// The first bytes of a pipe. There are none at the end of the data.
+struct Loan<'a> {
+    pipe: &'a Pipe,
+    bytes: Vec<u8>,
+}
+
+impl Loan<'_> {
+    fn consume(self, count: usize) {
+        self.pipe.state.lock().buffer.skip(count);
+    }
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        self.pipe.state.lock().is_lent = false;
+        self.pipe.waiters.notify(Events::READABLE | Events::WRITABLE);
+    }
+}

@@ -1,0 +1,180 @@
+//! Sandboxes that are started on a real terminal.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::process::Child;
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{self, LocalModes, Winsize};
+
+use crate::harness::{PATIENCE, Run, Site};
+
+const PROMPT: &str = "ready> ";
+const CTRL_C: &str = "\x03";
+const CTRL_D: &str = "\x04";
+const CTRL_Z: &str = "\x1a";
+
+/// A host terminal that controls one command, as a terminal emulator's does.
+struct Window {
+    master: File,
+    slave: OwnedFd,
+    child: Child,
+    /// What has been shown since the last thing that was expected.
+    unseen: String,
+}
+
+impl Window {
+    /// Runs a script in the host's shell, in which `sandbox` is `ravelin do --`.
+    fn open(site: &Site, script: &str) -> Self {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = pty::openpt(flags).unwrap();
+        pty::unlockpt(&master).unwrap();
+        let slave = pty::ioctl_tiocgptpeer(&master, flags).unwrap();
+        termios::tcsetwinsize(&master, size(24, 80)).unwrap();
+
+        let platform = format!("{:?}", site.platform).to_lowercase();
+        let script = format!(r#"sandbox() {{ "$0" do --platform {platform} -- "$@"; }}; {script}"#);
+        let binary = site.binary.to_str().unwrap();
+        let mut command = site.native(&["setsid", "--wait", "--ctty", "sh", "-c", &script, binary]);
+        let stream = || slave.try_clone().unwrap();
+        command.env("TERM", "xterm").stdin(stream()).stdout(stream()).stderr(stream());
+        Self {
+            master: master.into(),
+            child: command.spawn().unwrap(),
+            slave,
+            unseen: String::new(),
+        }
+    }
+
+    /// An interactive `bash` in a sandbox, at its prompt.
+    fn bash(site: &Site) -> Self {
+        let mut window = Self::open(site, &format!("sandbox env PS1='{PROMPT}' bash --norc"));
+        window.expect(PROMPT);
+        window
+    }
+
+    fn press(&mut self, keys: &str) -> &mut Self {
+        self.master.write_all(keys.as_bytes()).unwrap();
+        self
+    }
+
+    /// Waits until `text` is shown, and returns what came before it.
+    #[track_caller]
+    fn expect(&mut self, text: &str) -> String {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some((before, after)) = self.unseen.split_once(text) {
+                let before = before.to_owned();
+                self.unseen = after.to_owned();
+                return before;
+            }
+            let left = deadline.saturating_duration_since(Instant::now()).try_into().unwrap();
+            let ready = poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&left)).unwrap();
+            assert!(ready > 0, "{text:?} never came after {:?}", self.unseen);
+            let mut buffer = [0; 4096];
+            let len = self.master.read(&mut buffer).unwrap();
+            self.unseen += &String::from_utf8_lossy(&buffer[..len]);
+        }
+    }
+
+    /// Types a command at the prompt, and waits for `output` and then the next prompt.
+    #[track_caller]
+    fn run(&mut self, command: &str, output: &str) {
+        self.press(command).press("\r").expect(&format!("{command}\r\n"));
+        let shown = self.expect(PROMPT);
+        assert!(shown.contains(output), "{command} showed {shown:?}");
+    }
+
+    /// Waits for the command to end, and checks that it leaves the terminal as it found it.
+    #[track_caller]
+    fn close(mut self) -> i32 {
+        let status = self.child.outcome().status;
+        let modes = termios::tcgetattr(&self.slave).unwrap().local_modes;
+        assert!(modes.contains(LocalModes::ICANON | LocalModes::ECHO), "left raw");
+        status
+    }
+}
+
+fn size(rows: u16, columns: u16) -> Winsize {
+    Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }
+}
+
+sandbox_tests! {
+    fn bash_interrupts_stops_and_resumes_jobs(site: &Site) {
+        let mut window = Window::bash(site);
+        window.run("tty", "/dev/pts/0");
+
+        // A job answers first, so that the keys cannot come before it has the terminal.
+        window.press("sed -u s/ping/pong/\rping\r").expect("pong");
+        window.press(CTRL_Z).expect("Stopped");
+        window.expect(PROMPT);
+        window.run("bg; wait %1; echo status $?", "status 149");
+        window.press("fg\r").expect("s/ping/pong/\r\n");
+        window.press("pinx\x7fg again\r").expect("pong again");
+        window.press(CTRL_C).expect(PROMPT);
+        window.run("echo status $?", "status 130");
+
+        window.press("sh -c 'echo spin''ning; while :; do :; done'\r").expect("spinning");
+        window.press(CTRL_C).expect(PROMPT);
+        window.run("(exit 3)", "");
+        window.press(CTRL_D);
+        assert_eq!(window.close(), 3);
+    }
+
+    fn resizing_the_window_reaches_the_foreground_job(site: &Site) {
+        let script = "trap 'stty size; exit' WINCH; stty size; while :; do sleep 1 & wait; done";
+        let mut window = Window::open(site, &format!("sandbox bash -c \"{script}\""));
+        window.expect("24 80");
+        termios::tcsetwinsize(&window.master, size(50, 132)).unwrap();
+        window.expect("50 132");
+        window.close();
+    }
+
+    fn vi_edits_a_file_and_top_shows_the_sandbox(site: &Site) {
+        site.write("notes", "first line\n");
+        let mut window = Window::bash(site);
+        window.press("vi notes\r").expect("first line");
+        window.press("cwonly\x1b:wq\r").expect(PROMPT);
+        window.run("cat notes", "only line");
+
+        window.press("top\r").expect("COMMAND");
+        window.expect("bash");
+        window.press("q").expect(PROMPT);
+        window.press("exit\r");
+        assert_eq!(window.close(), 0);
+    }
+
+    fn all_output_is_shown_before_the_sandbox_ends(site: &Site) {
+        let mut window = Window::open(site, "sandbox seq 20000; echo ended");
+        let expected: String = (1..=20000).map(|number| format!("{number}\r\n")).collect();
+        assert!(window.expect("ended") == expected, "output was lost or changed");
+        window.close();
+    }
+
+    fn in_a_pipeline_the_host_still_edits_lines(site: &Site) {
+        let mut window = Window::open(site, "sandbox sh -c 'test -t 0 && cat' | tr a-z A-Z; echo ended");
+        window.press("onx\x7fe\r").press(CTRL_D);
+        assert_eq!(window.expect("ended"), "onx\x08 \x08e\r\nONE\r\n");
+        window.close();
+    }
+
+    fn a_guest_that_does_not_read_leaves_typed_input_alone(site: &Site) {
+        let script = "read go; sandbox echo hi | cat; read line; echo got $line";
+        let mut window = Window::open(site, script);
+        window.press("\rahead\r").expect("got ahead");
+        window.close();
+    }
+
+    fn closing_the_window_ends_the_sandbox(site: &Site) {
+        // The host's shell ignores the hang-up, so that it can say how the sandbox ended.
+        let script = "trap : HUP; sandbox sh -c 'echo started; read line; exit 7'; echo $? > status";
+        let mut window = Window::open(site, script);
+        window.expect("started");
+        drop(window.master);
+        window.child.outcome();
+        assert_eq!(std::fs::read_to_string(site.work.join("status")).unwrap(), "129\n");
+    }
+}
