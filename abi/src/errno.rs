@@ -55,6 +55,10 @@ impl Errno {
     /// Go on through `restart_syscall`, unless any handler runs.
     pub const ERESTART_RESTARTBLOCK: Self = Self(516);
 
+    pub const fn is_restart(self) -> bool {
+        self.0 >= Self::ERESTARTSYS.0
+    }
+
     /// The error with this number, or `EIO` if none can have it.
     pub const fn from_raw(number: i32) -> Self {
         match number {

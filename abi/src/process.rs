@@ -3,6 +3,9 @@
 use crate::time::Timeval;
 use crate::{GuestAddr, raw};
 
+/// The flag of personality(2) that turns off address space layout randomisation.
+pub const ADDR_NO_RANDOMIZE: u32 = 0x4_0000;
+
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct CloneFlags: u64 {
@@ -145,6 +148,14 @@ layouts! {
         pub set_tid: GuestAddr,
         pub set_tid_size: u64,
         pub cgroup: u64,
+    }
+
+    /// `struct tms`, in ticks.
+    pub struct Times {
+        pub user: u64,
+        pub system: u64,
+        pub children_user: u64,
+        pub children_system: u64,
     }
 
     pub struct RobustListHead {

@@ -240,6 +240,28 @@ impl SigInfo {
         Uid((self.fields[0] >> 32) as u32)
     }
 
+    pub fn timer_id(&self) -> i32 {
+        self.fields[0] as i32
+    }
+
+    pub fn is_from_timer(&self, id: i32) -> bool {
+        self.code == raw::SI_TIMER && self.timer_id() == id
+    }
+
+    /// How many more times a timer expired while this signal of it was pending.
+    pub fn overruns(&self) -> i32 {
+        (self.fields[0] >> 32) as i32
+    }
+
+    pub fn add_overruns(&mut self, more: i32) {
+        *self = Self::timer(
+            self.signal(),
+            self.timer_id(),
+            self.overruns().saturating_add(more),
+            self.value(),
+        );
+    }
+
     /// The value that was queued, or the status of a child.
     pub fn value(&self) -> u64 {
         self.fields[1]

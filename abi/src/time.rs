@@ -85,4 +85,9 @@ impl ClockId {
     pub const REALTIME_ALARM: Self = Self(raw::CLOCK_REALTIME_ALARM as i32);
     pub const BOOTTIME_ALARM: Self = Self(raw::CLOCK_BOOTTIME_ALARM as i32);
     pub const TAI: Self = Self(raw::CLOCK_TAI as i32);
+
+    /// Whether Linux can set timers and sleep on this clock.
+    pub fn has_timers(self) -> bool {
+        ![Self::MONOTONIC_RAW, Self::REALTIME_COARSE, Self::MONOTONIC_COARSE].contains(&self)
+    }
 }

@@ -231,13 +231,16 @@ pub enum Change<'a> {
     Unmap(GuestRange),
     Protect(GuestRange, Prot),
     /// Moves pages that lie in one mapping over whatever was at `to`, which may be longer or
-    /// shorter. With the same start, grows the mapping in place into free addresses.
+    /// shorter. With the same start, grows the mapping in place into free addresses. With `from`
+    /// empty, maps the shared pages there once more.
     Move {
         from: GuestRange,
         to: GuestRange,
     },
     /// Drops private pages, so that they read as when first mapped.
     Discard(GuestRange),
+    /// Punches a hole in the file behind a shared, writable mapping.
+    Punch(GuestRange),
 }
 
 /// What a mapping shows.

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ravelin_abi::Result;
-use ravelin_abi::signal::Signal;
+use ravelin_abi::signal::{SigInfo, Signal};
+use ravelin_abi::{Errno, Pid, Result, Uid, raw};
 use ravelin_platform::Platform;
 
 use crate::CurrentTask;
 use crate::dev::Devices;
+use crate::futex::Futexes;
 use crate::net::Network;
-use crate::task::{ExitStatus, Init, StartError, Tasks};
+use crate::sync::Mutex;
+use crate::task::{Process, Task, Tasks, Workers};
 use crate::time::{Clocks, Timers};
 use crate::vfs::Vfs;
 
@@ -39,13 +41,22 @@ pub struct KernelConfig {
 }
 
 pub struct Kernel {
+    platform: Arc<dyn Platform>,
+    syscalls: SyscallHandler,
     machine: Machine,
-    clocks: Clocks,
     timers: Timers,
     tasks: Tasks,
+    /// Process 1.
+    reaper: Arc<Process>,
+    /// The first thread of the command.
+    command: Arc<Task>,
+    workers: Workers,
+    futexes: Futexes,
     vfs: Vfs,
     devices: Devices,
     network: Network,
+    hostname: Mutex<Vec<u8>>,
+    domain_name: Mutex<Vec<u8>>,
     strace: Option<std::fs::File>,
 }
 
@@ -53,25 +64,56 @@ impl Kernel {
     pub const RELEASE: &str = "6.1.0-ravelin";
     pub const VERSION: &str = concat!("#1 SMP Ravelin ", env!("CARGO_PKG_VERSION"));
 
-    pub fn new(_config: KernelConfig) -> Arc<Self> {
-        todo!()
-    }
-
-    /// Runs the command on the calling thread's behalf, and returns when it has ended.
-    ///
-    /// `prepare` runs first, as the command's own task but with root's rights. It mounts the file
-    /// systems, sets the root and working directory, and opens the standard streams.
-    pub fn run(
-        self: &Arc<Self>,
-        _init: Init,
-        _prepare: impl FnOnce(&CurrentTask) -> Result<(), String> + Send + 'static,
-    ) -> Result<ExitStatus, StartError> {
-        todo!()
+    pub fn new(config: KernelConfig) -> Arc<Self> {
+        let tasks = Tasks::default();
+        let (reaper, command) = tasks.boot();
+        Arc::new(Self {
+            timers: Timers::new(Clocks::new(config.platform.clone())),
+            platform: config.platform,
+            syscalls: config.syscalls,
+            machine: config.machine,
+            tasks,
+            reaper,
+            command,
+            workers: Workers::default(),
+            futexes: Futexes::default(),
+            vfs: Vfs::new(config.gofer),
+            devices: Devices::default(),
+            network: Network::default(),
+            hostname: Mutex::new(config.hostname),
+            domain_name: Mutex::new(b"(none)".to_vec()),
+            strace: config.strace,
+        })
     }
 
     /// Sends a signal from outside the sandbox to the command.
-    pub fn signal_command(&self, _signal: Signal) {
-        todo!()
+    pub fn signal_command(&self, signal: Signal) {
+        let info = SigInfo::sent(signal, raw::SI_USER as i32, Pid::default(), Uid::ROOT);
+        self.command.process().signal(info);
+    }
+
+    pub(crate) fn platform(&self) -> &dyn Platform {
+        &*self.platform
+    }
+
+    pub(crate) fn syscalls(&self) -> SyscallHandler {
+        self.syscalls
+    }
+
+    pub(crate) fn reaper(&self) -> &Process {
+        &self.reaper
+    }
+
+    pub(crate) fn command(&self) -> &Arc<Task> {
+        &self.command
+    }
+
+    pub(crate) fn workers(&self) -> &Workers {
+        &self.workers
+    }
+
+    pub(crate) fn futexes(&self) -> &Futexes {
+        &self.futexes
     }
 
     pub fn machine(&self) -> &Machine {
@@ -79,7 +121,7 @@ impl Kernel {
     }
 
     pub fn clocks(&self) -> &Clocks {
-        &self.clocks
+        self.timers.clocks()
     }
 
     pub fn timers(&self) -> &Timers {
@@ -107,15 +149,35 @@ impl Kernel {
     }
 
     pub fn hostname(&self) -> Vec<u8> {
-        todo!()
+        self.hostname.lock().clone()
+    }
+
+    pub fn set_hostname(&self, name: Vec<u8>) {
+        *self.hostname.lock() = name;
+    }
+
+    pub fn domain_name(&self) -> Vec<u8> {
+        self.domain_name.lock().clone()
+    }
+
+    pub fn set_domain_name(&self, name: Vec<u8>) {
+        *self.domain_name.lock() = name;
     }
 
     pub fn uptime(&self) -> Duration {
-        todo!()
+        self.clocks().now().0
+    }
+
+    /// The private bytes that all processes have in RAM. Those of a fork count on both sides.
+    pub fn memory_in_use(&self) -> u64 {
+        let leaders =
+            self.tasks.processes().into_iter().filter_map(|process| process.threads().pop());
+        let resident = leaders.filter_map(|task| task.memory()).map(|memory| memory.resident());
+        resident.map(|resident| resident.total.saturating_sub(resident.shared)).sum()
     }
 
     /// Fills `buffer` with the host's randomness.
     pub fn random(&self, buffer: &mut [u8]) -> Result<()> {
-        getrandom::fill(buffer).map_err(|_| ravelin_abi::Errno::EIO)
+        getrandom::fill(buffer).map_err(|_| Errno::EIO)
     }
 }

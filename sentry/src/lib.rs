@@ -8,7 +8,9 @@
 pub mod dev;
 pub mod event;
 pub mod fs;
+pub mod futex;
 mod kernel;
+pub mod loader;
 pub mod mm;
 pub mod net;
 pub mod pipe;

@@ -7,7 +7,9 @@
 
 use std::marker::PhantomData;
 
-use ravelin_abi::{Errno, GuestAddr, PAGE_SIZE, Plain, Result, raw};
+use ravelin_abi::memory::Prot;
+use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Plain, Result, raw};
+use ravelin_platform::{GUEST_RANGE, VDSO};
 use zerocopy::IntoBytes;
 
 use crate::CurrentTask;
@@ -131,27 +133,47 @@ impl CurrentTask {
     }
 
     /// Fills `buffer` from guest memory.
-    pub fn read_bytes(&self, _from: GuestAddr, _buffer: &mut [u8]) -> Result<()> {
-        todo!()
+    pub fn read_bytes(&self, from: GuestAddr, buffer: &mut [u8]) -> Result<()> {
+        match buffer.len() {
+            0 => Ok(()),
+            len if GuestRange::at(from, len as u64).end > VDSO.end => Err(Errno::EFAULT),
+            _ => self.context().read(from, buffer).map_err(|_| Errno::EFAULT),
+        }
     }
 
-    pub fn write_bytes(&self, _to: GuestAddr, _bytes: &[u8]) -> Result<()> {
-        todo!()
+    pub fn write_bytes(&self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+        if !self.is_plainly_writable(GuestRange::at(to, bytes.len() as u64)) {
+            return self.write_now(to, bytes);
+        }
+        self.context().write_soon(to, bytes).map_err(|_| Errno::EFAULT)
     }
 
     /// Writes a value that other threads can see as soon as this returns.
-    pub fn publish<T: Plain>(&self, _to: UserPtr<T>, _value: &T) -> Result<()> {
-        todo!()
+    pub fn publish<T: Plain>(&self, to: UserPtr<T>, value: &T) -> Result<()> {
+        self.write_now(to.addr, value.as_bytes())
+    }
+
+    fn write_now(&self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+        match bytes.len() {
+            0 => Ok(()),
+            len if GuestRange::at(to, len as u64).end > GUEST_RANGE.end => Err(Errno::EFAULT),
+            _ => self.context().write(to, bytes).map_err(|_| Errno::EFAULT),
+        }
     }
 
     /// How many of the `len` bytes at `addr` the memory map lets the guest read. Costs no copy.
-    pub fn readable_len(&self, _addr: GuestAddr, _len: usize) -> usize {
-        todo!()
+    pub fn readable_len(&self, addr: GuestAddr, len: usize) -> usize {
+        self.memory().accessible_len(GuestRange::at(addr, len as u64), Prot::READ_WRITE)
     }
 
     /// How many of the `len` bytes at `addr` the memory map lets the guest write. A read from a
     /// pipe asks first, so that it takes no more than it can deliver.
-    pub fn writable_len(&self, _addr: GuestAddr, _len: usize) -> usize {
-        todo!()
+    pub fn writable_len(&self, addr: GuestAddr, len: usize) -> usize {
+        let range = GuestRange::at(addr, len as u64);
+        if self.is_plainly_writable(range) {
+            len
+        } else {
+            self.memory().accessible_len(range, Prot::WRITE)
+        }
     }
 }

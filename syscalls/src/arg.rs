@@ -77,6 +77,43 @@ macro_rules! flag_args {
     (@retained $bits:expr) => { Ok(Self::from_bits_retain($bits)) };
 }
 
+/// Makes enums arguments, each by a function from a number. What that rejects fails with `EINVAL`.
+macro_rules! enum_args {
+    ($($type:ty: $decode:expr;)*) => {$(
+        impl $crate::arg::Arg for $type {
+            fn decode(register: u64) -> ravelin_abi::Result<Self> {
+                let decode: fn(u32) -> Option<Self> = $decode;
+                decode(register as u32).ok_or(ravelin_abi::Errno::EINVAL)
+            }
+
+            fn show(register: u64, _task: &ravelin_sentry::CurrentTask) -> String {
+                Self::decode(register).map_or_else(|_| register.to_string(), |it| format!("{it:?}"))
+            }
+        }
+    )*};
+}
+
+/// Makes `Option`s arguments, of which one number means none.
+macro_rules! optional_args {
+    ($($type:ty: $none:literal;)*) => {$(
+        impl Arg for Option<$type> {
+            fn decode(register: u64) -> Result<Self> {
+                (register as i32 != $none).then(|| <$type>::decode(register)).transpose()
+            }
+
+            fn show(register: u64, task: &CurrentTask) -> String {
+                if register as i32 == $none { $none.to_string() } else { <$type>::show(register, task) }
+            }
+        }
+    )*};
+}
+
+optional_args! {
+    Uid: -1;
+    Gid: -1;
+    Signal: 0;
+}
+
 pub fn show_flags<F: bitflags::Flags<Bits: bitflags::parser::WriteHex>>(flags: &F) -> String {
     let mut text = String::new();
     let _ = bitflags::parser::to_writer(flags, &mut text);

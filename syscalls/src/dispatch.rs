@@ -65,7 +65,7 @@ fn call_traced(
     let line = match result {
         Ok(value) if description.returns_address => format!("{head} = {value:#x}\n"),
         Ok(value) => format!("{head} = {}\n", value as i64),
-        Err(errno) if errno.raw() >= Errno::ERESTARTSYS.raw() => format!("{head} = ? {errno:?}\n"),
+        Err(errno) if errno.is_restart() => format!("{head} = ? {errno:?}\n"),
         Err(errno) => format!("{head} = -1 {errno:?} ({errno})\n"),
     };
     // One write a line keeps the lines of different threads apart. A lost trace is not the

@@ -10,8 +10,14 @@ mod arg;
 mod entry;
 mod dispatch;
 mod files;
+mod futex;
 mod io;
+mod memory;
+mod process;
+mod signal;
+mod system;
 mod table;
+mod time;
 
 pub use dispatch::{dispatch, entries};
 pub use entry::{Entry, Support};

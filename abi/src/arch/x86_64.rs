@@ -6,6 +6,8 @@ use crate::GuestAddr;
 use crate::signal::{SigInfo, SigSet, SigStack};
 
 pub const MACHINE: &str = "x86_64";
+/// `EM_X86_64`.
+pub const ELF_MACHINE: u16 = 62;
 /// `AUDIT_ARCH_X86_64`: how seccomp and ptrace name the native syscall ABI.
 pub const AUDIT_ARCH: u32 = 0xc000_003e;
 /// The end of user space, as Linux has it.

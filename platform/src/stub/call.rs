@@ -76,12 +76,15 @@ impl HostCall {
                 let flags = if old == new { 0 } else { libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED };
                 Self::new(libc::SYS_mremap, [old, old_len, new_len, flags as u64, new])
             }
-            Change::Discard(range) => {
-                let [start, len] = span(range)?;
-                Self::new(libc::SYS_madvise, [start, len, libc::MADV_DONTNEED as u64])
-            }
+            Change::Discard(range) => Self::advice(range, libc::MADV_DONTNEED)?,
+            Change::Punch(range) => Self::advice(range, libc::MADV_REMOVE)?,
         };
         Ok((call, None))
+    }
+
+    fn advice(range: GuestRange, advice: i32) -> Result<Self> {
+        let [start, len] = span(range)?;
+        Ok(Self::new(libc::SYS_madvise, [start, len, advice as u64]))
     }
 }
 

@@ -1,1 +1,187 @@
-//! Memory.
+//! Address spaces: the map of what is where. The platform does the paging.
+//!
+//! A change holds `changing` from its checks to its end, and so may wait for a stub. It locks the map
+//! itself only to write down what the platform has done, so readers never wait for long. The stub
+//! may lie about what it did: the map is what the guest is *told*, and no safety rests on it.
+
+mod advice;
+mod heap;
+mod map;
+mod mapping;
+mod mmap;
+mod patches;
+mod remap;
+mod stack;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+pub use advice::Advice;
+use map::Map;
+pub use mapping::{Mapping, Marks, Object};
+pub use mmap::MapRequest;
+pub(crate) use patches::TrapCounts;
+use ravelin_abi::memory::Prot;
+use ravelin_abi::{GuestAddr, GuestRange, Result};
+use ravelin_platform::{AddressSpace, Change, Context, Resident};
+
+use crate::CurrentTask;
+use crate::sync::{Mutex, MutexGuard, RwLock, rank};
+use crate::vfs::Executable;
+
+pub struct Memory {
+    space: Arc<dyn AddressSpace>,
+    changing: Mutex<patches::Patches, { rank::MEMORY_CHANGE }>,
+    map: RwLock<Map, { rank::MEMORY_MAP }>,
+    /// Goes up with every change to the map.
+    generation: AtomicU64,
+    image: Arc<Image>,
+    /// Whether tasks of the same user may look inside.
+    pub is_dumpable: AtomicBool,
+}
+
+/// Where the loader put a program.
+#[derive(Default)]
+pub struct Image {
+    pub executable: Option<Executable>,
+    pub code: GuestRange,
+    pub data: GuestRange,
+    pub heap_start: GuestAddr,
+    /// The first stack pointer.
+    pub stack: GuestAddr,
+    pub args: GuestRange,
+    pub env: GuestRange,
+    pub auxv: Vec<[u64; 2]>,
+}
+
+/// Private memory that a task last found writable, and in which generation of the map.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct WritableRange(GuestRange, u64);
+
+/// The right to change an address space.
+struct Editor<'a> {
+    task: &'a CurrentTask,
+    memory: &'a Memory,
+    patches: MutexGuard<'a, patches::Patches>,
+}
+
+impl Memory {
+    /// An address space with nothing in it.
+    pub(crate) fn new(space: Arc<dyn AddressSpace>) -> Self {
+        Self {
+            space,
+            changing: Mutex::default(),
+            map: RwLock::new(Map::new()),
+            generation: 1.into(),
+            image: Arc::default(),
+            is_dumpable: true.into(),
+        }
+    }
+
+    /// An address space in which the loader has made `mappings`. Later ones go below `top`.
+    pub(crate) fn loaded(
+        space: Arc<dyn AddressSpace>,
+        mappings: impl IntoIterator<Item = (GuestRange, Mapping)>,
+        top: GuestAddr,
+        image: Image,
+    ) -> Self {
+        let mut memory = Self::new(space);
+        let map = memory.map.get_mut();
+        (map.top, map.heap_end) = (top, image.heap_start);
+        for (range, mapping) in mappings {
+            map.insert(range, mapping);
+        }
+        Self { image: Arc::new(image), ..memory }
+    }
+
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+
+    /// The program break.
+    pub fn heap_end(&self) -> GuestAddr {
+        self.map.read().heap_end
+    }
+
+    /// In order of address.
+    pub fn mappings(&self) -> Vec<(GuestRange, Mapping)> {
+        self.map.read().all().map(|(range, mapping)| (range, mapping.clone())).collect()
+    }
+
+    pub fn mapping_at(&self, address: GuestAddr) -> Option<(GuestRange, Mapping)> {
+        self.map.read().at(address).map(|(range, mapping)| (range, mapping.clone()))
+    }
+
+    pub fn resident(&self) -> Resident {
+        self.space.resident()
+    }
+
+    /// Reads from any thread. [`CurrentTask::read_bytes`] is faster for the task's own memory.
+    pub fn read(&self, from: GuestAddr, buffer: &mut [u8]) -> Result<()> {
+        self.space.read(from, buffer)
+    }
+
+    /// How many bytes at the start of `range` allow any of `prot`.
+    pub(crate) fn accessible_len(&self, range: GuestRange, prot: Prot) -> usize {
+        self.map.read().prefix(range, |mapping| mapping.prot.intersects(prot)).len() as usize
+    }
+}
+
+impl CurrentTask {
+    fn edit_memory<T>(&self, edit: impl FnOnce(&mut Editor) -> T) -> T {
+        let memory = self.memory();
+        edit(&mut Editor { task: self, memory: &memory, patches: memory.changing.lock() })
+    }
+
+    /// Whether `range` lies in one private, writable mapping, where a write is all but sure to work.
+    pub(crate) fn is_plainly_writable(&self, range: GuestRange) -> bool {
+        let memory = self.memory();
+        let (WritableRange(known, then), now) =
+            (self.writable.get(), memory.generation.load(Ordering::Acquire));
+        if then == now && known.covers(range) {
+            return true;
+        }
+        let map = memory.map.read();
+        let found =
+            map.at(range.start).filter(|(_, it)| it.prot.contains(Prot::WRITE) && !it.is_shared());
+        found.is_some_and(|(whole, _)| {
+            self.writable.set(WritableRange(whole, now));
+            whole.covers(range)
+        })
+    }
+
+    /// A copy of this task's address space, and its one thread.
+    pub(crate) fn fork_memory(&self) -> Result<(Box<dyn Context>, Arc<Memory>)> {
+        self.edit_memory(|Editor { memory, patches, .. }| {
+            let context = self.context().fork()?;
+            let child = Memory {
+                changing: Mutex::new(patches.clone()),
+                map: RwLock::new(memory.map.read().clone()),
+                image: memory.image.clone(),
+                is_dumpable: memory.is_dumpable.load(Ordering::Relaxed).into(),
+                ..Memory::new(context.space())
+            };
+            Ok((context, Arc::new(child)))
+        })
+    }
+}
+
+impl Editor<'_> {
+    fn look<T>(&self, look: impl FnOnce(&Map) -> T) -> T {
+        look(&self.memory.map.read())
+    }
+
+    /// Has the platform make a change, which is then to be written down.
+    fn order(&self, change: Change) -> Result<()> {
+        self.task.context().change(&[change])
+    }
+
+    /// Writes down a change to what is in `range`.
+    fn record(&self, range: GuestRange, change: impl FnOnce(&mut Map)) {
+        // The last close of a file takes locks that rank below the map's.
+        let _replaced = self.look(|map| map.pieces(range));
+        let mut map = self.memory.map.write();
+        change(&mut map);
+        self.memory.generation.fetch_add(1, Ordering::Release);
+    }
+}

@@ -1,1 +1,132 @@
-//! Signals.
+//! Signals: signal(7).
+//!
+//! One lock for each process, at `rank::SIGNALS`, covers what is pending for it and for its threads,
+//! their masks, and whether it is running, stopped or exiting. A sender marks one thread's signal as
+//! *due* and wakes it. The thread looks at that flag before it goes back to the guest, and in every
+//! wait.
+
+mod actions;
+mod arch;
+mod deliver;
+mod lifecycle;
+mod mask;
+mod pending;
+mod send;
+mod stack;
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+pub use actions::Actions;
+pub(crate) use deliver::InterruptedCall;
+use ravelin_abi::signal::{SigSet, Signal};
+use ravelin_platform::Fault;
+pub use send::Target;
+
+use self::pending::Pending;
+use self::stack::AlternateStack;
+use crate::sync::Mutex;
+use crate::task::{ChildEvent, ExitStatus, Task};
+
+pub(crate) struct ProcessSignals {
+    pub actions: Actions,
+    /// Those that have not exited.
+    pub threads: Vec<Arc<Task>>,
+    /// Signals that any thread may take.
+    shared: Pending,
+    phase: Phase,
+    /// Counts `SIGCONT`s. One cancels a stop signal that has been taken and not yet acted on.
+    continues: u64,
+    /// A stop or a continuation that the parent has not waited for.
+    pub unreported: Option<ChildEvent>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Running,
+    /// Some threads have yet to stop.
+    Stopping(Signal),
+    Stopped,
+    Exiting(ExitStatus),
+}
+
+/// Changed only under the lock of the process, but for `is_doomed`.
+#[derive(Default)]
+pub(crate) struct ThreadSignals {
+    mask: AtomicU64,
+    pending: Mutex<Pending>,
+    is_due: AtomicBool,
+    is_stopped: AtomicBool,
+    /// The thread ends before it runs guest code again.
+    is_doomed: AtomicBool,
+}
+
+/// What only the thread itself uses.
+#[derive(Default)]
+pub(crate) struct LocalSignals {
+    pub stack: Cell<AlternateStack>,
+    /// The mask to go back to once the signal that ended a wait has been delivered.
+    saved_mask: Cell<Option<SigSet>>,
+    last_fault: Cell<Option<Fault>>,
+}
+
+/// The sets that `/proc` shows.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SignalSets {
+    pub pending: SigSet,
+    pub shared_pending: SigSet,
+    pub blocked: SigSet,
+    pub ignored: SigSet,
+    pub caught: SigSet,
+}
+
+impl ProcessSignals {
+    pub fn new(actions: Actions) -> Self {
+        let (shared, phase) = (Pending::default(), Phase::Running);
+        Self { actions, threads: Vec::new(), shared, phase, continues: 0, unreported: None }
+    }
+
+    /// Works out anew whether `task` has anything to attend to.
+    fn update_due(&self, task: &Task) {
+        let own = &task.signals;
+        let deliverable = (own.pending.lock().set() | self.shared.set()) & !own.mask();
+        let is_due = !deliverable.is_empty() || self.phase != Phase::Running || own.is_doomed();
+        own.is_due.store(is_due, Ordering::SeqCst);
+    }
+}
+
+impl ThreadSignals {
+    fn mask(&self) -> SigSet {
+        SigSet(self.mask.load(Ordering::Relaxed))
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped.load(Ordering::SeqCst)
+    }
+
+    pub fn is_doomed(&self) -> bool {
+        self.is_doomed.load(Ordering::SeqCst)
+    }
+}
+
+impl Task {
+    /// Takes `rank::SIGNALS`.
+    pub fn signal_sets(&self) -> SignalSets {
+        let signals = self.process().signals.lock();
+        let (ignored, caught) = signals.actions.ignored_and_caught();
+        let (pending, blocked) = (self.signals.pending.lock().set(), self.signals.mask());
+        SignalSets { pending, shared_pending: signals.shared.set(), blocked, ignored, caught }
+    }
+
+    /// Makes the thread attend to its signals soon.
+    fn alert(&self) {
+        self.signals.is_due.store(true, Ordering::SeqCst);
+        self.wake();
+    }
+
+    pub(crate) fn doom(&self) {
+        self.signals.is_doomed.store(true, Ordering::SeqCst);
+        self.alert();
+    }
+}

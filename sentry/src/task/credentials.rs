@@ -23,6 +23,7 @@ pub struct Credentials {
     pub permitted: Caps,
     pub inheritable: Caps,
     pub bounding: Caps,
+    pub ambient: Caps,
     /// Whether permitted capabilities survive giving up root.
     pub keep_caps: bool,
     pub no_new_privs: bool,
@@ -39,6 +40,7 @@ impl Credentials {
             permitted: caps,
             inheritable: Caps::empty(),
             bounding: Caps::all(),
+            ambient: Caps::empty(),
             keep_caps: false,
             no_new_privs: false,
         }
@@ -69,7 +71,7 @@ impl<T: Copy + PartialEq> Ids<T> {
         Self { real: id, effective: id, saved: id, fs: id }
     }
 
-    fn all_are(&self, id: T) -> bool {
+    pub(super) fn all_are(&self, id: T) -> bool {
         [self.real, self.effective, self.saved] == [id; 3]
     }
 }

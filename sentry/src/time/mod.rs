@@ -1,10 +1,21 @@
 //! Clocks and timers.
 
+mod interval;
+mod process;
+mod queue;
+mod source;
+
 use std::ops::Add;
-use std::sync::Weak;
+use std::sync::Arc;
 use std::time::Duration;
 
+pub use interval::Setting;
+pub use process::Alarm;
+pub(crate) use process::ProcessTimers;
+pub use queue::{Armed, Expire, Timers};
 use ravelin_abi::time::Timespec;
+use ravelin_platform::Platform;
+pub use source::TimeSource;
 
 /// A reading of the sandbox's monotonic clock: the time since its boot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,40 +43,37 @@ pub enum Clock {
     Monotonic,
 }
 
-pub struct Clocks;
+/// Shows what the vDSO shows.
+#[derive(Clone)]
+pub struct Clocks(Arc<dyn Platform>);
 
 impl Clocks {
+    pub(crate) fn new(platform: Arc<dyn Platform>) -> Self {
+        Self(platform)
+    }
+
     pub fn now(&self) -> Instant {
-        todo!()
+        Instant(self.0.clock().monotonic())
+    }
+
+    pub fn read(&self, clock: Clock) -> Duration {
+        self.now().0 + self.offset(clock)
     }
 
     /// The time of day, for timestamps.
     pub fn realtime(&self) -> Timespec {
-        todo!()
+        self.read(Clock::Realtime).into()
     }
 
     /// When `clock` will show `time`.
-    pub fn when(&self, _clock: Clock, _time: Duration) -> Instant {
-        todo!()
+    pub fn when(&self, clock: Clock, time: Duration) -> Instant {
+        Instant(time.saturating_sub(self.offset(clock)))
     }
-}
 
-/// Something that a timer sets off.
-pub trait Expire: Send + Sync {
-    /// Runs on the timer thread with no lock held. It can race with cancelling, so the target
-    /// checks its own deadline.
-    fn expire(&self, now: Instant);
-}
-
-/// The queue of pending timers, served by one thread.
-pub struct Timers;
-
-/// A place in the queue of timers. Dropping it cancels the timer.
-pub struct Armed;
-
-impl Timers {
-    /// Takes only a leaf lock, as does dropping the result.
-    pub fn arm(&self, _deadline: Instant, _target: Weak<dyn Expire>) -> Armed {
-        todo!()
+    fn offset(&self, clock: Clock) -> Duration {
+        match clock {
+            Clock::Realtime => self.0.clock().realtime_offset(),
+            Clock::Monotonic => Duration::ZERO,
+        }
     }
 }

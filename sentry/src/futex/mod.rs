@@ -1,0 +1,170 @@
+//! Futexes: futex(2).
+//!
+//! Reading a guest's word may wait for its stub, so it is never done with the table locked. A waiter
+//! joins the queue first and reads afterwards: a waker that changed the word too late for that read
+//! finds the waiter in the queue.
+
+mod robust;
+mod table;
+
+use std::sync::Arc;
+
+use ravelin_abi::arch::USER_END;
+use ravelin_abi::{Errno, GuestAddr, Result, raw};
+use ravelin_platform::Width;
+
+pub(crate) use self::table::Futexes;
+use self::table::{Key, Waiter};
+use crate::CurrentTask;
+use crate::mm::Object;
+use crate::task::Restart;
+use crate::time::Instant;
+
+/// A word that a guest waits on.
+#[derive(Clone, Copy)]
+pub struct Futex {
+    pub address: GuestAddr,
+    /// The guest promises that no other address space uses it.
+    pub is_private: bool,
+}
+
+impl From<GuestAddr> for Futex {
+    fn from(address: GuestAddr) -> Self {
+        Self { address, is_private: false }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct FutexWait {
+    pub futex: Futex,
+    pub expected: u32,
+    /// Only a wake that has one of these bits ends it.
+    pub bits: u32,
+    pub deadline: Option<Instant>,
+}
+
+/// The bits that every waiter has one of.
+pub const ANY_BITS: u32 = raw::FUTEX_BITSET_MATCH_ANY;
+
+impl CurrentTask {
+    fn key(&self, Futex { address, is_private }: Futex) -> Result<Key> {
+        if address.0 % 4 != 0 {
+            return Err(Errno::EINVAL);
+        }
+        let memory = self.memory();
+        let private = Key::Private(Arc::as_ptr(&memory).addr(), address);
+        if is_private {
+            return if address < USER_END { Ok(private) } else { Err(Errno::EFAULT) };
+        }
+        let (_, mapping) = memory
+            .mapping_at(address)
+            .filter(|(_, it)| !it.prot.is_empty())
+            .ok_or(Errno::EFAULT)?;
+        let offset = mapping.offset_at(address);
+        Ok(match &mapping.object {
+            Object::SharedMemory(id) => Key::Memory(*id, offset),
+            Object::File(file) if mapping.is_shared() => Key::File(file.id(), offset),
+            _ => private,
+        })
+    }
+
+    pub fn futex_wait(&self, wait: FutexWait) -> Result<()> {
+        let (futexes, key) = (self.kernel().futexes(), self.key(wait.futex)?);
+        let waiter = Waiter::new(key, wait.bits, self.sleeper().clone());
+        futexes.add(&waiter);
+        let found = self.read::<u32>(wait.futex.address.into());
+        if found != Ok(wait.expected) {
+            // It had no business in the queue. A wake that it took there belongs to the next.
+            if let Some((key, bits)) = futexes.leave(&waiter) {
+                futexes.wake(key, bits, 1);
+            }
+            return found.and(Err(Errno::EAGAIN));
+        }
+        let attempt = || if waiter.is_woken() { Ok(()) } else { Err(Errno::EAGAIN) };
+        match self.block_on(wait.deadline, |_| (), attempt) {
+            Err(_) if futexes.leave(&waiter).is_some() => Ok(()),
+            Err(Errno::ERESTARTSYS) if wait.deadline.is_some() => {
+                Err(self.restart_with(Restart::Futex(wait)))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Wakes up to `count` of the waiters that have one of `bits`, and says how many there were.
+    pub fn futex_wake(&self, futex: Futex, bits: u32, count: usize) -> Result<usize> {
+        Ok(self.kernel().futexes().wake(self.key(futex)?, bits, count))
+    }
+
+    /// Wakes `counts.0` waiters and moves `counts.1` more, if the word is as `expected`.
+    pub fn futex_requeue(
+        &self,
+        from: Futex,
+        to: Futex,
+        counts: (usize, usize),
+        expected: Option<u32>,
+    ) -> Result<usize> {
+        let (source, target, futexes) = (self.key(from)?, self.key(to)?, self.kernel().futexes());
+        match expected {
+            Some(expected) if self.read::<u32>(from.address.into())? != expected => {
+                Err(Errno::EAGAIN)
+            }
+            _ => Ok(futexes.wake(source, ANY_BITS, counts.0)
+                + futexes.requeue(source, target, counts.1)),
+        }
+    }
+
+    /// `FUTEX_WAKE_OP`: changes the second word as `code` says, wakes the first, and wakes the second
+    /// if what it held passes the test in `code`.
+    pub fn futex_wake_op(
+        &self,
+        first: Futex,
+        second: Futex,
+        counts: (usize, usize),
+        code: u32,
+    ) -> Result<usize> {
+        let (keys, futexes) = ((self.key(first)?, self.key(second)?), self.kernel().futexes());
+        let (operand, bound) = ((code << 8) as i32 >> 20, (code << 20) as i32 >> 20);
+        let operand = if code >> 28 & raw::FUTEX_OP_OPARG_SHIFT != 0 {
+            1 << (operand & 31)
+        } else {
+            operand as u32
+        };
+        let change: fn(u32, u32) -> u32 = match code >> 28 & 7 {
+            raw::FUTEX_OP_SET => |_, operand| operand,
+            raw::FUTEX_OP_ADD => u32::wrapping_add,
+            raw::FUTEX_OP_OR => |old, operand| old | operand,
+            raw::FUTEX_OP_ANDN => |old, operand| old & !operand,
+            raw::FUTEX_OP_XOR => |old, operand| old ^ operand,
+            _ => return Err(Errno::ENOSYS),
+        };
+        let old = self.update_word(second.address, |old| Some(change(old, operand)))? as i32;
+        let passes = match code >> 24 & 15 {
+            raw::FUTEX_OP_CMP_EQ => old == bound,
+            raw::FUTEX_OP_CMP_NE => old != bound,
+            raw::FUTEX_OP_CMP_LT => old < bound,
+            raw::FUTEX_OP_CMP_LE => old <= bound,
+            raw::FUTEX_OP_CMP_GT => old > bound,
+            raw::FUTEX_OP_CMP_GE => old >= bound,
+            _ => return Err(Errno::ENOSYS),
+        };
+        let woken = futexes.wake(keys.0, ANY_BITS, counts.0);
+        Ok(woken + if passes { futexes.wake(keys.1, ANY_BITS, counts.1) } else { 0 })
+    }
+
+    /// Atomically replaces a word by what `change` makes of it, if anything. Gives what it was.
+    fn update_word(&self, address: GuestAddr, change: impl Fn(u32) -> Option<u32>) -> Result<u32> {
+        /// Other threads, or a lying stub, could keep this going for ever.
+        const MOST_TRIES: usize = 1 << 12;
+        let mut old: u32 = self.read(address.into())?;
+        for _ in 0..MOST_TRIES {
+            let Some(new) = change(old) else { return Ok(old) };
+            match self.context().compare_exchange(address, Width::Bits32, old.into(), new.into())?
+                as u32
+            {
+                found if found == old => return Ok(old),
+                found => old = found,
+            }
+        }
+        Err(Errno::ERESTARTNOINTR)
+    }
+}

@@ -1,0 +1,103 @@
+//! Who waits on which futex.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use ravelin_abi::GuestAddr;
+
+use crate::sync::{Mutex, rank};
+use crate::vfs::FileId;
+use crate::wait::Sleeper;
+
+/// A futex, however it is mapped.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Key {
+    /// In the address space that lives at this host address, as it does while anyone waits in it.
+    Private(usize, GuestAddr),
+    Memory(u64, u64),
+    File(FileId, u64),
+}
+
+pub struct Waiter {
+    bits: u32,
+    sleeper: Arc<Sleeper>,
+    /// Changed only with the table locked.
+    place: Mutex<Place>,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    key: Key,
+    /// The bits of the wake that took it out of the queue.
+    woken_by: Option<u32>,
+}
+
+impl Waiter {
+    pub fn new(key: Key, bits: u32, sleeper: Arc<Sleeper>) -> Arc<Self> {
+        Arc::new(Self { bits, sleeper, place: Mutex::new(Place { key, woken_by: None }) })
+    }
+
+    pub fn is_woken(&self) -> bool {
+        self.place.lock().woken_by.is_some()
+    }
+}
+
+type Queues = BTreeMap<Key, VecDeque<Arc<Waiter>>>;
+
+#[derive(Default)]
+pub struct Futexes(Mutex<Queues, { rank::FUTEX }>);
+
+impl Futexes {
+    pub(super) fn add(&self, waiter: &Arc<Waiter>) {
+        let key = waiter.place.lock().key;
+        self.0.lock().entry(key).or_default().push_back(waiter.clone());
+    }
+
+    /// Takes `waiter` out of its queue. If a wake already has, gives the key and bits of that wake.
+    pub(super) fn leave(&self, waiter: &Arc<Waiter>) -> Option<(Key, u32)> {
+        let mut queues = self.0.lock();
+        let Place { key, woken_by } = *waiter.place.lock();
+        take(&mut queues, key, 1, |other| Arc::ptr_eq(other, waiter));
+        woken_by.map(|bits| (key, bits))
+    }
+
+    pub(super) fn wake(&self, key: Key, bits: u32, count: usize) -> usize {
+        let mut queues = self.0.lock();
+        let woken = take(&mut queues, key, count, |waiter| waiter.bits & bits != 0);
+        woken.iter().for_each(|waiter| waiter.place.lock().woken_by = Some(bits));
+        drop(queues);
+        woken.iter().for_each(|waiter| waiter.sleeper.rouse());
+        woken.len()
+    }
+
+    pub(super) fn requeue(&self, from: Key, to: Key, count: usize) -> usize {
+        let mut queues = self.0.lock();
+        let moved = take(&mut queues, from, count, |_| true);
+        for waiter in &moved {
+            waiter.place.lock().key = to;
+            queues.entry(to).or_default().push_back(waiter.clone());
+        }
+        moved.len()
+    }
+}
+
+/// Removes the first `count` waiters on `key` that are wanted.
+fn take(
+    queues: &mut Queues,
+    key: Key,
+    count: usize,
+    is_wanted: impl Fn(&Arc<Waiter>) -> bool,
+) -> Vec<Arc<Waiter>> {
+    let Some(queue) = queues.get_mut(&key) else { return Vec::new() };
+    let (mut taken, mut index) = (Vec::new(), 0);
+    while taken.len() < count && index < queue.len() {
+        match is_wanted(&queue[index]) {
+            true => taken.extend(queue.remove(index)),
+            false => index += 1,
+        }
+    }
+    if queue.is_empty() {
+        queues.remove(&key);
+    }
+    taken
+}

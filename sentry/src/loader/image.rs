@@ -1,0 +1,245 @@
+//! Laying out a program, its dynamic linker and its stack in an empty address space.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use ravelin_abi::arch::Registers;
+use ravelin_abi::fs::Access;
+use ravelin_abi::memory::Prot;
+use ravelin_abi::process::{ADDR_NO_RANDOMIZE, Resource};
+use ravelin_abi::time::TICKS_PER_SECOND;
+use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, auxvec};
+use ravelin_platform::{
+    Change, Context, FpState, GUEST_RANGE, Hints, HostFile, Source, VDSO, hardware_capabilities,
+};
+use zerocopy::IntoBytes;
+
+use super::elf::{self, Elf};
+use super::stack::FirstStack;
+use super::{LoadError, Loaded, Program};
+use crate::CurrentTask;
+use crate::mm::{Image, Mapping, Marks, Memory, Object};
+use crate::task::Credentials;
+use crate::vfs::Backing;
+
+/// Where Linux puts a position-independent program, before it adds a random amount.
+const PROGRAM_BASE: GuestAddr = GuestAddr(0x5555_5555_4000);
+/// The stack is mapped whole, up to this size. Beyond that it grows by faults.
+const MOST_STACK_MAPPED: u64 = 256 << 20;
+/// The least and most room that other mappings leave for the stack.
+const STACK_ROOM: (u64, u64) = (128 << 20, 1 << 40);
+
+/// Random numbers of pages, by which each part is moved.
+#[derive(Default)]
+struct Shifts {
+    program: u64,
+    heap: u64,
+    mappings: u64,
+    stack: u64,
+}
+
+impl Shifts {
+    fn new(random: [u64; 4]) -> Self {
+        let pages = |index: usize, bits: u32| random[index] % (1 << bits) * PAGE_SIZE;
+        Self {
+            program: pages(0, 28),
+            heap: pages(1, 13),
+            mappings: pages(2, 28),
+            stack: pages(3, 22),
+        }
+    }
+}
+
+/// What is to be done to the address space.
+#[derive(Default)]
+struct Plan {
+    mappings: Vec<(GuestRange, Mapping, Option<Arc<HostFile>>)>,
+    /// The ends of pages in which a file goes on where a segment's zeroes begin.
+    to_clear: Vec<GuestRange>,
+}
+
+impl Plan {
+    /// Adds the segments of `elf`, each `bias` bytes from where it asks to be.
+    fn add(&mut self, task: &CurrentTask, elf: &Elf, bias: u64) -> Result<(), LoadError> {
+        let file = &elf.executable.file;
+        let Backing::Host(host) = file.backing(task)? else { return Err(Errno::ENOEXEC.into()) };
+        for segment in elf.segments() {
+            let (start, prot) = (GuestAddr(segment.p_vaddr) + bias, elf::prot(segment));
+            let whole =
+                GuestRange::pages(start, segment.p_memsz).filter(|it| GUEST_RANGE.covers(*it));
+            let mut zeroes = whole
+                .ok_or_else(|| LoadError::new(Errno::ENOMEM, "it asks for reserved addresses"))?;
+            if segment.p_filesz > 0 {
+                let range = GuestRange::pages(start, segment.p_filesz).unwrap_or_default();
+                let mapping = Mapping::of(Object::File(file.clone()), prot, Prot::all());
+                self.mappings.push((
+                    range,
+                    mapping.placed(start, segment.p_offset),
+                    Some(host.clone()),
+                ));
+                zeroes.start = range.end;
+                if segment.p_memsz > segment.p_filesz && prot.contains(Prot::WRITE) {
+                    self.to_clear.push(GuestRange::new(start + segment.p_filesz, range.end));
+                }
+            }
+            if !zeroes.is_empty() {
+                self.mappings.push((zeroes, Mapping::anonymous(prot), None));
+            }
+        }
+        Ok(())
+    }
+
+    fn carry_out(&self, context: &mut dyn Context, stack: &FirstStack) -> Result<(), LoadError> {
+        let changes = self.mappings.iter().map(|(range, mapping, host)| Change::Map {
+            range: *range,
+            prot: mapping.prot,
+            source: host
+                .as_ref()
+                .map_or(Source::Zero, |it| Source::Private(it, mapping.offset_at(range.start))),
+            hints: if mapping.marks.contains(Marks::STACK) {
+                Hints::STACK | Hints::SPARSE
+            } else {
+                Hints::empty()
+            },
+        });
+        context.change(&changes.collect::<Vec<_>>())?;
+        let cleared = self
+            .to_clear
+            .iter()
+            .try_for_each(|range| context.write_soon(range.start, &vec![0; range.len() as usize]));
+        let written = cleared.and_then(|()| context.write(stack.pointer, &stack.bytes));
+        written.map_err(|_| LoadError::format("truncated ELF file"))
+    }
+}
+
+/// The bias that puts `elf` as high as it goes below `top`.
+fn bias_below(elf: &Elf, top: GuestAddr) -> u64 {
+    let extent = elf.extent();
+    if elf.is_movable() {
+        (top - extent.len()).align_down(elf.alignment()) - extent.start.align_down(elf.alignment())
+    } else {
+        0
+    }
+}
+
+impl Program {
+    /// Loads into the empty address space of `context`, for a task that will be `who`.
+    pub fn load(
+        self,
+        task: &CurrentTask,
+        who: &Credentials,
+        context: &mut dyn Context,
+    ) -> Result<Loaded, LoadError> {
+        let mut random = ([0_u64; 4], [0_u8; 16]);
+        task.kernel().random(random.0.as_mut_bytes())?;
+        task.kernel().random(&mut random.1)?;
+        let is_fixed = task.process().personality.load(Ordering::Relaxed) & ADDR_NO_RANDOMIZE != 0;
+        let shifts = if is_fixed && !who.is_privileged_program() {
+            Shifts::default()
+        } else {
+            Shifts::new(random.0)
+        };
+
+        let stack_limit = task.process().limit(Resource::Stack).soft;
+        let stack_end = GUEST_RANGE.end - PAGE_SIZE - shifts.stack;
+        let top = (stack_end - stack_limit.clamp(STACK_ROOM.0, STACK_ROOM.1) - shifts.mappings)
+            .page_down();
+
+        // A linker that is run as a program goes where it otherwise would, and the heap stays low.
+        let Self { elf, interpreter, .. } = &self;
+        let usual_place = PROGRAM_BASE + shifts.program;
+        let is_at_top = elf.is_movable() && interpreter.is_none();
+        let bias = bias_below(elf, if is_at_top { top } else { usual_place + elf.extent().len() });
+        let heap_start =
+            if is_at_top { usual_place } else { elf.extent().end + bias } + shifts.heap;
+        let mut plan = Plan::default();
+        plan.add(task, elf, bias)?;
+        let linker_bias = interpreter.as_ref().map_or(0, |linker| bias_below(linker, top));
+        if let Some(linker) = interpreter {
+            plan.add(task, linker, linker_bias)?;
+        }
+
+        let stack = FirstStack::new(
+            &self,
+            stack_end,
+            random.1,
+            self.auxiliary_vector(who, bias, linker_bias),
+        );
+        let stack_len =
+            stack_limit.min(MOST_STACK_MAPPED).max(stack.bytes.len() as u64 + 4 * PAGE_SIZE);
+        let stack_range = GuestRange::new((stack_end - stack_len).page_down(), stack_end);
+        plan.mappings.push((
+            stack_range,
+            Mapping::anonymous(elf.stack_prot()).marked(Marks::STACK),
+            None,
+        ));
+        let size: u64 = plan
+            .mappings
+            .iter()
+            .filter(|it| !it.1.marks.contains(Marks::STACK))
+            .map(|it| it.0.len())
+            .sum();
+        if size > task.process().limit(Resource::AddressSpace).soft {
+            return Err(Errno::ENOMEM.into());
+        }
+        plan.carry_out(context, &stack)?;
+
+        let entry = interpreter.as_ref().map_or(GuestAddr(elf.header.e_entry) + bias, |it| {
+            GuestAddr(it.header.e_entry) + linker_bias
+        });
+        let span = |is_wanted: fn(&_) -> bool| {
+            let ranges = elf
+                .segments()
+                .filter(|it| is_wanted(*it))
+                .map(|it| GuestRange::at(GuestAddr(it.p_vaddr) + bias, it.p_filesz));
+            ranges.reduce(|first, last| GuestRange::new(first.start, last.end)).unwrap_or_default()
+        };
+        let (code, data) = (span(|it| it.is_executable()), span(|it| it.is_write()));
+        let may_be_read = elf
+            .executable
+            .file
+            .location()
+            .check_access(task, &task.credentials(), Access::READ)
+            .is_ok();
+        let FirstStack { pointer, args, env, auxv, .. } = stack;
+        let image = Image {
+            executable: Some(self.elf.executable),
+            code,
+            data,
+            heap_start,
+            stack: pointer,
+            args,
+            env,
+            auxv,
+        };
+        let mappings = plan.mappings.into_iter().map(|(range, mapping, _)| (range, mapping));
+        let memory = Memory::loaded(context.space(), mappings, top, image);
+        memory.is_dumpable.store(may_be_read && !who.is_privileged_program(), Ordering::Relaxed);
+        Ok(Loaded { memory, registers: Registers::at_entry(entry, pointer), name: self.name })
+    }
+
+    /// The entries that point to nothing on the stack: getauxval(3).
+    fn auxiliary_vector(&self, who: &Credentials, bias: u64, linker_bias: u64) -> Vec<[u64; 2]> {
+        let [capabilities, more_capabilities] = hardware_capabilities();
+        let entries = [
+            (auxvec::AT_SYSINFO_EHDR, VDSO.start.0),
+            (auxvec::AT_MINSIGSTKSZ, (FpState::len() as u64 + 1024).next_multiple_of(16)),
+            (auxvec::AT_HWCAP, capabilities),
+            (auxvec::AT_PAGESZ, PAGE_SIZE),
+            (auxvec::AT_CLKTCK, TICKS_PER_SECOND),
+            (auxvec::AT_PHDR, self.elf.table_address().wrapping_add(bias)),
+            (auxvec::AT_PHENT, elf::ENTRY_LEN as u64),
+            (auxvec::AT_PHNUM, self.elf.header.e_phnum.into()),
+            (auxvec::AT_BASE, linker_bias),
+            (auxvec::AT_FLAGS, 0),
+            (auxvec::AT_ENTRY, self.elf.header.e_entry.wrapping_add(bias)),
+            (auxvec::AT_UID, who.uid.real.0.into()),
+            (auxvec::AT_EUID, who.uid.effective.0.into()),
+            (auxvec::AT_GID, who.gid.real.0.into()),
+            (auxvec::AT_EGID, who.gid.effective.0.into()),
+            (auxvec::AT_SECURE, who.is_privileged_program().into()),
+            (auxvec::AT_HWCAP2, more_capabilities),
+        ];
+        entries.map(|(key, value)| [key.into(), value]).to_vec()
+    }
+}

@@ -1,0 +1,93 @@
+//! What one stretch of addresses shows.
+
+use std::sync::Arc;
+
+use ravelin_abi::GuestAddr;
+use ravelin_abi::memory::Prot;
+
+use crate::vfs::File;
+
+/// Holds no address of its own, so that the parts of a split mapping stay equal, and equal
+/// neighbours merge.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Mapping {
+    pub prot: Prot,
+    /// The most that `mprotect` may allow.
+    pub rights: Prot,
+    pub object: Object,
+    pub marks: Marks,
+    /// The address at which offset zero of the object would be.
+    origin: GuestAddr,
+}
+
+#[derive(Clone)]
+pub enum Object {
+    /// Private memory that started as zeroes.
+    Anonymous,
+    /// Shared memory, by a number of its own.
+    SharedMemory(u64),
+    File(Arc<File>),
+    Vdso,
+    /// Code of ours that patched call sites jump through.
+    Trampolines,
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Marks: u8 {
+        const SHARED = 1;
+        /// Grows down when the guest touches what is below it.
+        const STACK = 1 << 1;
+        const LOCKED = 1 << 2;
+        const NOT_FORKED = 1 << 3;
+        const WIPED_ON_FORK = 1 << 4;
+    }
+}
+
+impl PartialEq for Object {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::SharedMemory(one), Self::SharedMemory(other)) => one == other,
+            (Self::File(one), Self::File(other)) => Arc::ptr_eq(one, other),
+            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
+        }
+    }
+}
+
+impl Eq for Object {}
+
+impl Mapping {
+    pub fn anonymous(prot: Prot) -> Self {
+        Self::of(Object::Anonymous, prot, Prot::all())
+    }
+
+    pub fn of(object: Object, prot: Prot, rights: Prot) -> Self {
+        Self { prot, rights, object, marks: Marks::empty(), origin: GuestAddr::NULL }
+    }
+
+    /// The same, with `offset` of its object at `address`.
+    pub fn placed(self, address: GuestAddr, offset: u64) -> Self {
+        if self.has_offsets() { Self { origin: address - offset, ..self } } else { self }
+    }
+
+    pub fn marked(self, marks: Marks) -> Self {
+        Self { marks: self.marks | marks, ..self }
+    }
+
+    fn has_offsets(&self) -> bool {
+        matches!(self.object, Object::File(_) | Object::SharedMemory(_))
+    }
+
+    pub fn offset_at(&self, address: GuestAddr) -> u64 {
+        if self.has_offsets() { address - self.origin } else { 0 }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.marks.contains(Marks::SHARED)
+    }
+
+    /// Whether it counts against `RLIMIT_DATA`.
+    pub fn is_data(&self) -> bool {
+        self.prot.contains(Prot::WRITE) && !self.marks.intersects(Marks::SHARED | Marks::STACK)
+    }
+}

@@ -1,0 +1,252 @@
+//! Making, protecting and removing mappings: mmap(2), mprotect(2) and munmap(2).
+
+use std::sync::Arc;
+
+use ravelin_abi::arch::USER_END;
+use ravelin_abi::memory::{MapFlags, Prot};
+use ravelin_abi::process::Resource;
+use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result, raw};
+use ravelin_platform::{Change, GUEST_RANGE, Hints, HostFile, Source};
+
+use super::{Editor, Mapping, Marks, Object};
+use crate::CurrentTask;
+use crate::vfs::{Backing, File};
+
+/// `vm.max_map_count`.
+const MOST_MAPPINGS: usize = 65530;
+/// Where `MAP_32BIT` puts things.
+const LOW_AREA: GuestRange = GuestRange::new(GuestAddr(1 << 30), GuestAddr(1 << 31));
+
+pub struct MapRequest {
+    pub address: GuestAddr,
+    pub len: u64,
+    pub prot: Prot,
+    pub flags: MapFlags,
+    /// `None` for anonymous memory.
+    pub file: Option<Arc<File>>,
+    pub offset: u64,
+}
+
+impl MapRequest {
+    fn is_shared(&self) -> Result<bool> {
+        match self.flags.bits() & raw::MAP_TYPE {
+            raw::MAP_PRIVATE => Ok(false),
+            raw::MAP_SHARED => Ok(true),
+            raw::MAP_SHARED_VALIDATE if self.file.is_none() => Err(Errno::EINVAL),
+            raw::MAP_SHARED_VALIDATE if MapFlags::all().contains(self.flags) => Ok(true),
+            raw::MAP_SHARED_VALIDATE => Err(Errno::EOPNOTSUPP),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    fn hints(&self) -> Hints {
+        let mut hints = Hints::empty();
+        hints.set(Hints::SPARSE, self.flags.contains(MapFlags::NORESERVE));
+        hints.set(Hints::STACK, self.flags.intersects(MapFlags::STACK | MapFlags::GROWSDOWN));
+        hints.set(Hints::POPULATE, self.flags.intersects(MapFlags::POPULATE | MapFlags::LOCKED));
+        hints
+    }
+
+    /// What is to be mapped, and the host file that holds it unless it is private memory.
+    fn resolve(&self, task: &CurrentTask, len: u64) -> Result<(Mapping, Option<Arc<HostFile>>)> {
+        let is_shared = self.is_shared()?;
+        let grows_down = self.flags.contains(MapFlags::GROWSDOWN);
+        let mut marks = Marks::empty();
+        marks.set(Marks::SHARED, is_shared);
+        marks.set(Marks::STACK, grows_down);
+        marks.set(Marks::LOCKED, self.flags.contains(MapFlags::LOCKED));
+
+        let (rights, backing) = match &self.file {
+            Some(_) if self.offset.saturating_add(len) > i64::MAX as u64 => {
+                return Err(Errno::EOVERFLOW);
+            }
+            Some(file) => (file.mapping_rights(self.prot, is_shared)?, file.backing(task)?),
+            None => (Prot::all(), Backing::Zero),
+        };
+        if grows_down && (is_shared || self.file.is_some()) {
+            return Err(Errno::EINVAL);
+        }
+        let (object, host) = match (backing, &self.file) {
+            (Backing::Host(host), Some(file)) => (Object::File(file.clone()), Some(host)),
+            _ if is_shared => {
+                let host = HostFile::memory("ravelin-shared", len).map_err(|_| Errno::ENOMEM)?;
+                (Object::SharedMemory(host.id()), Some(Arc::new(host)))
+            }
+            _ => (Object::Anonymous, None),
+        };
+        Ok((Mapping::of(object, self.prot, rights).marked(marks), host))
+    }
+}
+
+/// The pages of a call that takes an aligned address and a length.
+pub(super) fn page_range(start: GuestAddr, len: u64, overflow: Errno) -> Result<GuestRange> {
+    if !start.is_page_aligned() {
+        return Err(Errno::EINVAL);
+    }
+    GuestRange::pages(start, len).ok_or(overflow)
+}
+
+impl CurrentTask {
+    pub fn map(&self, request: &MapRequest) -> Result<GuestAddr> {
+        if request.flags.contains(MapFlags::HUGETLB) {
+            // As on a machine that has set no huge pages aside.
+            return Err(if request.file.is_some() { Errno::EINVAL } else { Errno::ENOMEM });
+        }
+        if request.len == 0 {
+            return Err(Errno::EINVAL);
+        }
+        let len = request.len.checked_next_multiple_of(PAGE_SIZE).ok_or(Errno::ENOMEM)?;
+        self.edit_memory(|editor| {
+            let range = editor.place(request.address, len, request.flags)?;
+            let (mapping, host) = request.resolve(self, len)?;
+            let offset = if matches!(mapping.object, Object::File(_)) { request.offset } else { 0 };
+            let source = match &host {
+                Some(host) if mapping.is_shared() => Source::Shared(host, offset),
+                Some(host) => Source::Private(host, offset),
+                None => Source::Zero,
+            };
+            editor.map(range, mapping.placed(range.start, offset), source, request.hints())?;
+            Ok(range.start)
+        })
+    }
+
+    pub fn unmap(&self, start: GuestAddr, len: u64) -> Result<()> {
+        let range = page_range(start, len, Errno::EINVAL)?;
+        if range.is_empty() || range.end > USER_END {
+            return Err(Errno::EINVAL);
+        }
+        self.edit_memory(|editor| editor.unmap(range))
+    }
+
+    /// With `down_the_stack`, the change reaches to the start of a mapping that grows down.
+    pub fn protect(
+        &self,
+        start: GuestAddr,
+        len: u64,
+        prot: Prot,
+        down_the_stack: bool,
+    ) -> Result<()> {
+        let mut range = page_range(start, len, Errno::ENOMEM)?;
+        self.edit_memory(|editor| {
+            if down_the_stack && !range.is_empty() {
+                let (stack, mapping) = editor.memory.mapping_at(start).ok_or(Errno::ENOMEM)?;
+                range.start = mapping
+                    .marks
+                    .contains(Marks::STACK)
+                    .then_some(stack.start)
+                    .ok_or(Errno::EINVAL)?;
+            }
+            // As in Linux, what comes before a gap or a refusal is changed all the same.
+            let allowed =
+                editor.look(|map| map.prefix(range, |mapping| mapping.rights.contains(prot)));
+            editor.protect(allowed, prot)?;
+            match editor.look(|map| map.at(allowed.end).is_some()) {
+                _ if allowed.end == range.end => Ok(()),
+                true => Err(Errno::EACCES),
+                false => Err(Errno::ENOMEM),
+            }
+        })
+    }
+}
+
+impl Editor<'_> {
+    /// Picks the addresses for a new mapping.
+    pub(super) fn place(&self, hint: GuestAddr, len: u64, flags: MapFlags) -> Result<GuestRange> {
+        let map = self.memory.map.read();
+        let wanted = GuestRange::at(hint.page_down(), len);
+        if flags.intersects(MapFlags::FIXED | MapFlags::FIXED_NOREPLACE) {
+            return match () {
+                _ if wanted.len() < len || wanted.end > GUEST_RANGE.end => Err(Errno::ENOMEM),
+                _ if !hint.is_page_aligned() => Err(Errno::EINVAL),
+                _ if hint < GUEST_RANGE.start => Err(Errno::EPERM),
+                _ if flags.contains(MapFlags::FIXED_NOREPLACE) && !map.is_free(wanted) => {
+                    Err(Errno::EEXIST)
+                }
+                _ => Ok(wanted),
+            };
+        }
+        let is_low = flags.contains(MapFlags::BELOW_2G);
+        if map.is_free(wanted) && (!is_low || wanted.end <= LOW_AREA.end) {
+            return Ok(wanted);
+        }
+        let area = if is_low { LOW_AREA } else { GuestRange::new(GuestAddr::NULL, map.top) };
+        map.find_free(area, len).ok_or(Errno::ENOMEM)
+    }
+
+    /// Whether the limits let `len` bytes of `mapping` be added, in place of what is in `replaced`.
+    pub(super) fn check_growth(
+        &self,
+        mapping: &Mapping,
+        len: u64,
+        replaced: GuestRange,
+    ) -> Result<()> {
+        let map = self.memory.map.read();
+        let exceeds = |resource, counts: fn(&Mapping) -> bool| {
+            let limit = self.task.process().limit(resource).soft;
+            let freed =
+                || map.within(replaced).filter(|(_, it)| counts(it)).map(|(part, _)| part.len());
+            limit < GUEST_RANGE.len()
+                && counts(mapping)
+                && map.total(counts) - freed().sum::<u64>() + len > limit
+        };
+        if map.count() >= MOST_MAPPINGS
+            || exceeds(Resource::AddressSpace, |_| true)
+            || exceeds(Resource::Data, Mapping::is_data)
+        {
+            return Err(Errno::ENOMEM);
+        }
+        if !self.may_lock_without_limit()
+            && exceeds(Resource::LockedMemory, |it| it.marks.contains(Marks::LOCKED))
+        {
+            return Err(Errno::EAGAIN);
+        }
+        Ok(())
+    }
+
+    pub(super) fn map(
+        &mut self,
+        range: GuestRange,
+        mapping: Mapping,
+        source: Source,
+        hints: Hints,
+    ) -> Result<()> {
+        let mapping = mapping.marked(self.look(|map| map.future_marks));
+        self.check_growth(&mapping, range.len(), range)?;
+        self.retire_patches(range);
+        self.order(Change::Map { range, prot: mapping.prot, source, hints })?;
+        self.record(range, |map| map.insert(range, mapping));
+        Ok(())
+    }
+
+    pub(super) fn unmap(&mut self, range: GuestRange) -> Result<()> {
+        let range = range.intersect(GUEST_RANGE);
+        if !range.is_empty() && !self.look(|map| map.is_free(range)) {
+            self.check_split(range)?;
+            self.retire_patches(range);
+            self.order(Change::Unmap(range))?;
+            self.record(range, |map| map.remove(range));
+        }
+        Ok(())
+    }
+
+    fn protect(&mut self, range: GuestRange, prot: Prot) -> Result<()> {
+        if self.look(|map| map.within(range).all(|(_, mapping)| mapping.prot == prot)) {
+            return Ok(());
+        }
+        self.check_split(range)?;
+        self.retire_patches(range);
+        self.order(Change::Protect(range, prot))?;
+        self.record(range, |map| map.update(range, |mapping| mapping.prot = prot));
+        Ok(())
+    }
+
+    /// Fails if a change to `range` could add a mapping to a map that is full.
+    pub(super) fn check_split(&self, range: GuestRange) -> Result<()> {
+        let map = self.memory.map.read();
+        let cuts = |at| map.at(at).is_some_and(|(whole, _)| whole.start != at);
+        if map.count() >= MOST_MAPPINGS && (cuts(range.start) || cuts(range.end)) {
+            return Err(Errno::ENOMEM);
+        }
+        Ok(())
+    }
+}

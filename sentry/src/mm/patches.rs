@@ -1,0 +1,197 @@
+//! Which call sites are patched to skip the trap. [`ravelin_platform::patch`] works out how.
+//!
+//! A patch costs about as much as a dozen traps, so a site must earn it. Only private mappings of
+//! files that the guest cannot write are patched, and a patch is taken back before the guest does
+//! anything else to the pages that it is on.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ravelin_abi::arch::Sysno;
+use ravelin_abi::memory::Prot;
+use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
+use ravelin_platform::patch::{self, CONTEXT, Edit, Patch, REACH, Site, TRAMPOLINE_LEN};
+use ravelin_platform::{Change, Hints, Source, Width};
+
+use super::{Editor, Mapping, Object};
+use crate::CurrentTask;
+
+const TRAPS_BEFORE_PATCH: u32 = 12;
+/// The most sites that an address space remembers.
+const MOST_SITES: usize = 2048;
+
+/// How often one thread has lately trapped at each of a few sites.
+pub(crate) struct TrapCounts([Cell<(GuestAddr, u32)>; 61]);
+
+impl Default for TrapCounts {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Cell::default()))
+    }
+}
+
+impl TrapCounts {
+    fn count(&self, site: GuestAddr) -> u32 {
+        let slot = &self.0[site.0 as usize % self.0.len()];
+        let count =
+            Some(slot.get()).filter(|it| it.0 == site).map_or(1, |it| it.1.saturating_add(1));
+        slot.set((site, count));
+        count
+    }
+
+    pub fn clear(&self) {
+        self.0.iter().for_each(|slot| _ = slot.take());
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Patches {
+    /// `None` for a site that cannot be patched.
+    sites: BTreeMap<GuestAddr, Option<Arc<Patch>>>,
+    /// What is still free of each page of trampolines. None is used twice: a thread may be in it.
+    room: Vec<GuestRange>,
+    /// Set once a patch has been undone. It leaves its jump in the padding, which would mislead the
+    /// plan for a neighbour.
+    is_closed: bool,
+}
+
+impl Patches {
+    fn all(&self) -> impl Iterator<Item = (GuestAddr, &Arc<Patch>)> {
+        self.sites.iter().filter_map(|(&site, patch)| Some((site, patch.as_ref()?)))
+    }
+
+    fn under_way_at(&self, ip: GuestAddr) -> Option<Arc<Patch>> {
+        self.all().map(|(_, patch)| patch).find(|patch| patch.is_under_way(ip)).cloned()
+    }
+}
+
+impl CurrentTask {
+    /// Notes that the syscall about to be served came by a trap.
+    pub(crate) fn count_trap(&self) {
+        let Some(entry) = self.kernel().platform().syscall_entry() else { return };
+        let (site, number) = (self.registers().syscall_site(), self.registers().syscall_number());
+        // Unwinders know a signal frame by the bytes of the call that returns from it.
+        if self.traps.count(site) == TRAPS_BEFORE_PATCH && number != Sysno::rt_sigreturn as u32 {
+            self.edit_memory(|editor| {
+                let Patches { sites, is_closed, .. } = &*editor.patches;
+                if !is_closed && sites.len() < MOST_SITES && !sites.contains_key(&site) {
+                    let patch = editor.patch(site, number, entry);
+                    tracing::debug!(%site, number, patched = patch.is_some());
+                    editor.patches.sites.insert(site, patch.map(Arc::new));
+                }
+            });
+        }
+    }
+
+    /// Puts a thread that is in our code back in the guest's, where a handler can unwind from.
+    pub(crate) fn back_out_of_patch(&self) {
+        let ip = self.registers().ip();
+        if let Some(patch) = self.edit_memory(|editor| editor.patches.under_way_at(ip)) {
+            self.registers().set_ip(patch.entry);
+        }
+    }
+}
+
+impl Editor<'_> {
+    fn patch(&mut self, address: GuestAddr, number: u32, entry: GuestAddr) -> Option<Patch> {
+        let (whole, mapping) = self.memory.mapping_at(address)?;
+        if !matches!(mapping.object, Object::File(_))
+            || mapping.prot != Prot::READ_EXEC
+            || mapping.is_shared()
+        {
+            return None;
+        }
+        let around = GuestRange::at(address - CONTEXT, 2 * CONTEXT).intersect(whole);
+        let text = self.task.read_array(around.start.into(), around.len() as usize).ok()?;
+        let page = self.find_room(address)?;
+        let trampoline = self.patches.room[page].start;
+
+        let nearby = self.patches.sites.range(address - 2 * CONTEXT..address + 2 * CONTEXT);
+        let neighbours: &Vec<_> = &nearby.filter_map(|(_, patch)| patch.as_deref()).collect();
+        let site = Site { address, number, text, text_start: around.start, neighbours };
+        let patch = patch::plan(site, trampoline, entry)?;
+        self.patches.room[page].start = trampoline + TRAMPOLINE_LEN;
+        let written = self.with_writable(&[GuestRange::pages(trampoline, 1)?, whole], || {
+            self.task.context().write_soon(trampoline, &patch.code)?;
+            patch.edits.iter().try_for_each(|edit| self.exchange(edit, &edit.old, &edit.new))
+        });
+        self.patches.is_closed |= written.is_err();
+        Some(patch)
+    }
+
+    /// The index of a page of trampolines that has room and that `site` can reach.
+    fn find_room(&mut self, site: GuestAddr) -> Option<usize> {
+        let serves = |room: &GuestRange| !room.is_empty() && room.start.0.abs_diff(site.0) < REACH;
+        if let Some(index) = self.patches.room.iter().position(serves) {
+            return Some(index);
+        }
+        let area =
+            GuestRange::new(GuestAddr(site.0.saturating_sub(REACH)).page_up()?, site.page_down());
+        let page = self.look(|map| map.find_free(area, PAGE_SIZE))?;
+        let mapping = Mapping::of(Object::Trampolines, Prot::READ_EXEC, Prot::all());
+        self.map(page, mapping, Source::Zero, Hints::empty()).ok()?;
+        self.patches.room.push(page);
+        Some(self.patches.room.len() - 1)
+    }
+
+    /// Makes code writable for a moment. Whole mappings are, so that the host does not split them.
+    fn with_writable(&self, code: &[GuestRange], write: impl FnOnce() -> Result<()>) -> Result<()> {
+        let protect = |prot| {
+            let changes: Vec<_> = code.iter().map(|&range| Change::Protect(range, prot)).collect();
+            self.task.context().change(&changes)
+        };
+        let written = protect(Prot::all()).and_then(|()| write());
+        protect(Prot::READ_EXEC).and(written)
+    }
+
+    /// Replaces the bytes of `edit` by one store.
+    fn exchange(&self, edit: &Edit, from: &[u8], to: &[u8]) -> Result<()> {
+        let word: [u8; 8] = self.task.read(edit.word().into())?;
+        let [old, new] = [from, to].map(|bytes| {
+            let mut word = word;
+            word[(edit.at - edit.word()) as usize..][..bytes.len()].copy_from_slice(bytes);
+            u64::from_ne_bytes(word)
+        });
+        let found = self.task.context().compare_exchange(edit.word(), Width::Bits64, old, new)?;
+        if found == old { Ok(()) } else { Err(Errno::EBUSY) }
+    }
+
+    /// Takes back every patch that has anything in `range`.
+    pub(super) fn retire_patches(&mut self, range: GuestRange) {
+        let touches = |patch: &Patch| {
+            range.contains(patch.trampoline)
+                || patch.edits.iter().any(|edit| range.overlaps(edit.range()))
+        };
+        let retired: Vec<_> = self
+            .patches
+            .all()
+            .filter(|(_, it)| touches(it))
+            .map(|(site, it)| (site, it.clone()))
+            .collect();
+        for (site, patch) in retired {
+            self.undo(site, &patch);
+        }
+        self.patches.sites.retain(|&site, _| !range.contains(site));
+        self.patches.room.retain(|room| !range.overlaps(*room));
+    }
+
+    fn undo(&mut self, site: GuestAddr, patch: &Patch) {
+        self.patches.sites.remove(&site);
+        self.patches.is_closed = true;
+        if let (Some(edit), Some((whole, _))) =
+            (patch.edits.last(), self.memory.mapping_at(patch.entry))
+        {
+            let _ = self.with_writable(&[whole], || self.exchange(edit, &edit.new, &edit.old));
+        }
+    }
+
+    /// A thread that stops on its way through a patch is being single-stepped. It gets the site back.
+    pub(super) fn mend_step_into_patch(&mut self) -> bool {
+        let ip = self.task.registers().ip();
+        self.patches.under_way_at(ip).is_some_and(|patch| {
+            self.retire_patches(GuestRange::at(patch.entry, 1));
+            self.task.registers().set_ip(patch.entry);
+            true
+        })
+    }
+}

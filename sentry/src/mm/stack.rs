@@ -1,0 +1,46 @@
+//! Stacks that grow. The first stack is mapped whole, so only a guest that raises its limit or asks
+//! for `MAP_GROWSDOWN` comes here.
+
+use ravelin_abi::process::Resource;
+use ravelin_abi::signal::Signal;
+use ravelin_abi::{GuestAddr, GuestRange, PAGE_SIZE, raw};
+use ravelin_platform::{Fault, GUEST_RANGE, Hints, Source};
+
+use super::{Editor, Marks};
+use crate::CurrentTask;
+
+/// A stack keeps this far from an accessible mapping below it.
+const GUARD_GAP: u64 = 256 * PAGE_SIZE;
+/// The Sentry sees no fault when it copies, so a stack grows this much ahead of its use.
+const HEADROOM: u64 = 32 * PAGE_SIZE;
+
+impl CurrentTask {
+    /// Removes the cause of a fault that is not the guest's doing. True if the guest can go on.
+    pub(crate) fn mend_fault(&self, fault: &Fault) -> bool {
+        let is_unmapped = (fault.signal, fault.code as u32) == (Signal::SIGSEGV, raw::SEGV_MAPERR);
+        self.edit_memory(|editor| {
+            editor.mend_step_into_patch()
+                || (is_unmapped && editor.grow_stack(fault.address).is_some())
+        })
+    }
+}
+
+impl Editor<'_> {
+    fn grow_stack(&mut self, address: GuestAddr) -> Option<()> {
+        let limit = self.task.process().limit(Resource::Stack).soft;
+        let map = self.memory.map.read();
+        let (stack, mapping) = map.within(GuestRange::new(address, GUEST_RANGE.end)).next()?;
+        let below = map.within(GuestRange::new(GuestAddr::NULL, address)).next_back();
+        let gap = |accessible: bool| if accessible { GUARD_GAP } else { 0 };
+        let floor =
+            below.map_or(GUEST_RANGE.start, |(range, it)| range.end + gap(!it.prot.is_empty()));
+        let floor = floor.max(GuestAddr(stack.end.0.saturating_sub(limit)).page_up()?);
+        if !mapping.marks.contains(Marks::STACK) || address < floor || stack.start == address {
+            return None;
+        }
+        let start = GuestAddr(address.page_down().0.saturating_sub(HEADROOM)).max(floor);
+        let mapping = mapping.clone();
+        drop(map);
+        self.map(GuestRange::new(start, stack.start), mapping, Source::Zero, Hints::STACK).ok()
+    }
+}

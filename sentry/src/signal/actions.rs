@@ -1,0 +1,114 @@
+//! What each signal does: sigaction(2).
+
+use std::sync::Arc;
+
+use ravelin_abi::signal::{ActionFlags, SigAction, SigInfo, SigSet, Signal};
+use ravelin_abi::{Errno, Result};
+
+use super::ProcessSignals;
+use crate::sync::Mutex;
+use crate::task::Process;
+
+pub(super) const STOPS: SigSet =
+    SigSet::of(&[Signal::SIGSTOP, Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU]);
+const HARMLESS: SigSet =
+    SigSet::of(&[Signal::SIGCHLD, Signal::SIGCONT, Signal::SIGURG, Signal::SIGWINCH]);
+
+/// A table of actions. Clones are the same table, as under `CLONE_SIGHAND`.
+#[derive(Clone)]
+pub struct Actions(Arc<Mutex<[SigAction; Signal::COUNT]>>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    Ignore,
+    Handle(SigAction),
+    Stop,
+    Kill,
+}
+
+impl Default for Actions {
+    fn default() -> Self {
+        Self::of([SigAction::default(); _])
+    }
+}
+
+impl Actions {
+    fn of(table: [SigAction; Signal::COUNT]) -> Self {
+        Self(Arc::new(Mutex::new(table)))
+    }
+
+    pub(crate) fn copy(&self) -> Self {
+        Self::of(*self.0.lock())
+    }
+
+    /// The table that a new program starts with.
+    pub(crate) fn without_handlers(&self) -> Self {
+        Self::of(self.0.lock().map(|action| match action.handler {
+            handler @ SigAction::IGNORE => SigAction { handler, ..SigAction::default() },
+            _ => SigAction::default(),
+        }))
+    }
+
+    pub(super) fn effect(&self, signal: Signal) -> Effect {
+        let action = self.0.lock()[signal.index()];
+        match action.handler {
+            SigAction::IGNORE => Effect::Ignore,
+            SigAction::DEFAULT if HARMLESS.contains(signal) => Effect::Ignore,
+            SigAction::DEFAULT if STOPS.contains(signal) => Effect::Stop,
+            SigAction::DEFAULT => Effect::Kill,
+            _ => Effect::Handle(action),
+        }
+    }
+
+    pub(super) fn reset(&self, signal: Signal) {
+        self.0.lock()[signal.index()].handler = SigAction::DEFAULT;
+    }
+
+    pub(super) fn ignored_and_caught(&self) -> (SigSet, SigSet) {
+        let table = self.0.lock();
+        let handler = |signal: &Signal| table[signal.index()].handler;
+        let all = || (!SigSet::EMPTY).iter();
+        let ignored = all().filter(|signal| handler(signal) == SigAction::IGNORE).collect();
+        (ignored, all().filter(|signal| handler(signal) > SigAction::IGNORE).collect())
+    }
+}
+
+impl ProcessSignals {
+    /// Drops pending signals, of the process and of each thread.
+    pub(crate) fn discard(&mut self, is_unwanted: impl Fn(&SigInfo) -> bool) {
+        self.shared.discard(&is_unwanted);
+        for thread in &self.threads {
+            thread.signals.pending.lock().discard(&is_unwanted);
+        }
+    }
+}
+
+impl Process {
+    /// Takes `rank::SIGNALS`.
+    pub fn signal_action(&self, signal: Signal) -> SigAction {
+        self.signals.lock().actions.0.lock()[signal.index()]
+    }
+
+    /// Gives the action that this replaces.
+    pub fn set_signal_action(&self, signal: Signal, mut action: SigAction) -> Result<SigAction> {
+        if SigSet::UNBLOCKABLE.contains(signal) {
+            return Err(Errno::EINVAL);
+        }
+        // A program finds out which flags exist by seeing which ones stick.
+        action.flags &= ActionFlags::all().bits();
+        action.mask = action.mask & !SigSet::UNBLOCKABLE;
+        let mut signals = self.signals.lock();
+        let old = std::mem::replace(&mut signals.actions.0.lock()[signal.index()], action);
+        if signals.actions.effect(signal) == Effect::Ignore {
+            signals.discard(|info| info.signal() == signal);
+        }
+        Ok(old)
+    }
+
+    pub(crate) fn ignore_signals(&self, ignored: SigSet) {
+        let action = SigAction { handler: SigAction::IGNORE, ..SigAction::default() };
+        for signal in ignored.iter() {
+            let _ = self.set_signal_action(signal, action);
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Sending signals: kill(2) and its relatives, and the kernel's own.
+
+use std::sync::atomic::Ordering;
+
+use ravelin_abi::process::{Caps, Resource};
+use ravelin_abi::signal::{SigInfo, SigSet, Signal};
+use ravelin_abi::{Errno, Pid, Result, Tid, raw};
+use ravelin_platform::Fault;
+
+use super::actions::{Effect, STOPS};
+use super::{Phase, ProcessSignals};
+use crate::CurrentTask;
+use crate::task::{ChildEvent, ExitStatus, Process, Selector, Task, Tasks, Tree};
+
+/// Whom a guest sends a signal.
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// [`Selector::Any`] spares the sender and process 1.
+    Processes(Selector),
+    /// A thread, which must be in this process if one is named.
+    Thread(Option<Pid>, Tid),
+}
+
+impl Tree {
+    /// Makes a signal pending for `thread`, or else for any thread of `process`.
+    pub fn send(&self, process: &Process, thread: Option<&Task>, info: SigInfo) -> Result<()> {
+        let (signal, limit) = (info.signal(), process.limit(Resource::PendingSignals).soft);
+        let mut signals = process.signals.lock();
+        if process.pid() == Tasks::INIT || matches!(signals.phase, Phase::Exiting(_)) {
+            return Ok(());
+        }
+        if STOPS.contains(signal) {
+            signals.discard(|info| info.signal() == Signal::SIGCONT);
+        }
+        let has_continued = signal == Signal::SIGCONT && signals.resume();
+        let queued = signals.enqueue(thread, info, limit);
+        drop(signals);
+        process.signal_arrivals().notify_all();
+        if has_continued {
+            self.announce_job_event(process, ChildEvent::Continued);
+        }
+        queued
+    }
+
+    pub fn note_broadcast(&self) {
+        self.broadcasts.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+impl ProcessSignals {
+    fn enqueue(&mut self, thread: Option<&Task>, info: SigInfo, limit: u64) -> Result<()> {
+        let signal = info.signal();
+        let effect = self.actions.effect(signal);
+        // A blocked signal is kept, since its action may change before it is unblocked.
+        let addressee = thread.or(self.threads.first().map(|first| &**first));
+        if effect == Effect::Ignore
+            && !addressee.is_some_and(|it| it.signals.mask().contains(signal))
+        {
+            return Ok(());
+        }
+        match thread {
+            Some(thread) => thread.signals.pending.lock().add(info, limit)?,
+            None => self.shared.add(info, limit)?,
+        }
+        let taker = match thread {
+            Some(thread) => Some(thread).filter(|thread| thread.accepts(signal)),
+            None => self.find_taker(signal),
+        };
+        match taker {
+            // This also ends waits that no other signal would.
+            Some(_) if effect == Effect::Kill => self.begin_exit(ExitStatus::Killed(signal)),
+            Some(taker) => taker.alert(),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// The first thread that will take `signal`, and one that is not busy with another if possible.
+    fn find_taker(&self, signal: Signal) -> Option<&Task> {
+        let takers = self.threads.iter().filter(|thread| thread.accepts(signal));
+        takers
+            .clone()
+            .find(|it| !it.signals.is_due.load(Ordering::Relaxed))
+            .or(takers.clone().next())
+            .map(|it| &**it)
+    }
+
+    /// Finds other threads for shared signals that one no longer takes.
+    pub(super) fn pass_on(&self, dropped: SigSet) {
+        for signal in (self.shared.set() & dropped).iter() {
+            if let Some(taker) = self.find_taker(signal) {
+                taker.alert();
+            }
+        }
+    }
+}
+
+impl Task {
+    fn accepts(&self, signal: Signal) -> bool {
+        let own = &self.signals;
+        signal == Signal::SIGKILL
+            || !(own.mask().contains(signal) || own.is_stopped() || own.is_doomed())
+    }
+
+    /// Sends a signal of the kernel's. Takes `rank::TASKS`.
+    pub fn signal(&self, info: SigInfo) {
+        let _ = self.process().tasks.read().send(self.process(), Some(self), info);
+    }
+}
+
+impl Process {
+    /// Sends a signal of the kernel's. Takes `rank::TASKS`.
+    pub fn signal(&self, info: SigInfo) {
+        let _ = self.tasks.read().send(self, None, info);
+    }
+}
+
+impl CurrentTask {
+    /// A signal that names this process as its sender.
+    pub fn signal_from_here(&self, signal: Signal, code: i32) -> SigInfo {
+        SigInfo::sent(signal, code, self.process().pid(), self.credentials().uid.real)
+    }
+
+    /// Sends a signal to this thread, as from itself: `SIGPIPE` and `SIGXFSZ`.
+    pub fn raise(&self, signal: Signal) {
+        self.task().signal(self.signal_from_here(signal, raw::SI_USER as i32));
+    }
+
+    /// Sends the guest's signal. With none, only checks that one could be sent.
+    pub fn kill(&self, target: Target, info: Option<SigInfo>) -> Result<()> {
+        let tree = self.process().tasks.read();
+        let send = |task: &Task, thread: Option<&Task>| {
+            self.check_may_signal(task, info.map(|info| info.signal()))?;
+            info.map_or(Ok(()), |info| tree.send(task.process(), thread, info))
+        };
+        let selector = match target {
+            Target::Thread(process, tid) => {
+                let task = tree
+                    .task(tid)
+                    .filter(|task| process.is_none_or(|pid| task.process().pid() == pid));
+                return task.map_or(Err(Errno::ESRCH), |task| send(task, Some(task)));
+            }
+            // Linux takes the id of any thread for that of its process.
+            Target::Processes(Selector::Process(pid)) => {
+                return send(tree.task(pid).ok_or(Errno::ESRCH)?, None);
+            }
+            Target::Processes(selector) => selector,
+        };
+        tree.note_broadcast();
+        let is_spared =
+            |pid| selector == Selector::Any && [Tasks::INIT, self.process().pid()].contains(&pid);
+        let leaders = tree
+            .select(selector)
+            .filter(|it| !is_spared(it.pid()))
+            .filter_map(|it| tree.task(it.pid()));
+        let results = leaders.map(|leader| match send(leader, None) {
+            Err(Errno::EPERM) if selector == Selector::Any => Ok(()),
+            result => result,
+        });
+        results.fold(Err(Errno::ESRCH), Result::or)
+    }
+
+    fn check_may_signal(&self, target: &Task, signal: Option<Signal>) -> Result<()> {
+        let (who, owner) = (self.credentials(), target.credentials().uid);
+        let session = |process: &Process| process.group().session().id();
+        let is_allowed = target.process().pid() == self.process().pid()
+            || [who.uid.real, who.uid.effective]
+                .iter()
+                .any(|id| [owner.real, owner.saved].contains(id))
+            || (signal == Some(Signal::SIGCONT)
+                && session(target.process()) == session(self.process()));
+        if is_allowed { Ok(()) } else { who.require(Caps::KILL) }
+    }
+
+    pub(crate) fn raise_fault(&self, fault: &Fault) {
+        self.signals.last_fault.set(Some(*fault));
+        self.force_signal(SigInfo::fault(fault.signal, fault.code, fault.address));
+    }
+
+    /// Sends this thread a signal that it cannot go on without. If blocked or ignored, it kills.
+    pub(super) fn force_signal(&self, info: SigInfo) {
+        let (signal, mut signals) = (info.signal(), self.process().signals.lock());
+        if self.signal_mask().contains(signal)
+            || !matches!(signals.actions.effect(signal), Effect::Handle(_))
+        {
+            tracing::debug!(tid = %self.tid(), ip = %self.registers().ip(), "killed by {signal:?}");
+            return signals.begin_exit(ExitStatus::Killed(signal));
+        }
+        let _ = self.task().signals.pending.lock().add(info, u64::MAX);
+        signals.update_due(self.task());
+    }
+}

@@ -1,0 +1,285 @@
+//! Making threads and processes: clone(2).
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ravelin_abi::arch::USER_END;
+use ravelin_abi::process::{Caps, CloneArgs, CloneFlags, Resource};
+use ravelin_abi::signal::Signal;
+use ravelin_abi::{Errno, GuestAddr, Result, Tid, Uid};
+use ravelin_platform::{Context, CpuTime, FpState};
+
+use super::thread::Resources;
+use super::{CurrentTask, Process, Task, Tree};
+use crate::user::UserPtr;
+use crate::wait::Sleeper;
+
+#[derive(Clone, Copy)]
+pub struct CloneRequest {
+    pub flags: CloneFlags,
+    pub exit_signal: Option<Signal>,
+    /// Null to keep the parent's.
+    pub stack: GuestAddr,
+    pub parent_tid: UserPtr<Tid>,
+    pub child_tid: UserPtr<Tid>,
+    pub tls: u64,
+}
+
+/// What a child has left to do on its own thread, before its first instruction.
+pub(super) struct Birth {
+    fp_state: FpState,
+    has_own_memory: bool,
+    set_tid: Option<UserPtr<Tid>>,
+}
+
+/// A parent that waits until its child runs a program or exits.
+pub(super) struct Vfork {
+    is_over: AtomicBool,
+    parent: Arc<Sleeper>,
+}
+
+impl Vfork {
+    pub fn release(&self) {
+        self.is_over.store(true, Ordering::SeqCst);
+        self.parent.rouse();
+    }
+}
+
+impl CloneRequest {
+    const NAMESPACES: CloneFlags = CloneFlags::NEWNS
+        .union(CloneFlags::NEWCGROUP)
+        .union(CloneFlags::NEWUTS)
+        .union(CloneFlags::NEWIPC)
+        .union(CloneFlags::NEWUSER)
+        .union(CloneFlags::NEWPID)
+        .union(CloneFlags::NEWNET)
+        .union(CloneFlags::NEWTIME);
+
+    /// fork(2), with `flags` added.
+    pub fn fork(flags: CloneFlags) -> Self {
+        let (stack, none) = (GuestAddr::NULL, UserPtr::new(GuestAddr::NULL));
+        Self {
+            flags,
+            exit_signal: Some(Signal::SIGCHLD),
+            stack,
+            parent_tid: none,
+            child_tid: none,
+            tls: 0,
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        use CloneFlags as F;
+        let has = |flags| self.flags.contains(flags);
+        let is_invalid = (has(F::THREAD) && !has(F::SIGHAND))
+            || (has(F::SIGHAND) && !has(F::VM))
+            || has(F::SIGHAND | F::CLEAR_SIGHAND)
+            || (has(F::FS) && self.flags.intersects(F::NEWNS | F::NEWUSER))
+            || (has(F::THREAD) && self.flags.intersects(F::NEWUSER | F::NEWPID));
+        if is_invalid || self.flags.intersects(F::PIDFD | F::INTO_CGROUP) {
+            return Err(Errno::EINVAL);
+        }
+        let has_bad_tls = has(F::SETTLS) && self.tls >= USER_END.0;
+        if has_bad_tls || self.flags.intersects(Self::NAMESPACES) {
+            return Err(Errno::EPERM);
+        }
+        Ok(())
+    }
+}
+
+/// The checks that only `clone3` makes.
+impl TryFrom<CloneArgs> for CloneRequest {
+    type Error = Errno;
+
+    fn try_from(args: CloneArgs) -> Result<Self> {
+        let flags = CloneFlags::from_bits(args.flags).ok_or(Errno::EINVAL)?;
+        let exit_signal = match args.exit_signal {
+            0 => None,
+            _ if flags.intersects(CloneFlags::THREAD | CloneFlags::PARENT) => {
+                return Err(Errno::EINVAL);
+            }
+            number => Some(Signal::new(number.try_into().unwrap_or(0))?),
+        };
+        let stack = args.stack.checked_add(args.stack_size).filter(|&top| top <= USER_END);
+        let is_valid = args.stack.is_null() == (args.stack_size == 0)
+            && !flags.contains(CloneFlags::DETACHED)
+            && args.set_tid.is_null()
+            && args.set_tid_size == 0;
+        let stack = stack.filter(|_| is_valid).ok_or(Errno::EINVAL)?;
+        let (parent_tid, child_tid) = (args.parent_tid.into(), args.child_tid.into());
+        Ok(Self { flags, exit_signal, stack, parent_tid, child_tid, tls: args.tls })
+    }
+}
+
+impl CurrentTask {
+    /// Starts a child, and gives its id.
+    pub fn clone_task(&self, request: CloneRequest) -> Result<Tid> {
+        request.check()?;
+        let has = |flag| request.flags.contains(flag);
+        let broadcasts = self.check_room_for_child()?;
+        let worker = self.kernel().workers().hire()?;
+        let birth = Birth {
+            fp_state: self.context().fp_state()?,
+            has_own_memory: !has(CloneFlags::VM),
+            set_tid: has(CloneFlags::CHILD_SETTID).then_some(request.child_tid),
+        };
+        let (context, resources) = self.resources_for_child(request.flags)?;
+        let used_before = match has(CloneFlags::VM) && !has(CloneFlags::THREAD) {
+            true => context.space().cpu_time(),
+            false => CpuTime::default(),
+        };
+        let space = context.space();
+
+        let task = self.enrol_child(&request, broadcasts, &resources)?;
+        let child = CurrentTask::new(self.kernel().clone(), task, context, resources);
+        if !has(CloneFlags::THREAD) {
+            child.process().move_account(Some((space, used_before)));
+            child.process().watch_cpu_limit(self.kernel());
+        }
+        child.inherit_from(self, &request);
+        let tid = child.tid();
+        if has(CloneFlags::PARENT_SETTID) {
+            // Linux ignores a bad address too.
+            let _ = self.publish(request.parent_tid, &tid);
+        }
+        let vfork = has(CloneFlags::VFORK)
+            .then(|| Arc::new(Vfork { is_over: false.into(), parent: self.sleeper().clone() }));
+        child.vfork.set(vfork.clone());
+        worker.start(child, birth);
+        if let Some(vfork) = vfork {
+            self.sleep_unless_killed(|| vfork.is_over.load(Ordering::SeqCst))?;
+        }
+        Ok(tid)
+    }
+
+    /// unshare(2).
+    pub fn unshare(&self, flags: CloneFlags) -> Result<()> {
+        use CloneFlags as F;
+        let only_if_alone = F::THREAD | F::SIGHAND | F::VM;
+        let known = only_if_alone | F::FS | F::FILES | F::SYSVSEM | CloneRequest::NAMESPACES;
+        let is_alone = self.process().threads().len() == 1;
+        if !known.contains(flags) || (flags.intersects(only_if_alone) && !is_alone) {
+            return Err(Errno::EINVAL);
+        }
+        if flags.intersects(CloneRequest::NAMESPACES) {
+            return Err(Errno::EPERM);
+        }
+        if flags.contains(F::FS) {
+            self.unshare_fs();
+        }
+        if flags.contains(F::FILES) {
+            self.unshare_files();
+        }
+        Ok(())
+    }
+
+    /// Applies `RLIMIT_NPROC`, and gives the count of broadcasts so far.
+    fn check_room_for_child(&self) -> Result<u64> {
+        let (who, limit) = (self.credentials(), self.process().limit(Resource::Processes).soft);
+        let is_exempt = who.uid.real == Uid::ROOT
+            || who.effective.intersects(Caps::SYS_RESOURCE | Caps::SYS_ADMIN);
+        let tree = self.process().tasks.read();
+        let own = || tree.tasks.values().filter(|task| task.credentials().uid.real == who.uid.real);
+        if !is_exempt && tree.tasks.len() as u64 >= limit && own().count() as u64 >= limit {
+            return Err(Errno::EAGAIN);
+        }
+        Ok(tree.broadcasts.load(Ordering::Relaxed))
+    }
+
+    fn resources_for_child(&self, flags: CloneFlags) -> Result<(Box<dyn Context>, Resources)> {
+        let Resources { mut memory, mut files, mut fs } = self.resources.borrow().clone();
+        let context;
+        if flags.contains(CloneFlags::VM) {
+            context = self.context().spawn().map_err(|_| Errno::EAGAIN)?;
+        } else {
+            (context, memory) = self.fork_memory().map_err(|_| Errno::EAGAIN)?;
+        }
+        if !flags.contains(CloneFlags::FILES) {
+            files = Arc::new(files.fork());
+        }
+        if !flags.contains(CloneFlags::FS) {
+            fs = Arc::new(fs.fork());
+        }
+        Ok((context, Resources { memory, files, fs }))
+    }
+
+    /// Gives the child its id and its place in the tree. From here on others can see it.
+    fn enrol_child(
+        &self,
+        request: &CloneRequest,
+        broadcasts: u64,
+        resources: &Resources,
+    ) -> Result<Arc<Task>> {
+        let mut tree = self.process().tasks.write();
+        // The child would miss a signal that was meant for its whole group.
+        if tree.broadcasts.load(Ordering::Relaxed) != broadcasts && self.signal_is_due() {
+            return Err(Errno::ERESTARTNOINTR);
+        }
+        let tid = tree.new_id()?;
+        let process = match request.flags.contains(CloneFlags::THREAD) {
+            true => self.process().clone(),
+            false => self.enrol_process(&mut tree, tid, request),
+        };
+        let task =
+            Arc::new(Task::new(tid, process, self.credentials(), self.kernel().clocks().now()));
+        task.set_name(&self.task().name());
+        task.set_scheduling(self.task().scheduling().for_child());
+        *task.resources.lock() = Some(resources.clone());
+        task.process.add_thread(&task, self.task())?;
+        if tid != task.process.pid() {
+            task.process.has_had_threads.store(true, Ordering::Relaxed);
+        }
+        tree.tasks.insert(tid, task.clone());
+        Ok(task)
+    }
+
+    fn enrol_process(&self, tree: &mut Tree, pid: Tid, request: &CloneRequest) -> Arc<Process> {
+        let has = |flag| request.flags.contains(flag);
+        let mut actions = self.process().signals.lock().actions.clone();
+        if !has(CloneFlags::SIGHAND) {
+            actions = if has(CloneFlags::CLEAR_SIGHAND) {
+                actions.without_handlers()
+            } else {
+                actions.copy()
+            };
+        }
+        let (parent, exit_signal) = match tree.node(self.process()) {
+            Some(own) if has(CloneFlags::PARENT) => (own.parent, own.exit_signal),
+            _ => (self.process().pid(), request.exit_signal),
+        };
+        let process = Arc::new(self.process().fork(pid, actions));
+        tree.add_process(&process, parent, exit_signal);
+        process
+    }
+
+    fn inherit_from(&self, parent: &Self, request: &CloneRequest) {
+        let has = |flag| request.flags.contains(flag);
+        let mut registers = self.registers();
+        *registers = *parent.registers();
+        registers.set_result(0);
+        if !request.stack.is_null() {
+            registers.set_sp(request.stack);
+        }
+        if has(CloneFlags::SETTLS) {
+            registers.set_thread_pointer(request.tls);
+        }
+        if has(CloneFlags::CHILD_CLEARTID) {
+            self.clear_tid.set(request.child_tid.addr());
+        }
+        // Two threads cannot use one signal stack at once.
+        if !has(CloneFlags::VM) || has(CloneFlags::VFORK) {
+            self.signals.stack.set(parent.signals.stack.get());
+        }
+    }
+
+    /// A failure here means that the address space is gone, which the first run finds out.
+    pub(super) fn finish_birth(&self, birth: Birth) {
+        let _ = self.context().set_fp_state(&birth.fp_state);
+        if birth.has_own_memory {
+            let _ = self.apply_fork_advice();
+        }
+        if let Some(word) = birth.set_tid {
+            let _ = self.write(word, &self.tid());
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! A guest thread, as the host thread that serves it sees it.
+
+use std::cell::{Cell, Ref, RefCell, RefMut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use ravelin_abi::arch::Registers;
+use ravelin_abi::time::{ClockId, Timespec};
+use ravelin_abi::{Errno, GuestAddr, Result, Tid};
+use ravelin_platform::Context;
+
+use super::clone::Vfork;
+use super::thread::Resources;
+use super::{Credentials, Process, Task};
+use crate::Kernel;
+use crate::futex::FutexWait;
+use crate::mm::{Memory, TrapCounts, WritableRange};
+use crate::signal::LocalSignals;
+use crate::time::Instant;
+use crate::user::UserPtr;
+use crate::vfs::{FdTable, FsContext};
+use crate::wait::Sleeper;
+
+/// Only its own thread ever touches this, so nothing here needs a lock.
+pub struct CurrentTask {
+    kernel: Arc<Kernel>,
+    task: Arc<Task>,
+    pub(super) context: RefCell<Box<dyn Context>>,
+    pub(super) registers: RefCell<Registers>,
+    /// Copies of what `task` shows to others.
+    pub(super) resources: RefCell<Resources>,
+    credentials: RefCell<Arc<Credentials>>,
+    restart: Cell<Option<Restart>>,
+    pub(super) clear_tid: Cell<GuestAddr>,
+    /// The parent that waits until this thread gives up the memory that they share.
+    pub(super) vfork: Cell<Option<Arc<Vfork>>>,
+    pub(super) exit_code: Cell<u8>,
+    /// What the context's clock showed when this thread had used no time.
+    pub(super) cpu_time_base: Cell<Option<Duration>>,
+    pub(crate) signals: LocalSignals,
+    pub(crate) traps: TrapCounts,
+    pub(crate) writable: Cell<WritableRange>,
+}
+
+/// How `restart_syscall` goes on with an interrupted call.
+#[derive(Clone, Copy)]
+pub enum Restart {
+    Poll { fds: GuestAddr, count: u32, deadline: Option<Instant> },
+    Sleep { clock: ClockId, until: Duration, left: UserPtr<Timespec> },
+    Futex(FutexWait),
+}
+
+impl CurrentTask {
+    pub(super) fn new(
+        kernel: Arc<Kernel>,
+        task: Arc<Task>,
+        context: Box<dyn Context>,
+        resources: Resources,
+    ) -> Self {
+        *task.interrupter.lock() = Some(context.interrupter());
+        Self {
+            kernel,
+            context: RefCell::new(context),
+            registers: RefCell::default(),
+            resources: RefCell::new(resources),
+            credentials: RefCell::new(task.credentials()),
+            restart: Cell::default(),
+            clear_tid: Cell::default(),
+            vfork: Cell::default(),
+            exit_code: Cell::default(),
+            cpu_time_base: Cell::default(),
+            signals: LocalSignals::default(),
+            traps: TrapCounts::default(),
+            writable: Cell::default(),
+            task,
+        }
+    }
+
+    pub fn kernel(&self) -> &Arc<Kernel> {
+        &self.kernel
+    }
+
+    /// What other threads see of this one.
+    pub fn task(&self) -> &Arc<Task> {
+        &self.task
+    }
+
+    pub fn tid(&self) -> Tid {
+        self.task.tid()
+    }
+
+    pub fn process(&self) -> &Arc<Process> {
+        &self.task.process
+    }
+
+    pub fn credentials(&self) -> Arc<Credentials> {
+        self.credentials.borrow().clone()
+    }
+
+    pub(super) fn set_credentials(&self, credentials: Credentials) {
+        let credentials = Arc::new(credentials);
+        *self.task.credentials.lock() = credentials.clone();
+        *self.credentials.borrow_mut() = credentials;
+    }
+
+    pub fn memory(&self) -> Ref<'_, Arc<Memory>> {
+        Ref::map(self.resources.borrow(), |resources| &resources.memory)
+    }
+
+    pub fn files(&self) -> Arc<FdTable> {
+        self.resources.borrow().files.clone()
+    }
+
+    pub fn fs(&self) -> Arc<FsContext> {
+        self.resources.borrow().fs.clone()
+    }
+
+    /// Gives this task a descriptor table that it shares with nobody.
+    pub fn unshare_files(&self) {
+        // One reference is here, and one in `task`.
+        if Arc::strong_count(&self.resources.borrow().files) > 2 {
+            let files = Arc::new(self.files().fork());
+            self.change_resources(|resources| resources.files = files);
+        }
+    }
+
+    /// Gives this task a root, working directory and umask of its own.
+    pub fn unshare_fs(&self) {
+        let fs = Arc::new(self.fs().fork());
+        self.change_resources(|resources| resources.fs = fs);
+    }
+
+    pub(super) fn change_resources(&self, change: impl FnOnce(&mut Resources)) {
+        let mut resources = self.resources.borrow().clone();
+        change(&mut resources);
+        // What these replace is dropped with no lock held.
+        let _shown = self.task.resources.lock().replace(resources.clone());
+        let _own = self.resources.replace(resources);
+    }
+
+    pub fn registers(&self) -> RefMut<'_, Registers> {
+        self.registers.borrow_mut()
+    }
+
+    pub(crate) fn context(&self) -> RefMut<'_, Box<dyn Context>> {
+        self.context.borrow_mut()
+    }
+
+    /// Drops everything else.
+    pub(super) fn into_context(self) -> Box<dyn Context> {
+        self.context.into_inner()
+    }
+
+    /// The word that is cleared, and woken as a futex, when this thread exits.
+    pub fn clear_tid(&self) -> &Cell<GuestAddr> {
+        &self.clear_tid
+    }
+
+    /// Saves how to go on with an interrupted call, and returns `ERESTART_RESTARTBLOCK`.
+    pub fn restart_with(&self, restart: Restart) -> Errno {
+        self.restart.set(Some(restart));
+        Errno::ERESTART_RESTARTBLOCK
+    }
+
+    pub fn take_restart(&self) -> Option<Restart> {
+        self.restart.take()
+    }
+
+    pub(crate) fn sleeper(&self) -> &Arc<Sleeper> {
+        &self.task.sleeper
+    }
+
+    /// Returns when woken, after `timeout`, or for no reason.
+    pub(crate) fn sleep(&self, timeout: Option<Duration>) {
+        self.task.is_asleep.store(true, Ordering::Relaxed);
+        self.context().rest(true);
+        self.task.sleeper.sleep(timeout);
+        self.context().rest(false);
+        self.task.is_asleep.store(false, Ordering::Relaxed);
+    }
+
+    /// Sleeps until `is_done`, whatever signals come, unless this thread is killed.
+    pub(crate) fn sleep_unless_killed(&self, is_done: impl Fn() -> bool) -> Result<()> {
+        while !is_done() {
+            if self.task.signals.is_doomed() {
+                return Err(Errno::EINTR);
+            }
+            self.sleep(None);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! Running a program: execve(2).
+//!
+//! The program is loaded into a fresh address space while the old one is still whole. So every
+//! failure leaves the caller as it was, and nothing that the old program did to its stub lasts.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use ravelin_abi::Result;
+use ravelin_abi::signal::Signal;
+use ravelin_platform::CpuTime;
+
+use super::{Credentials, CurrentTask};
+use crate::loader::{Command, Loaded, Program};
+
+impl CurrentTask {
+    /// On success, the syscall returns into the new program.
+    pub fn exec(&self, command: Command) -> Result<()> {
+        let program = Program::find(self, command)?;
+        let who = self.credentials().after_exec(program.set_uid(), program.set_gid());
+        let mut context = self.kernel().platform().create()?;
+        let loaded = program.load(self, &who, &mut *context)?;
+
+        self.process().end_other_threads(self)?;
+        self.leave_memory();
+        self.become_first_thread();
+        *self.task().interrupter.lock() = Some(context.interrupter());
+        let _old_context = self.context.replace(context);
+        self.start_program(loaded, who);
+        Ok(())
+    }
+
+    /// Takes the id of the process, whose first thread has exited if this is another.
+    fn become_first_thread(&self) {
+        let (task, pid) = (self.task(), self.process().pid());
+        let mut tree = self.process().tasks.write();
+        tree.tasks.remove(&task.tid());
+        task.tid.store(pid.0, Ordering::Relaxed);
+        tree.tasks.insert(pid, task.clone());
+        if let Some(node) = tree.processes.get_mut(&pid) {
+            (node.has_execed, node.exit_signal) = (true, Some(Signal::SIGCHLD));
+        }
+    }
+
+    /// Resets all that a new program does not inherit.
+    pub(super) fn start_program(&self, loaded: Loaded, who: Credentials) {
+        let process = self.process();
+        process.move_account(Some((self.context().space(), CpuTime::default())));
+        process.has_had_threads.store(false, Ordering::Relaxed);
+        process.timers.delete_posix_timers();
+        if who.is_privileged_program() {
+            process.parent_death_signal.store(0, Ordering::Relaxed);
+        }
+        self.set_credentials(who);
+        self.task().set_name(&loaded.name);
+        self.reset_signals_for_exec();
+        self.unshare_files();
+        self.files().close_on_exec();
+        self.change_resources(|resources| resources.memory = Arc::new(loaded.memory));
+        *self.registers() = loaded.registers;
+        self.cpu_time_base.set(None);
+        self.writable.take();
+        self.traps.clear();
+        if let Some(vfork) = self.vfork.take() {
+            vfork.release();
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Changing who a task is: the setuid(2) family, capset(2), and what execve(2) does to both.
+
+use std::sync::atomic::Ordering;
+
+use ravelin_abi::process::Caps;
+use ravelin_abi::{Errno, Gid, Result, Uid};
+
+use super::{Credentials, CurrentTask, Ids};
+
+/// The capabilities that follow the file-system user id.
+const FILE_CAPS: Caps = Caps::CHOWN
+    .union(Caps::DAC_OVERRIDE)
+    .union(Caps::DAC_READ_SEARCH)
+    .union(Caps::FOWNER)
+    .union(Caps::FSETID)
+    .union(Caps::LINUX_IMMUTABLE)
+    .union(Caps::MKNOD)
+    .union(Caps::MAC_OVERRIDE);
+
+/// The four ways to set user ids, which are also those to set group ids. `None` keeps an id.
+#[derive(Clone, Copy)]
+pub enum IdChange<T> {
+    /// setuid(2).
+    Plain(T),
+    /// setreuid(2).
+    RealEffective(Option<T>, Option<T>),
+    /// setresuid(2).
+    Each(Option<T>, Option<T>, Option<T>),
+    /// setfsuid(2).
+    FileSystem(T),
+}
+
+impl<T: Copy + PartialEq> Ids<T> {
+    fn changed(self, change: IdChange<T>, is_privileged: bool) -> Result<Self> {
+        let Self { mut real, mut effective, mut saved, fs } = self;
+        let held = [real, effective, saved];
+        let pick = |new: Option<T>, old: T, allowed: &[T]| match new {
+            Some(new) if !is_privileged && !allowed.contains(&new) => Err(Errno::EPERM),
+            _ => Ok(new.unwrap_or(old)),
+        };
+        match change {
+            IdChange::Plain(id) if is_privileged => [real, effective, saved] = [id; 3],
+            IdChange::Plain(id) => effective = pick(Some(id), effective, &[real, saved])?,
+            IdChange::RealEffective(new_real, new_effective) => {
+                real = pick(new_real, real, &held[..2])?;
+                effective = pick(new_effective, effective, &held)?;
+                if new_real.is_some() || new_effective.is_some_and(|id| id != self.real) {
+                    saved = effective;
+                }
+            }
+            IdChange::Each(new_real, new_effective, new_saved) => {
+                real = pick(new_real, real, &held)?;
+                effective = pick(new_effective, effective, &held)?;
+                saved = pick(new_saved, saved, &held)?;
+            }
+            IdChange::FileSystem(id) => {
+                return Ok(Self { fs: pick(Some(id), fs, &[real, effective, saved, fs])?, ..self });
+            }
+        }
+        Ok(Self { real, effective, saved, fs: effective })
+    }
+}
+
+impl Credentials {
+    /// capabilities(7), "Effect of user ID changes on capabilities".
+    fn follow_uid_change(&mut self, old: Ids<Uid>) {
+        let has_root = |ids: Ids<Uid>| [ids.real, ids.effective, ids.saved].contains(&Uid::ROOT);
+        if has_root(old) && !has_root(self.uid) {
+            self.ambient = Caps::empty();
+            if !self.keep_caps {
+                (self.permitted, self.effective) = (Caps::empty(), Caps::empty());
+            }
+        }
+        let changes =
+            [(old.effective, self.uid.effective, Caps::all()), (old.fs, self.uid.fs, FILE_CAPS)];
+        for (old, new, caps) in changes {
+            if (old == Uid::ROOT) != (new == Uid::ROOT) {
+                self.effective.set(caps & self.permitted, new == Uid::ROOT);
+            }
+        }
+    }
+
+    /// Who runs a program that has these set-id bits. No file has capabilities.
+    pub(super) fn after_exec(&self, set_uid: Option<Uid>, set_gid: Option<Gid>) -> Self {
+        let mut new = Self { keep_caps: false, ..self.clone() };
+        if !self.no_new_privs {
+            new.uid.effective = set_uid.unwrap_or(self.uid.effective);
+            new.gid.effective = set_gid.unwrap_or(self.gid.effective);
+        }
+        (new.uid.saved, new.uid.fs) = (new.uid.effective, new.uid.effective);
+        (new.gid.saved, new.gid.fs) = (new.gid.effective, new.gid.effective);
+        if new.is_privileged_program() {
+            new.ambient = Caps::empty();
+        }
+        new.permitted = new.ambient;
+        if new.uid.real == Uid::ROOT || new.uid.effective == Uid::ROOT {
+            new.permitted |= self.bounding | self.inheritable;
+        }
+        if self.no_new_privs {
+            new.permitted &= self.permitted;
+        }
+        new.effective = if new.uid.effective == Uid::ROOT { new.permitted } else { new.ambient };
+        new
+    }
+
+    /// Whether a program that starts with these must distrust whoever ran it.
+    pub(crate) fn is_privileged_program(&self) -> bool {
+        self.uid.effective != self.uid.real || self.gid.effective != self.gid.real
+    }
+
+    /// capset(2).
+    pub fn set_caps(&mut self, effective: Caps, permitted: Caps, inheritable: Caps) -> Result<()> {
+        let may_pass_on = if self.has(Caps::SETPCAP) { Caps::all() } else { self.permitted };
+        let is_allowed = (self.inheritable | may_pass_on & self.bounding).contains(inheritable)
+            && self.permitted.contains(permitted)
+            && permitted.contains(effective);
+        if !is_allowed {
+            return Err(Errno::EPERM);
+        }
+        (self.effective, self.permitted, self.inheritable) = (effective, permitted, inheritable);
+        self.ambient &= permitted & inheritable;
+        Ok(())
+    }
+}
+
+impl CurrentTask {
+    /// Changes this thread's credentials, unless `change` fails. The C library tells the others.
+    pub fn change_credentials(
+        &self,
+        change: impl FnOnce(&mut Credentials) -> Result<()>,
+    ) -> Result<()> {
+        let old = self.credentials();
+        let mut new = Credentials::clone(&old);
+        change(&mut new)?;
+        let acts_as =
+            |who: &Credentials| (who.uid.effective, who.uid.fs, who.gid.effective, who.gid.fs);
+        if acts_as(&old) != acts_as(&new) {
+            self.memory().is_dumpable.store(false, Ordering::Relaxed);
+            self.process().parent_death_signal.store(0, Ordering::Relaxed);
+        }
+        self.set_credentials(new);
+        Ok(())
+    }
+
+    /// Changes anything but ids.
+    pub fn adjust_credentials(&self, adjust: impl FnOnce(&mut Credentials)) {
+        let mut new = Credentials::clone(&self.credentials());
+        adjust(&mut new);
+        self.set_credentials(new);
+    }
+
+    pub fn change_uids(&self, change: IdChange<Uid>) -> Result<()> {
+        self.change_credentials(|who| {
+            let old = who.uid;
+            who.uid = old.changed(change, who.has(Caps::SETUID))?;
+            who.follow_uid_change(old);
+            Ok(())
+        })
+    }
+
+    pub fn change_gids(&self, change: IdChange<Gid>) -> Result<()> {
+        self.change_credentials(|who| {
+            who.gid = who.gid.changed(change, who.has(Caps::SETGID))?;
+            Ok(())
+        })
+    }
+}

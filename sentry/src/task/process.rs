@@ -1,0 +1,121 @@
+//! What the threads of a process share.
+
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use ravelin_abi::Pid;
+use ravelin_abi::signal::Signal;
+
+use super::limits::Limits;
+use super::usage::Account;
+use super::{ProcessGroup, Task, Tasks};
+use crate::signal::{Actions, ProcessSignals};
+use crate::sync::{Mutex, rank};
+use crate::time::ProcessTimers;
+use crate::wait::WaitQueue;
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExitStatus {
+    Exited(u8),
+    Killed(Signal),
+}
+
+pub struct Process {
+    pid: Pid,
+    pub(crate) tasks: Tasks,
+    /// Changed only with the tree locked for writing.
+    pub(super) group: Mutex<Arc<ProcessGroup>>,
+    pub(crate) signals: Mutex<ProcessSignals, { rank::SIGNALS }>,
+    signal_arrivals: WaitQueue,
+    /// Notified when a child exits, stops or continues.
+    pub(super) child_events: WaitQueue,
+    /// Set, with the tree locked, when the last thread has gone.
+    pub(super) exit_status: OnceLock<ExitStatus>,
+    pub(super) limits: Mutex<Limits>,
+    pub(super) account: Mutex<Account>,
+    pub(crate) timers: ProcessTimers,
+    pub(super) has_had_threads: AtomicBool,
+    /// The word of personality(2).
+    pub personality: AtomicU32,
+    /// Whether it adopts its orphaned descendants.
+    pub is_subreaper: AtomicBool,
+    /// The signal that it gets when its parent exits, or zero.
+    pub parent_death_signal: AtomicI32,
+    /// How much the guest would like it to be killed for want of memory.
+    pub oom_score_adjustment: AtomicI32,
+}
+
+impl Process {
+    pub(super) fn new(pid: Pid, tasks: Tasks, group: Arc<ProcessGroup>, actions: Actions) -> Self {
+        Self {
+            pid,
+            tasks,
+            group: Mutex::new(group),
+            signals: Mutex::new(ProcessSignals::new(actions)),
+            signal_arrivals: WaitQueue::default(),
+            child_events: WaitQueue::default(),
+            exit_status: OnceLock::new(),
+            limits: Mutex::default(),
+            account: Mutex::default(),
+            timers: ProcessTimers::default(),
+            has_had_threads: false.into(),
+            personality: 0.into(),
+            is_subreaper: false.into(),
+            parent_death_signal: 0.into(),
+            oom_score_adjustment: 0.into(),
+        }
+    }
+
+    /// A child, with what it inherits.
+    pub(super) fn fork(&self, pid: Pid, actions: Actions) -> Self {
+        let limits = *self.limits.lock();
+        Self {
+            limits: Mutex::new(limits),
+            personality: self.personality.load(Ordering::Relaxed).into(),
+            oom_score_adjustment: self.oom_score_adjustment.load(Ordering::Relaxed).into(),
+            ..Self::new(pid, self.tasks.clone(), self.group(), actions)
+        }
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.pid
+    }
+
+    /// Zero for process 1, and once reaped. Takes `rank::TASKS`.
+    pub fn parent(&self) -> Pid {
+        self.tasks.read().node(self).map(|node| node.parent).unwrap_or_default()
+    }
+
+    /// Takes `rank::TASKS`.
+    pub fn children(&self) -> Vec<Pid> {
+        self.tasks.read().node(self).map(|node| node.children.clone()).unwrap_or_default()
+    }
+
+    /// What the parent is sent when this exits. Takes `rank::TASKS`.
+    pub fn exit_signal(&self) -> Option<Signal> {
+        self.tasks.read().node(self)?.exit_signal
+    }
+
+    pub fn group(&self) -> Arc<ProcessGroup> {
+        self.group.lock().clone()
+    }
+
+    /// The threads that have not exited. Takes `rank::SIGNALS`.
+    pub fn threads(&self) -> Vec<Arc<Task>> {
+        self.signals.lock().threads.clone()
+    }
+
+    pub(super) fn has_had_threads(&self) -> bool {
+        self.has_had_threads.load(Ordering::Relaxed)
+    }
+
+    pub fn exit_status(&self) -> Option<ExitStatus> {
+        self.exit_status.get().copied()
+    }
+
+    /// Notified when a signal becomes pending for the process or for any of its threads.
+    pub fn signal_arrivals(&self) -> &WaitQueue {
+        &self.signal_arrivals
+    }
+}

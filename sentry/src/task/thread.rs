@@ -1,0 +1,154 @@
+//! A guest thread, as other threads see it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering};
+use std::time::Duration;
+
+use ravelin_abi::{GuestAddr, Tid};
+use ravelin_platform::Interrupt;
+
+use super::{Credentials, Process, Scheduling};
+use crate::mm::Memory;
+use crate::signal::ThreadSignals;
+use crate::sync::Mutex;
+use crate::time::Instant;
+use crate::vfs::{FdTable, FsContext};
+use crate::wait::Sleeper;
+
+/// The longest name of a thread.
+const NAME_LEN: usize = 15;
+
+pub struct Task {
+    /// Changes only when a thread that is not the first runs a program, and so becomes the first.
+    pub(super) tid: AtomicI32,
+    pub(super) process: Arc<Process>,
+    pub(super) started: Instant,
+    pub(super) name: Mutex<Vec<u8>>,
+    pub(super) credentials: Mutex<Arc<Credentials>>,
+    /// Given up when the thread exits.
+    pub(super) resources: Mutex<Option<Resources>>,
+    pub(super) scheduling: Mutex<Scheduling>,
+    pub(super) robust_list: AtomicU64,
+    /// Nanoseconds of processor time, when the thread last asked.
+    pub(super) last_cpu_time: AtomicU64,
+    pub(crate) signals: ThreadSignals,
+    pub(crate) sleeper: Arc<Sleeper>,
+    pub(super) is_asleep: AtomicBool,
+    pub(super) interrupter: Mutex<Option<Arc<dyn Interrupt>>>,
+}
+
+/// What a thread may share with others, as the flags of `clone` say.
+#[derive(Clone)]
+pub(super) struct Resources {
+    pub memory: Arc<Memory>,
+    pub files: Arc<FdTable>,
+    pub fs: Arc<FsContext>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Running,
+    Sleeping,
+    Stopped,
+    Zombie,
+}
+
+impl Task {
+    /// A thread with nothing to run yet.
+    pub(super) fn new(
+        tid: Tid,
+        process: Arc<Process>,
+        who: Arc<Credentials>,
+        now: Instant,
+    ) -> Self {
+        Self {
+            tid: tid.0.into(),
+            process,
+            started: now,
+            name: Mutex::default(),
+            credentials: Mutex::new(who),
+            resources: Mutex::default(),
+            scheduling: Mutex::default(),
+            robust_list: 0.into(),
+            last_cpu_time: 0.into(),
+            signals: ThreadSignals::default(),
+            sleeper: Arc::default(),
+            is_asleep: false.into(),
+            interrupter: Mutex::default(),
+        }
+    }
+
+    pub fn tid(&self) -> Tid {
+        Tid(self.tid.load(Ordering::Relaxed))
+    }
+
+    pub fn process(&self) -> &Arc<Process> {
+        &self.process
+    }
+
+    pub fn started(&self) -> Instant {
+        self.started
+    }
+
+    pub fn name(&self) -> Vec<u8> {
+        self.name.lock().clone()
+    }
+
+    /// Cuts a name that is too long.
+    pub fn set_name(&self, name: &[u8]) {
+        *self.name.lock() = name[..name.len().min(NAME_LEN)].to_vec();
+    }
+
+    pub fn credentials(&self) -> Arc<Credentials> {
+        self.credentials.lock().clone()
+    }
+
+    pub fn memory(&self) -> Option<Arc<Memory>> {
+        self.resources.lock().as_ref().map(|it| it.memory.clone())
+    }
+
+    pub fn files(&self) -> Option<Arc<FdTable>> {
+        self.resources.lock().as_ref().map(|it| it.files.clone())
+    }
+
+    pub fn fs(&self) -> Option<Arc<FsContext>> {
+        self.resources.lock().as_ref().map(|it| it.fs.clone())
+    }
+
+    pub fn robust_list(&self) -> GuestAddr {
+        GuestAddr(self.robust_list.load(Ordering::Relaxed))
+    }
+
+    pub fn set_robust_list(&self, head: GuestAddr) {
+        self.robust_list.store(head.0, Ordering::Relaxed);
+    }
+
+    /// The host tells a thread's time only to that thread. So in a process that has had several,
+    /// this is what the thread last measured itself.
+    pub fn cpu_time(&self) -> Duration {
+        match self.process.has_had_threads() {
+            true => Duration::from_nanos(self.last_cpu_time.load(Ordering::Relaxed)),
+            false => self.process.cpu_time().total(),
+        }
+    }
+
+    pub fn state(&self) -> State {
+        if self.signals.is_stopped() {
+            State::Stopped
+        } else if self.is_asleep.load(Ordering::Relaxed) {
+            State::Sleeping
+        } else if self.resources.lock().is_none() {
+            State::Zombie
+        } else {
+            State::Running
+        }
+    }
+
+    /// Brings the thread out of guest code, or out of any sleep.
+    pub(crate) fn wake(&self) {
+        self.sleeper.rouse();
+        if let Some(interrupter) = &*self.interrupter.lock() {
+            interrupter.interrupt();
+        }
+    }
+}

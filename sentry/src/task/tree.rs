@@ -1,0 +1,192 @@
+//! Every thread, process and group by its id, and who is whose parent.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use ravelin_abi::signal::Signal;
+use ravelin_abi::{Errno, Pid, Result, Tid};
+
+use super::{Process, ProcessGroup, Task};
+use crate::sync::{ReadGuard, RwLock, WriteGuard, rank};
+
+/// A handle on the tree. Clones are the same tree.
+#[derive(Clone, Default)]
+pub struct Tasks(Arc<RwLock<Tree, { rank::TASKS }>>);
+
+#[derive(Default)]
+pub(crate) struct Tree {
+    /// A process's first thread stays here until the process is reaped.
+    pub(super) tasks: BTreeMap<Tid, Arc<Task>>,
+    pub(super) processes: BTreeMap<Pid, Node>,
+    pub(super) groups: BTreeMap<Pid, (Arc<ProcessGroup>, BTreeSet<Pid>)>,
+    /// How many groups each session has.
+    sessions: BTreeMap<Pid, usize>,
+    last_id: Tid,
+    created: u64,
+    /// Counts signals to more than one process, which a fork under way would miss.
+    pub(crate) broadcasts: AtomicU64,
+}
+
+pub(super) struct Node {
+    pub process: Arc<Process>,
+    pub parent: Pid,
+    /// Oldest first.
+    pub children: Vec<Pid>,
+    pub exit_signal: Option<Signal>,
+    /// Whether it has run a program since it was forked.
+    pub has_execed: bool,
+}
+
+/// Some processes, as `kill` and `wait4` name them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Selector {
+    Any,
+    Process(Pid),
+    Group(Pid),
+}
+
+impl Tasks {
+    /// Adopts orphans. It has no thread.
+    pub const INIT: Pid = Tid(1);
+    /// Ids are below this, which bounds the number of threads and zombies.
+    pub const ID_LIMIT: i32 = 32768;
+    /// Where ids start again when they have run up to the limit.
+    const FIRST_REUSED_ID: i32 = 300;
+
+    pub(crate) fn read(&self) -> ReadGuard<'_, Tree> {
+        self.0.read()
+    }
+
+    pub(super) fn write(&self) -> WriteGuard<'_, Tree> {
+        self.0.write()
+    }
+
+    pub fn task(&self, id: Tid) -> Option<Arc<Task>> {
+        self.read().task(id).cloned()
+    }
+
+    pub fn process(&self, id: Pid) -> Option<Arc<Process>> {
+        self.read().process(id).cloned()
+    }
+
+    pub fn group(&self, id: Pid) -> Option<Arc<ProcessGroup>> {
+        self.read().groups.get(&id).map(|(group, _)| group.clone())
+    }
+
+    /// In order of id, zombies too.
+    pub fn processes(&self) -> Vec<Arc<Process>> {
+        self.read().select(Selector::Any).cloned().collect()
+    }
+
+    /// In order of id.
+    pub fn threads(&self) -> Vec<Arc<Task>> {
+        self.read().tasks.values().cloned().collect()
+    }
+
+    /// The id that was last given out, and how many have been.
+    pub fn statistics(&self) -> (Tid, u64) {
+        let tree = self.read();
+        (tree.last_id, tree.created)
+    }
+}
+
+impl Tree {
+    pub fn task(&self, id: Tid) -> Option<&Arc<Task>> {
+        self.tasks.get(&id)
+    }
+
+    pub fn process(&self, id: Pid) -> Option<&Arc<Process>> {
+        self.processes.get(&id).map(|node| &node.process)
+    }
+
+    /// `None` once `process` has been reaped, even if another has its id by now.
+    pub(super) fn node(&self, process: &Process) -> Option<&Node> {
+        self.processes.get(&process.pid()).filter(|node| std::ptr::eq(&*node.process, process))
+    }
+
+    pub fn parent(&self, process: &Process) -> Option<&Arc<Process>> {
+        self.process(self.node(process)?.parent)
+    }
+
+    pub fn select(&self, selector: Selector) -> Box<dyn Iterator<Item = &Arc<Process>> + '_> {
+        match selector {
+            Selector::Any => Box::new(self.processes.values().map(|node| &node.process)),
+            Selector::Process(pid) => Box::new(self.process(pid).into_iter()),
+            Selector::Group(id) => {
+                let members = self.groups.get(&id).into_iter().flat_map(|(_, members)| members);
+                Box::new(members.filter_map(|&pid| self.process(pid)))
+            }
+        }
+    }
+
+    /// An id that names nothing.
+    pub(super) fn new_id(&mut self) -> Result<Tid> {
+        let after = self.last_id.0 + 1;
+        let mut ids = (after..Tasks::ID_LIMIT).chain(Tasks::FIRST_REUSED_ID..after).map(Tid);
+        let is_taken = |id: &Tid| {
+            self.tasks.contains_key(id)
+                || self.groups.contains_key(id)
+                || self.sessions.contains_key(id)
+        };
+        self.last_id = ids.find(|id| !is_taken(id)).ok_or(Errno::EAGAIN)?;
+        self.created += 1;
+        Ok(self.last_id)
+    }
+
+    pub(super) fn add_process(
+        &mut self,
+        process: &Arc<Process>,
+        parent: Pid,
+        exit_signal: Option<Signal>,
+    ) {
+        let node = Node {
+            process: process.clone(),
+            parent,
+            children: Vec::new(),
+            exit_signal,
+            has_execed: false,
+        };
+        self.processes.insert(process.pid(), node);
+        if let Some(parent) = self.processes.get_mut(&parent) {
+            parent.children.push(process.pid());
+        }
+        self.enter_group(process.pid(), &process.group());
+    }
+
+    /// Forgets a zombie, and frees its id.
+    pub(super) fn remove_process(&mut self, pid: Pid) {
+        let Some(node) = self.processes.remove(&pid) else { return };
+        self.tasks.remove(&pid);
+        self.leave_group(pid, &node.process.group());
+        if let Some(parent) = self.processes.get_mut(&node.parent) {
+            parent.children.retain(|&child| child != pid);
+        }
+    }
+
+    pub(super) fn move_to_group(&mut self, process: &Process, group: Arc<ProcessGroup>) {
+        let old = std::mem::replace(&mut *process.group.lock(), group.clone());
+        self.leave_group(process.pid(), &old);
+        self.enter_group(process.pid(), &group);
+    }
+
+    fn enter_group(&mut self, pid: Pid, group: &Arc<ProcessGroup>) {
+        let (_, members) = self.groups.entry(group.id()).or_insert_with(|| {
+            *self.sessions.entry(group.session().id()).or_default() += 1;
+            (group.clone(), BTreeSet::new())
+        });
+        members.insert(pid);
+    }
+
+    fn leave_group(&mut self, pid: Pid, group: &ProcessGroup) {
+        let Some((_, members)) = self.groups.get_mut(&group.id()) else { return };
+        members.remove(&pid);
+        if members.is_empty() {
+            self.groups.remove(&group.id());
+            let session = group.session().id();
+            if let Some(groups @ 2..) = self.sessions.remove(&session) {
+                self.sessions.insert(session, groups - 1);
+            }
+        }
+    }
+}

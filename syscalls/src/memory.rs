@@ -1,0 +1,110 @@
+//! The `mmap` family.
+
+use ravelin_abi::memory::{MapFlags, Prot, RemapFlags, SyncFlags};
+use ravelin_sentry::mm::{Advice, MapRequest, Marks};
+
+use crate::prelude::*;
+
+flag_args! {
+    retained MapFlags;
+    retained Prot;
+    strict RemapFlags;
+    strict SyncFlags;
+}
+
+enum_args! {
+    Advice: |advice| Some(match advice {
+        raw::MADV_NORMAL | raw::MADV_RANDOM | raw::MADV_SEQUENTIAL | raw::MADV_WILLNEED
+        | raw::MADV_HUGEPAGE | raw::MADV_NOHUGEPAGE | raw::MADV_DONTDUMP | raw::MADV_DODUMP
+        | raw::MADV_COLD | raw::MADV_PAGEOUT => Advice::Hint,
+        raw::MADV_DONTNEED => Advice::Discard { even_locked: false },
+        raw::MADV_DONTNEED_LOCKED => Advice::Discard { even_locked: true },
+        raw::MADV_FREE => Advice::Free,
+        raw::MADV_REMOVE => Advice::Punch,
+        raw::MADV_POPULATE_READ => Advice::Populate(Prot::READ),
+        raw::MADV_POPULATE_WRITE => Advice::Populate(Prot::WRITE),
+        raw::MADV_DONTFORK => Advice::Mark(Marks::NOT_FORKED, true),
+        raw::MADV_DOFORK => Advice::Mark(Marks::NOT_FORKED, false),
+        raw::MADV_WIPEONFORK => Advice::Mark(Marks::WIPED_ON_FORK, true),
+        raw::MADV_KEEPONFORK => Advice::Mark(Marks::WIPED_ON_FORK, false),
+        _ => return None,
+    });
+}
+
+pub fn brk(task: &CurrentTask, end: GuestAddr) -> Result<GuestAddr> {
+    Ok(task.set_heap_end(end))
+}
+
+pub fn mmap(
+    task: &CurrentTask,
+    address: GuestAddr,
+    len: u64,
+    prot: Prot,
+    flags: MapFlags,
+    fd: Fd,
+    offset: u64,
+) -> Result<GuestAddr> {
+    if !GuestAddr(offset).is_page_aligned() {
+        return Err(Errno::EINVAL);
+    }
+    let file = (!flags.contains(MapFlags::ANONYMOUS)).then(|| task.files().get(fd)).transpose()?;
+    task.map(&MapRequest { address, len, prot: prot & Prot::all(), flags, file, offset })
+}
+
+pub fn munmap(task: &CurrentTask, start: GuestAddr, len: u64) -> Result<()> {
+    task.unmap(start, len)
+}
+
+pub fn mprotect(task: &CurrentTask, start: GuestAddr, len: u64, prot: Prot) -> Result<()> {
+    match prot.difference(Prot::all()).bits() & !raw::PROT_SEM {
+        extra @ (0 | raw::PROT_GROWSDOWN) => {
+            task.protect(start, len, prot & Prot::all(), extra != 0)
+        }
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+pub fn mremap(
+    task: &CurrentTask,
+    start: GuestAddr,
+    old_len: u64,
+    new_len: u64,
+    flags: RemapFlags,
+    target: GuestAddr,
+) -> Result<GuestAddr> {
+    task.remap(start, old_len, new_len, flags, target)
+}
+
+pub fn madvise(task: &CurrentTask, start: GuestAddr, len: u64, advice: Advice) -> Result<()> {
+    task.advise(start, len, advice)
+}
+
+pub fn msync(task: &CurrentTask, start: GuestAddr, len: u64, flags: SyncFlags) -> Result<()> {
+    task.sync_memory(start, len, flags)
+}
+
+pub fn mlock(task: &CurrentTask, start: GuestAddr, len: u64) -> Result<()> {
+    task.lock_memory(start, len, true)
+}
+
+pub fn mlock2(task: &CurrentTask, start: GuestAddr, len: u64, flags: u32) -> Result<()> {
+    if flags & !raw::MLOCK_ONFAULT == 0 { mlock(task, start, len) } else { Err(Errno::EINVAL) }
+}
+
+pub fn munlock(task: &CurrentTask, start: GuestAddr, len: u64) -> Result<()> {
+    task.lock_memory(start, len, false)
+}
+
+pub fn mlockall(task: &CurrentTask, flags: u32) -> Result<()> {
+    if !(1..=(raw::MCL_CURRENT | raw::MCL_FUTURE)).contains(&(flags & !raw::MCL_ONFAULT)) {
+        return Err(Errno::EINVAL);
+    }
+    task.lock_all_memory(
+        (flags & raw::MCL_CURRENT != 0).then_some(true),
+        flags & raw::MCL_FUTURE != 0,
+    )
+}
+
+pub fn munlockall(task: &CurrentTask) -> Result<()> {
+    task.lock_all_memory(Some(false), false)
+}

@@ -1,0 +1,115 @@
+//! The settings of a thread or process that have no call of their own.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use ravelin_abi::arch::USER_END;
+use ravelin_abi::prctl::*;
+use ravelin_abi::process::Caps;
+use ravelin_abi::signal::Signal;
+use ravelin_sentry::task::Scheduling;
+
+use crate::prelude::*;
+
+/// With its NUL.
+const NAME_LEN: usize = 16;
+
+pub fn prctl(task: &CurrentTask, option: u32, a: u64, b: u64, c: u64, d: u64) -> Result<u64> {
+    let (process, thread, to) = (task.process(), task.task(), GuestAddr(a));
+    match (option, [a, b, c, d]) {
+        (PR_GET_DUMPABLE, _) => return Ok(task.memory().is_dumpable.load(Relaxed).into()),
+        (PR_GET_KEEPCAPS, _) => return Ok(task.credentials().keep_caps.into()),
+        (PR_GET_NO_NEW_PRIVS, [0, 0, 0, 0]) => return Ok(task.credentials().no_new_privs.into()),
+        (PR_GET_TIMERSLACK, _) => return Ok(thread.scheduling().timer_slack.as_nanos() as u64),
+        (PR_CAPBSET_READ, _) => {
+            return Ok(task.credentials().bounding.contains(capability(a)?).into());
+        }
+        (PR_CAP_AMBIENT, [_, _, 0, 0]) => return ambient(task, a, b),
+
+        (PR_GET_PDEATHSIG, _) => {
+            task.write(to.into(), &process.parent_death_signal.load(Relaxed))?
+        }
+        (PR_GET_CHILD_SUBREAPER, _) => {
+            task.write(to.into(), &i32::from(process.is_subreaper.load(Relaxed)))?
+        }
+        (PR_GET_TID_ADDRESS, _) => task.write(to.into(), &task.clear_tid().get())?,
+        (PR_GET_NAME, _) => {
+            task.write_bytes(to, &[thread.name(), vec![0; NAME_LEN]].concat()[..NAME_LEN])?
+        }
+
+        (PR_SET_PDEATHSIG, _) if a <= Signal::COUNT as u64 => {
+            process.parent_death_signal.store(a as i32, Relaxed)
+        }
+        (PR_SET_CHILD_SUBREAPER, _) => process.is_subreaper.store(a != 0, Relaxed),
+        (PR_SET_DUMPABLE, [0 | 1, ..]) => task.memory().is_dumpable.store(a == 1, Relaxed),
+        (PR_SET_NAME, _) => thread.set_name(&read_name(task, to)?),
+        (PR_SET_TIMERSLACK, _) => {
+            let timer_slack =
+                if a == 0 { Scheduling::default().timer_slack } else { Duration::from_nanos(a) };
+            thread.set_scheduling(Scheduling { timer_slack, ..thread.scheduling() });
+        }
+        (PR_SET_KEEPCAPS, [0 | 1, ..]) => task.adjust_credentials(|who| who.keep_caps = a == 1),
+        (PR_SET_NO_NEW_PRIVS, [1, 0, 0, 0]) => {
+            task.adjust_credentials(|who| who.no_new_privs = true)
+        }
+        (PR_CAPBSET_DROP, _) => {
+            task.credentials().require(Caps::SETPCAP)?;
+            let dropped = capability(a)?;
+            task.adjust_credentials(|who| who.bounding -= dropped);
+        }
+        _ => return Err(Errno::EINVAL),
+    }
+    Ok(0)
+}
+
+fn read_name(task: &CurrentTask, from: GuestAddr) -> Result<Vec<u8>> {
+    match task.read_string(UserStr(from), NAME_LEN - 1) {
+        Err(Errno::ENAMETOOLONG) => task.read_array(from.into(), NAME_LEN - 1),
+        name => name,
+    }
+}
+
+fn capability(number: u64) -> Result<Caps> {
+    (number <= raw::CAP_LAST_CAP.into())
+        .then(|| Caps::from_bits_retain(1 << number))
+        .ok_or(Errno::EINVAL)
+}
+
+fn ambient(task: &CurrentTask, action: u64, number: u64) -> Result<u64> {
+    let (who, cap) = (task.credentials(), capability(number)?);
+    let ambient = match u32::try_from(action) {
+        Ok(PR_CAP_AMBIENT_IS_SET) => return Ok(who.ambient.contains(cap).into()),
+        Ok(PR_CAP_AMBIENT_RAISE) if (who.permitted & who.inheritable).contains(cap) => {
+            who.ambient | cap
+        }
+        Ok(PR_CAP_AMBIENT_RAISE) => return Err(Errno::EPERM),
+        Ok(PR_CAP_AMBIENT_LOWER) => who.ambient - cap,
+        Ok(PR_CAP_AMBIENT_CLEAR_ALL) if number == 0 => Caps::empty(),
+        _ => return Err(Errno::EINVAL),
+    };
+    task.adjust_credentials(|who| who.ambient = ambient);
+    Ok(0)
+}
+
+pub fn arch_prctl(task: &CurrentTask, option: u32, address: GuestAddr) -> Result<()> {
+    const SET_GS: u32 = 0x1001;
+    const SET_FS: u32 = 0x1002;
+    const GET_FS: u32 = 0x1003;
+    const GET_GS: u32 = 0x1004;
+    let mut registers = task.registers();
+    match option {
+        SET_FS | SET_GS if address >= USER_END => return Err(Errno::EPERM),
+        SET_FS => registers.fs_base = address.0,
+        SET_GS => registers.gs_base = address.0,
+        GET_FS => task.write(address.into(), &registers.fs_base)?,
+        GET_GS => task.write(address.into(), &registers.gs_base)?,
+        _ => return Err(Errno::EINVAL),
+    }
+    Ok(())
+}
+
+/// All ones only asks.
+pub fn personality(task: &CurrentTask, new: u32) -> Result<u32> {
+    let word = &task.process().personality;
+    Ok(if new == u32::MAX { word.load(Relaxed) } else { word.swap(new, Relaxed) })
+}

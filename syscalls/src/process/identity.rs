@@ -1,0 +1,168 @@
+//! The ids of a process, its user and groups, and its capabilities.
+
+use ravelin_abi::process::{CapData, CapHeader, Caps};
+use ravelin_abi::{Gid, Pid, Plain, Tid, Uid};
+use ravelin_sentry::task::{IdChange, Ids};
+
+use super::find_task;
+use crate::prelude::*;
+
+pub fn getpid(task: &CurrentTask) -> Result<Pid> {
+    Ok(task.process().pid())
+}
+
+pub fn gettid(task: &CurrentTask) -> Result<Tid> {
+    Ok(task.tid())
+}
+
+pub fn getppid(task: &CurrentTask) -> Result<Pid> {
+    Ok(task.process().parent())
+}
+
+pub fn getpgrp(task: &CurrentTask) -> Result<Pid> {
+    Ok(task.process().group().id())
+}
+
+pub fn getpgid(task: &CurrentTask, pid: Pid) -> Result<Pid> {
+    Ok(find_task(task, pid)?.process().group().id())
+}
+
+pub fn setpgid(task: &CurrentTask, pid: Pid, group: Pid) -> Result<()> {
+    task.set_group(pid, group)
+}
+
+pub fn getsid(task: &CurrentTask, pid: Pid) -> Result<Pid> {
+    Ok(find_task(task, pid)?.process().group().session().id())
+}
+
+pub fn setsid(task: &CurrentTask) -> Result<Pid> {
+    task.start_session()
+}
+
+/// The calls for user ids, and their twins for group ids.
+macro_rules! id_calls {
+    ($id:ident $field:ident $change:ident: $get:ident $gete:ident $getres:ident $set:ident $setre:ident $setres:ident $setfs:ident) => {
+        pub fn $get(task: &CurrentTask) -> Result<$id> {
+            Ok(task.credentials().$field.real)
+        }
+
+        pub fn $gete(task: &CurrentTask) -> Result<$id> {
+            Ok(task.credentials().$field.effective)
+        }
+
+        pub fn $getres(
+            task: &CurrentTask,
+            real: UserPtr<$id>,
+            effective: UserPtr<$id>,
+            saved: UserPtr<$id>,
+        ) -> Result<()> {
+            write_ids(task, [real, effective, saved], task.credentials().$field)
+        }
+
+        pub fn $set(task: &CurrentTask, id: Option<$id>) -> Result<()> {
+            task.$change(IdChange::Plain(id.ok_or(Errno::EINVAL)?))
+        }
+
+        pub fn $setre(task: &CurrentTask, real: Option<$id>, effective: Option<$id>) -> Result<()> {
+            task.$change(IdChange::RealEffective(real, effective))
+        }
+
+        pub fn $setres(
+            task: &CurrentTask,
+            real: Option<$id>,
+            effective: Option<$id>,
+            saved: Option<$id>,
+        ) -> Result<()> {
+            task.$change(IdChange::Each(real, effective, saved))
+        }
+
+        /// Gives the old id, and has no way to say that it failed.
+        pub fn $setfs(task: &CurrentTask, id: Option<$id>) -> Result<$id> {
+            let old = task.credentials().$field.fs;
+            let _ = id.map(|id| task.$change(IdChange::FileSystem(id)));
+            Ok(old)
+        }
+    };
+}
+
+id_calls!(Uid uid change_uids: getuid geteuid getresuid setuid setreuid setresuid setfsuid);
+id_calls!(Gid gid change_gids: getgid getegid getresgid setgid setregid setresgid setfsgid);
+
+fn write_ids<T: Plain>(task: &CurrentTask, to: [UserPtr<T>; 3], ids: Ids<T>) -> Result<()> {
+    to.into_iter()
+        .zip([ids.real, ids.effective, ids.saved])
+        .try_for_each(|(to, id)| task.write(to, &id))
+}
+
+pub fn getgroups(task: &CurrentTask, room: i32, list: UserPtr<Gid>) -> Result<usize> {
+    let groups = &task.credentials().groups;
+    if room != 0 {
+        usize::try_from(room).ok().filter(|&room| room >= groups.len()).ok_or(Errno::EINVAL)?;
+        task.write_array(list, groups)?;
+    }
+    Ok(groups.len())
+}
+
+pub fn setgroups(task: &CurrentTask, count: u32, list: UserPtr<Gid>) -> Result<()> {
+    task.change_credentials(|who| {
+        who.require(Caps::SETGID)?;
+        if count > raw::NGROUPS_MAX {
+            return Err(Errno::EINVAL);
+        }
+        who.groups = task.read_array(list, count as usize)?;
+        who.groups.sort();
+        if who.groups.contains(&Gid(u32::MAX)) { Err(Errno::EINVAL) } else { Ok(()) }
+    })
+}
+
+/// Gives the task that a header names, and how many 32-bit halves its version has.
+fn read_cap_header(task: &CurrentTask, header: UserPtr<CapHeader>) -> Result<(Pid, usize)> {
+    match task.read(header)? {
+        CapHeader { version: raw::_LINUX_CAPABILITY_VERSION_1, pid } => Ok((pid, 1)),
+        CapHeader {
+            version: raw::_LINUX_CAPABILITY_VERSION_2 | raw::_LINUX_CAPABILITY_VERSION_3,
+            pid,
+        } => Ok((pid, 2)),
+        // That is how a program finds out which version to use.
+        _ => task.write(header.cast(), &raw::_LINUX_CAPABILITY_VERSION_3).and(Err(Errno::EINVAL)),
+    }
+}
+
+pub fn capget(
+    task: &CurrentTask,
+    header: UserPtr<CapHeader>,
+    data: UserPtr<CapData>,
+) -> Result<()> {
+    let (pid, halves) = match read_cap_header(task, header) {
+        Ok(_) | Err(Errno::EINVAL) if data.is_null() => return Ok(()),
+        Ok((Tid(..0), _)) => return Err(Errno::EINVAL),
+        header => header?,
+    };
+    let who = find_task(task, pid)?.credentials();
+    let half = |shift: u32| {
+        let [effective, permitted, inheritable] = [who.effective, who.permitted, who.inheritable]
+            .map(|caps| (caps.bits() >> shift) as u32);
+        CapData { effective, permitted, inheritable }
+    };
+    task.write_array(data, &[half(0), half(32)][..halves])
+}
+
+pub fn capset(
+    task: &CurrentTask,
+    header: UserPtr<CapHeader>,
+    data: UserPtr<CapData>,
+) -> Result<()> {
+    let (pid, halves) = read_cap_header(task, header)?;
+    if ![Tid(0), task.tid()].contains(&pid) {
+        return Err(Errno::EPERM);
+    }
+    let halves = task.read_array(data, halves)?;
+    let set = |part: fn(&CapData) -> u32| {
+        Caps::from_bits_truncate(
+            halves.iter().rev().fold(0, |bits, half| bits << 32 | u64::from(part(half))),
+        )
+    };
+    task.change_credentials(|who| {
+        who.set_caps(set(|it| it.effective), set(|it| it.permitted), set(|it| it.inheritable))
+    })
+}

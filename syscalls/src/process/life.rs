@@ -1,0 +1,138 @@
+//! Starting, replacing, ending and waiting for processes.
+
+use ravelin_abi::fs::AtFlags;
+use ravelin_abi::process::{CloneArgs, CloneFlags, Rusage, WaitFlags};
+use ravelin_abi::signal::{SigInfo, Signal};
+use ravelin_abi::{Pid, Tid};
+use ravelin_sentry::loader::{Command, read_strings};
+use ravelin_sentry::task::{CloneRequest, ExitStatus, Selector};
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::prelude::*;
+
+flag_args! {
+    retained CloneFlags;
+    strict WaitFlags;
+}
+
+pub fn fork(task: &CurrentTask) -> Result<Tid> {
+    task.clone_task(CloneRequest::fork(CloneFlags::empty()))
+}
+
+pub fn vfork(task: &CurrentTask) -> Result<Tid> {
+    task.clone_task(CloneRequest::fork(CloneFlags::VM | CloneFlags::VFORK))
+}
+
+pub fn clone(
+    task: &CurrentTask,
+    flags: CloneFlags,
+    stack: GuestAddr,
+    parent_tid: UserPtr<Tid>,
+    child_tid: UserPtr<Tid>,
+    tls: GuestAddr,
+) -> Result<Tid> {
+    // The lowest byte is the exit signal, and the upper half is ignored.
+    let exit_signal = Signal::new((flags.bits() as u32 & raw::CSIGNAL) as i32).ok();
+    let flags = CloneFlags::from_bits_truncate((flags.bits() as u32 & !raw::CSIGNAL).into());
+    task.clone_task(CloneRequest { flags, exit_signal, stack, parent_tid, child_tid, tls: tls.0 })
+}
+
+pub fn clone3(task: &CurrentTask, args: UserPtr<CloneArgs>, size: usize) -> Result<Tid> {
+    if size < raw::CLONE_ARGS_SIZE_VER0 as usize {
+        return Err(Errno::EINVAL);
+    }
+    task.clone_task(task.read_extensible(args, size)?.try_into()?)
+}
+
+pub fn unshare(task: &CurrentTask, flags: CloneFlags) -> Result<()> {
+    task.unshare(flags)
+}
+
+pub fn execve(
+    task: &CurrentTask,
+    path: UserStr,
+    args: UserPtr<GuestAddr>,
+    env: UserPtr<GuestAddr>,
+) -> Result<()> {
+    execveat(task, Fd::CWD, path, args, env, AtFlags::empty())
+}
+
+pub fn execveat(
+    task: &CurrentTask,
+    start: Fd,
+    path: UserStr,
+    args: UserPtr<GuestAddr>,
+    env: UserPtr<GuestAddr>,
+    flags: AtFlags,
+) -> Result<()> {
+    if !(AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH).contains(flags) {
+        return Err(Errno::EINVAL);
+    }
+    let (path, args, env) =
+        (task.read_path(path)?, read_strings(task, args)?, read_strings(task, env)?);
+    task.exec(Command { start, path, flags, args, env })
+}
+
+pub fn exit(task: &CurrentTask, code: i32) -> Result<()> {
+    task.exit_thread(code as u8);
+    Ok(())
+}
+
+pub fn exit_group(task: &CurrentTask, code: i32) -> Result<()> {
+    task.process().begin_exit(ExitStatus::Exited(code as u8));
+    Ok(())
+}
+
+pub fn wait4(
+    task: &CurrentTask,
+    pid: Pid,
+    status: UserPtr<i32>,
+    flags: WaitFlags,
+    usage: UserPtr<Rusage>,
+) -> Result<Pid> {
+    if flags.intersects(WaitFlags::EXITED | WaitFlags::NOWAIT) {
+        return Err(Errno::EINVAL);
+    }
+    let report = task.wait_for_child(task.selector(pid)?, flags | WaitFlags::EXITED)?;
+    let Some(report) = report else { return Ok(Tid(0)) };
+    task.write_optional(status, &report.event.wait_status())?;
+    task.write_optional(usage, &report.usage.into())?;
+    Ok(report.pid)
+}
+
+pub fn waitid(
+    task: &CurrentTask,
+    kind: u32,
+    id: Pid,
+    info: UserPtr<SigInfo>,
+    flags: WaitFlags,
+    usage: UserPtr<Rusage>,
+) -> Result<()> {
+    /// Linux writes nothing after the status.
+    const INFO_LEN: usize = 28;
+    let selector = match (kind, id.0) {
+        _ if !flags.intersects(WaitFlags::EXITED | WaitFlags::STOPPED | WaitFlags::CONTINUED) => {
+            return Err(Errno::EINVAL);
+        }
+        (raw::P_ALL, _) => Selector::Any,
+        (raw::P_PID, 1..) => Selector::Process(id),
+        (raw::P_PGID, 0) => task.selector(id)?,
+        (raw::P_PGID, 1..) => Selector::Group(id),
+        _ => return Err(Errno::EINVAL),
+    };
+    let report = task.wait_for_child(selector, flags)?;
+    if let Some(report) = report {
+        task.write_optional(usage, &report.usage.into())?;
+    }
+    let found = report.map_or(SigInfo::new_zeroed(), |report| report.info(Signal::SIGCHLD));
+    if info.is_null() {
+        Ok(())
+    } else {
+        task.write_bytes(info.addr(), &found.as_bytes()[..INFO_LEN])
+    }
+}
+
+pub fn set_tid_address(task: &CurrentTask, word: GuestAddr) -> Result<Tid> {
+    task.clear_tid().set(word);
+    Ok(task.tid())
+}

@@ -1,0 +1,73 @@
+//! The machine that the guest believes it is on.
+
+use ravelin_abi::arch::MACHINE;
+use ravelin_abi::process::{Caps, Sysinfo, Utsname};
+use ravelin_sentry::Kernel;
+use ravelin_sentry::vfs::with_scratch;
+
+use crate::prelude::*;
+
+const LONGEST_NAME: usize = 64;
+
+pub fn uname(task: &CurrentTask, to: UserPtr<Utsname>) -> Result<()> {
+    let field = |text: &[u8]| std::array::from_fn(|index| text.get(index).copied().unwrap_or(0));
+    let name = Utsname {
+        sysname: field(b"Linux"),
+        nodename: field(&task.kernel().hostname()),
+        release: field(Kernel::RELEASE.as_bytes()),
+        version: field(Kernel::VERSION.as_bytes()),
+        machine: field(MACHINE.as_bytes()),
+        domainname: field(&task.kernel().domain_name()),
+    };
+    task.write(to, &name)
+}
+
+fn read_name(task: &CurrentTask, name: UserPtr<u8>, len: u32) -> Result<Vec<u8>> {
+    task.credentials().require(Caps::SYS_ADMIN)?;
+    if len as usize > LONGEST_NAME {
+        Err(Errno::EINVAL)
+    } else {
+        task.read_array(name, len as usize)
+    }
+}
+
+pub fn sethostname(task: &CurrentTask, name: UserPtr<u8>, len: u32) -> Result<()> {
+    read_name(task, name, len).map(|name| task.kernel().set_hostname(name))
+}
+
+pub fn setdomainname(task: &CurrentTask, name: UserPtr<u8>, len: u32) -> Result<()> {
+    read_name(task, name, len).map(|name| task.kernel().set_domain_name(name))
+}
+
+pub fn sysinfo(task: &CurrentTask, to: UserPtr<Sysinfo>) -> Result<()> {
+    let kernel = task.kernel();
+    let info = Sysinfo {
+        uptime: kernel.uptime().as_secs_f64().ceil() as i64,
+        total_ram: kernel.machine().memory,
+        free_ram: kernel.machine().memory.saturating_sub(kernel.memory_in_use()),
+        procs: kernel.tasks().threads().len() as u16,
+        mem_unit: 1,
+        ..Sysinfo::default()
+    };
+    task.write(to, &info)
+}
+
+pub fn getrandom(task: &CurrentTask, to: GuestAddr, len: usize, flags: u32) -> Result<usize> {
+    const PIECE: usize = 64 << 10;
+    let (known, opposites) = (
+        raw::GRND_NONBLOCK | raw::GRND_RANDOM | raw::GRND_INSECURE,
+        raw::GRND_RANDOM | raw::GRND_INSECURE,
+    );
+    if flags & !known != 0 || flags & opposites == opposites {
+        return Err(Errno::EINVAL);
+    }
+    let writable = task.writable_len(to, len.min(i32::MAX as usize));
+    let mut done = 0;
+    while done < writable && (done == 0 || !task.signal_is_due()) {
+        done += with_scratch(PIECE.min(writable - done), |piece| {
+            task.kernel().random(piece)?;
+            task.write_bytes(to + done as u64, piece).map(|()| piece.len())
+        })?;
+    }
+    if done == 0 && len > 0 { Err(Errno::EFAULT) } else { Ok(done) }
+}

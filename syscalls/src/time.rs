@@ -1,0 +1,125 @@
+//! Clocks, sleeps and the timers that send signals.
+
+use std::time::Duration;
+
+use ravelin_abi::signal::SigEvent;
+use ravelin_abi::time::{ClockId, Itimerspec, Itimerval, Timespec, Timeval};
+use ravelin_sentry::time::{Alarm, Clock, Setting, TimeSource};
+
+use crate::prelude::*;
+
+enum_args! {
+    Alarm: |which| [Alarm::Real, Alarm::Virtual, Alarm::Profile].get(which as usize).copied();
+}
+
+pub fn clock_gettime(task: &CurrentTask, clock: ClockId, to: UserPtr<Timespec>) -> Result<()> {
+    task.write(to, &task.read_clock(clock)?.into())
+}
+
+pub fn clock_getres(task: &CurrentTask, clock: ClockId, to: UserPtr<Timespec>) -> Result<()> {
+    task.time_source(clock)?;
+    task.write_optional(to, &Duration::from_nanos(1).into())
+}
+
+pub fn gettimeofday(
+    task: &CurrentTask,
+    time: UserPtr<Timeval>,
+    zone: UserPtr<[i32; 2]>,
+) -> Result<()> {
+    task.write_optional(time, &task.kernel().clocks().read(Clock::Realtime).into())?;
+    task.write_optional(zone, &[0; 2])
+}
+
+pub fn time(task: &CurrentTask, to: UserPtr<i64>) -> Result<i64> {
+    let seconds = task.kernel().clocks().realtime().sec;
+    task.write_optional(to, &seconds).map(|()| seconds)
+}
+
+pub fn nanosleep(
+    task: &CurrentTask,
+    time: UserPtr<Timespec>,
+    left: UserPtr<Timespec>,
+) -> Result<()> {
+    clock_nanosleep(task, ClockId::MONOTONIC, 0, time, left)
+}
+
+pub fn clock_nanosleep(
+    task: &CurrentTask,
+    clock: ClockId,
+    flags: u32,
+    time: UserPtr<Timespec>,
+    left: UserPtr<Timespec>,
+) -> Result<()> {
+    let clock_for_lengths = match task.time_source(clock)? {
+        _ if !clock.has_timers() || clock == ClockId::THREAD_CPUTIME => {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        TimeSource::Thread(_) => return Err(Errno::EINVAL),
+        // A length of time is not changed by setting the clock.
+        TimeSource::Wall(_) => ClockId::MONOTONIC,
+        TimeSource::Process { .. } => clock,
+    };
+    let time = task.read(time)?.duration()?;
+    match flags & raw::TIMER_ABSTIME {
+        0 => task.sleep_until(
+            clock_for_lengths,
+            task.read_clock(clock_for_lengths)? + time,
+            Some(left),
+        ),
+        _ => task.sleep_until(clock, time, None),
+    }
+}
+
+pub fn alarm(task: &CurrentTask, seconds: u32) -> Result<u64> {
+    let setting = Setting { value: Duration::from_secs(seconds.into()), interval: Duration::ZERO };
+    let left = task.set_alarm(Alarm::Real, setting).value;
+    // To the nearest second, but never to none.
+    Ok((left + Duration::from_millis(500)).as_secs().max((!left.is_zero()).into()))
+}
+
+pub fn getitimer(task: &CurrentTask, which: Alarm, to: UserPtr<Itimerval>) -> Result<()> {
+    task.write(to, &task.alarm(which).into())
+}
+
+pub fn setitimer(
+    task: &CurrentTask,
+    which: Alarm,
+    new: UserPtr<Itimerval>,
+    old: UserPtr<Itimerval>,
+) -> Result<()> {
+    let new = task.read_optional(new)?.unwrap_or_default().try_into()?;
+    task.write_optional(old, &task.set_alarm(which, new).into())
+}
+
+pub fn timer_create(
+    task: &CurrentTask,
+    clock: ClockId,
+    event: UserPtr<SigEvent>,
+    to: UserPtr<i32>,
+) -> Result<()> {
+    let id = task.create_timer(clock, task.read_optional(event)?)?;
+    task.write(to, &id).inspect_err(|_| _ = task.delete_timer(id))
+}
+
+pub fn timer_settime(
+    task: &CurrentTask,
+    id: i32,
+    flags: u32,
+    new: UserPtr<Itimerspec>,
+    old: UserPtr<Itimerspec>,
+) -> Result<()> {
+    let new = task.read_optional(new)?.ok_or(Errno::EINVAL)?.try_into()?;
+    task.write_optional(old, &task.set_timer(id, new, flags & raw::TIMER_ABSTIME != 0)?.into())
+}
+
+pub fn timer_gettime(task: &CurrentTask, id: i32, to: UserPtr<Itimerspec>) -> Result<()> {
+    task.write(to, &task.timer(id)?.into())
+}
+
+pub fn timer_getoverrun(task: &CurrentTask, id: i32) -> Result<i32> {
+    task.timer_overruns(id)
+}
+
+pub fn timer_delete(task: &CurrentTask, id: i32) -> Result<()> {
+    task.delete_timer(id)
+}
