@@ -9,7 +9,7 @@ use std::process::Stdio;
 
 use rustix::fs::{CWD, Mode, OFlags, fcntl_getfl, mkfifoat};
 
-use crate::harness::{Run, Site};
+use crate::harness::Run;
 
 sandbox_tests! {
     fn a_file_keeps_one_position_with_the_host(site: &Site) {
