@@ -1,6 +1,6 @@
 //! The root of all of a sandbox's state.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ravelin_abi::signal::{SigInfo, Signal};
@@ -57,6 +57,7 @@ pub struct Kernel {
     network: Network,
     hostname: Mutex<Vec<u8>>,
     domain_name: Mutex<Vec<u8>>,
+    boot_id: OnceLock<[u8; 16]>,
     strace: Option<std::fs::File>,
 }
 
@@ -82,6 +83,7 @@ impl Kernel {
             network: Network::default(),
             hostname: Mutex::new(config.hostname),
             domain_name: Mutex::new(b"(none)".to_vec()),
+            boot_id: OnceLock::new(),
             strace: config.strace,
         })
     }
@@ -90,6 +92,11 @@ impl Kernel {
     pub fn signal_command(&self, signal: Signal) {
         let info = SigInfo::sent(signal, raw::SI_USER as i32, Pid::default(), Uid::ROOT);
         self.command.process().signal(info);
+    }
+
+    /// Sends a signal to the command's process group, as the host's terminal does to a job.
+    pub fn signal_job(&self, signal: Signal) {
+        self.command.process().group().signal(SigInfo::kernel(signal));
     }
 
     pub(crate) fn platform(&self) -> &dyn Platform {
@@ -162,6 +169,13 @@ impl Kernel {
 
     pub fn set_domain_name(&self, name: Vec<u8>) {
         *self.domain_name.lock() = name;
+    }
+
+    /// Random bytes that tell this boot from every other.
+    pub(crate) fn boot_id(&self) -> Result<[u8; 16]> {
+        let mut fresh = [0; 16];
+        self.random(&mut fresh)?;
+        Ok(*self.boot_id.get_or_init(|| fresh))
     }
 
     pub fn uptime(&self) -> Duration {

@@ -100,8 +100,8 @@ impl Sandbox {
             (Event::Child, _) => self.check_gofer()?,
             (Event::Resized(_), Some(terminal)) => self.control.offer(&terminal.resize()),
             (Event::Resized(order) | Event::Relay(order), _) => self.control.offer(&order),
-            (Event::Suspend(order), terminal) => {
-                self.control.offer(&order);
+            (Event::Suspend, terminal) => {
+                self.control.offer(&signals::SUSPEND);
                 terminal.iter().for_each(Terminal::restore);
                 signals::suspend();
                 terminal.iter().for_each(|terminal| self.control.offer(&terminal.resume()));

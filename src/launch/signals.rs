@@ -9,7 +9,8 @@ use ravelin_abi::signal as guest;
 
 use super::channel::Order;
 
-/// What the command is sent when the launcher is continued.
+/// The command's group has no shell inside to continue it, so it would discard a `SIGTSTP`.
+pub const SUSPEND: Order = Order::SignalGroup(libc::SIGSTOP);
 pub const RESUME: Order = Order::SignalGroup(libc::SIGCONT);
 
 /// These are about the launcher's own use of the terminal, or its own pipes.
@@ -21,7 +22,7 @@ pub struct Signals(SignalFd);
 pub enum Event {
     Child,
     Resized(Order),
-    Suspend(Order),
+    Suspend,
     Relay(Order),
 }
 
@@ -50,7 +51,7 @@ impl Signals {
         Some(match number {
             libc::SIGCHLD => Event::Child,
             libc::SIGWINCH => Event::Resized(order),
-            libc::SIGTSTP => Event::Suspend(order),
+            libc::SIGTSTP => Event::Suspend,
             _ => Event::Relay(order),
         })
     }

@@ -98,8 +98,11 @@ impl Relay {
     fn run(self) {
         while let Some(order) = self.launcher.receive() {
             match order {
-                Order::Signal(number) | Order::SignalGroup(number) => {
+                Order::Signal(number) => {
                     Signal::new(number).into_iter().for_each(|it| self.kernel.signal_command(it));
+                }
+                Order::SignalGroup(number) => {
+                    Signal::new(number).into_iter().for_each(|it| self.kernel.signal_job(it));
                 }
                 Order::Resize(size) => self.console.resize(window(size)),
             }

@@ -35,7 +35,7 @@ sandbox_tests! {
         let mut bystander = site.native(&["cat"]).stdin(Stdio::piped()).spawn().unwrap();
         let script = format!("! kill -0 {} 2>/dev/null && exec ps -e -o comm=", bystander.id());
         let processes = site.sandbox(&[], &["sh", "-c", &script]).succeeds();
-        assert_eq!(processes, "init\nps\n");
+        assert_eq!(processes, "ravelin\nps\n");
         assert_eq!(bystander.outcome().status, 0);
     }
 

@@ -1,14 +1,56 @@
-//! `/proc`.
+//! `/proc` and `/sys`.
+//!
+//! Each is a constant tree of [`Entry`](entry::Entry)s in which a file is a function that renders
+//! it. Nothing is stored or cached, and nothing here comes from the host's `/proc` but the
+//! description of a processor.
+
+mod descriptors;
+mod entry;
+mod machine;
+mod memory;
+mod mounts;
+mod node;
+mod process;
+mod status;
+mod sysctl;
+mod sysfs;
+mod text;
 
 use std::sync::Arc;
 
+use ravelin_abi::raw;
+
+use self::entry::{Entry, Numbered};
 use crate::CurrentTask;
 use crate::vfs::Inode;
 
+static PROC: Entry = Entry::folder(
+    "",
+    &[
+        Entry::fixed("cmdline", "\n"),
+        Entry::global("cpuinfo", machine::cpuinfo),
+        Entry::fixed("filesystems", mounts::FILE_SYSTEMS),
+        Entry::global("loadavg", machine::loadavg),
+        Entry::global("meminfo", machine::meminfo),
+        Entry::link("mounts", |_| "self/mounts".into()),
+        Entry::link("self", |reader| reader.process().pid().to_string()),
+        Entry::global("stat", machine::stat),
+        Entry::fixed("swaps", "Filename\t\t\t\tType\t\tSize\t\tUsed\t\tPriority\n"),
+        Entry::folder("sys", sysctl::ENTRIES),
+        Entry::link("thread-self", |it| format!("{}/task/{}", it.process().pid(), it.tid())),
+        Entry::global("uptime", machine::uptime),
+        Entry::global("version", machine::version),
+        Entry::global("vmstat", machine::vmstat),
+    ],
+)
+.and(&Numbered { list: process::all, find: process::find, each: process::PROCESS });
+
+/// The root of a new `/proc`.
 pub fn proc(task: &CurrentTask) -> Arc<Inode> {
-    crate::fs::tmpfs(task, ravelin_abi::fs::Mode::new(0o555))
+    node::root(&task.kernel().vfs().new_file_system("proc", raw::PROC_SUPER_MAGIC), &PROC)
 }
 
+/// The root of a new `/sys`.
 pub fn sys(task: &CurrentTask) -> Arc<Inode> {
-    proc(task)
+    node::root(&task.kernel().vfs().new_file_system("sysfs", raw::SYSFS_MAGIC), &sysfs::ROOT)
 }

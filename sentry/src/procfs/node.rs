@@ -1,0 +1,223 @@
+//! Serves a tree of entries to the VFS. An inode is made for each lookup.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
+
+use ravelin_abi::fs::{FileType, Mode, OpenFlags};
+use ravelin_abi::time::Timespec;
+use ravelin_abi::{Errno, Gid, Result, Uid};
+
+use super::descriptors;
+use super::entry::{Entry, Kind, Numbered, Render, Scope, Store};
+use super::text::Text;
+use crate::CurrentTask;
+use crate::sync::Mutex;
+use crate::vfs::{
+    Attributes, DirEntry, File, FileOps, FileSystem, Inode, InodeOps, Link, NewFile, Shape,
+};
+
+const ROOT_NUMBER: u64 = 1;
+
+#[derive(Clone)]
+struct Node {
+    entry: &'static Entry,
+    scope: Scope,
+    number: u64,
+}
+
+pub fn root(fs: &Arc<FileSystem>, entry: &'static Entry) -> Arc<Inode> {
+    Node { entry, scope: Scope::default(), number: ROOT_NUMBER }.into_inode(fs)
+}
+
+impl Node {
+    fn into_inode(self, fs: &Arc<FileSystem>) -> Arc<Inode> {
+        Inode::new(fs, self.number, file_type(self.entry), self)
+    }
+
+    /// A hash of the path, so that it is the same at each lookup.
+    fn number_of(&self, name: &[u8]) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((self.number, name)) >> 16 | 2
+    }
+
+    /// Fails if the task is gone, or keeps this entry from the reader.
+    fn check(&self, reader: &CurrentTask) -> Result<()> {
+        if self.scope.task.is_none() {
+            return Ok(());
+        }
+        let subject = self.scope.subject(reader)?;
+        if !self.entry.is_private || subject.is_open_to_reader() {
+            Ok(())
+        } else {
+            Err(Errno::EACCES)
+        }
+    }
+
+    /// As `check`, for what Linux fails in a path walk, where a task that is gone has no name.
+    fn check_name(&self, reader: &CurrentTask) -> Result<()> {
+        self.check(reader)
+            .map_err(|errno| if errno == Errno::ESRCH { Errno::ENOENT } else { errno })
+    }
+
+    fn children(&self) -> (&'static [Entry], Option<&'static Numbered>) {
+        match self.entry.kind {
+            Kind::Folder(entries, numbered) => (entries, numbered),
+            _ => (&[], None),
+        }
+    }
+
+    fn child(&self, reader: &CurrentTask, name: &str) -> Option<(&'static Entry, Scope)> {
+        let (entries, numbered) = self.children();
+        if let Some(entry) = entries.iter().find(|entry| entry.name == name) {
+            return Some((entry, self.scope.clone()));
+        }
+        let Numbered { find, each, .. } = numbered?;
+        let digits = name.strip_prefix(each.name)?;
+        let is_plain = digits == "0" || digits.starts_with(|it| ('1'..='9').contains(&it));
+        let number = digits.parse().ok().filter(|_| is_plain)?;
+        Some((each, find(reader, &self.scope, number)?))
+    }
+
+    fn owner(&self, reader: &CurrentTask) -> (Uid, Gid) {
+        let Ok(subject) = self.scope.subject(reader) else { return (Uid::ROOT, Gid::ROOT) };
+        let is_folder = file_type(self.entry) == FileType::Directory;
+        // Anyone may learn whose a process is, and it may always look at its own descriptors.
+        if subject.is_dumpable() || (is_folder && (!self.entry.is_private || subject.is_reader())) {
+            let who = subject.task.credentials();
+            (who.uid.effective, who.gid.effective)
+        } else {
+            (Uid::ROOT, Gid::ROOT)
+        }
+    }
+}
+
+impl InodeOps for Node {
+    fn attributes(&self, task: &CurrentTask) -> Result<Attributes> {
+        let mode = match self.entry.kind {
+            Kind::Magic(_) => descriptors::link_mode(task, &self.scope),
+            _ => None,
+        };
+        let (kernel, (uid, gid)) = (task.kernel(), self.owner(task));
+        let booted = Timespec { sec: super::machine::boot_time(kernel), nsec: 0 };
+        let (entries, numbered) = self.children();
+        let folders = entries.iter().filter(|it| file_type(it) == FileType::Directory).count();
+        // Programs count a process's threads by the links of its `task` folder.
+        let more = numbered
+            .filter(|it| file_type(&it.each) == FileType::Directory)
+            .map_or(0, |it| (it.list)(task, &self.scope).map_or(0, |numbers| numbers.len()));
+        let is_folder = file_type(self.entry) == FileType::Directory;
+        Ok(Attributes {
+            links: if is_folder { (2 + folders + more) as u32 } else { 1 },
+            ..Attributes::new(Mode::new(mode.unwrap_or(self.entry.mode)), uid, gid, booted)
+        })
+    }
+
+    fn open(
+        &self,
+        task: &CurrentTask,
+        _: &Arc<Inode>,
+        flags: OpenFlags,
+    ) -> Result<Box<dyn FileOps>> {
+        let Kind::File(render, store) = self.entry.kind else { return Err(Errno::ENXIO) };
+        self.check(task)?;
+        if flags.can_write() && store.is_none() {
+            return Err(Errno::EACCES);
+        }
+        let mut node = self.clone();
+        node.scope.position = descriptors::position(task, &node.scope).unwrap_or(0);
+        Ok(Box::new(Rendered { node, render, store, text: Mutex::default() }))
+    }
+
+    fn read_link(&self, task: &CurrentTask) -> Result<Link> {
+        self.check_name(task)?;
+        match self.entry.kind {
+            Kind::Link(text) => Ok(Link::Path(text(task).as_bytes().into())),
+            Kind::Magic(target) => target(&self.scope.subject(task)?).map(Link::Magic),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    fn lookup(&self, task: &CurrentTask, this: &Arc<Inode>, name: &[u8]) -> Result<Arc<Inode>> {
+        self.check_name(task)?;
+        let found = str::from_utf8(name).ok().and_then(|name| self.child(task, name));
+        let (entry, scope) = found.ok_or(Errno::ENOENT)?;
+        Ok(Self { entry, scope, number: self.number_of(name) }.into_inode(this.fs()))
+    }
+
+    fn list(&self, task: &CurrentTask) -> Result<Vec<DirEntry>> {
+        self.check_name(task)?;
+        let describe = |entry: &Entry, name: &str| DirEntry {
+            name: name.as_bytes().into(),
+            number: self.number_of(name.as_bytes()),
+            kind: file_type(entry),
+        };
+        let (entries, numbered) = self.children();
+        let mut listed: Vec<_> = entries.iter().map(|entry| describe(entry, entry.name)).collect();
+        if let Some(Numbered { list, each, .. }) = numbered {
+            let numbers = list(task, &self.scope)?.into_iter();
+            listed.extend(numbers.map(|number| describe(each, &format!("{}{number}", each.name))));
+        }
+        Ok(listed)
+    }
+
+    /// Linux fails already in the lookup of the new name.
+    fn create(&self, _: &CurrentTask, _: &Arc<Inode>, _: &[u8], _: &NewFile) -> Result<Arc<Inode>> {
+        Err(Errno::ENOENT)
+    }
+}
+
+fn file_type(entry: &Entry) -> FileType {
+    match entry.kind {
+        Kind::Folder(..) => FileType::Directory,
+        Kind::File(..) => FileType::Regular,
+        Kind::Link(_) | Kind::Magic(_) => FileType::Symlink,
+    }
+}
+
+/// An open file. It is rendered whenever it is read from its start, so its parts agree.
+struct Rendered {
+    node: Node,
+    render: Render,
+    store: Option<Store>,
+    text: Mutex<Option<Arc<Text>>>,
+}
+
+impl Rendered {
+    fn render(&self, reader: &CurrentTask) -> Result<Text> {
+        // The task may have run a set-uid program since the file was opened.
+        self.node.check(reader)?;
+        let mut out = Text::default();
+        match self.render {
+            Render::Fixed(text) => out.push(text.as_bytes()),
+            Render::Number(value) => writeln!(out, "{value}"),
+            Render::Global(render) => render(reader.kernel(), &mut out)?,
+            Render::OfTask(render) => render(&self.node.scope.subject(reader)?, &mut out)?,
+        }
+        Ok(out)
+    }
+}
+
+impl FileOps for Rendered {
+    fn shape(&self) -> Shape {
+        Shape::Seekable
+    }
+
+    fn read(&self, task: &CurrentTask, _: &File, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        let known = self.text.lock().clone().filter(|_| offset > 0);
+        let text = match known {
+            Some(text) => text,
+            None => {
+                let text = Arc::new(self.render(task)?);
+                self.text.lock().insert(text).clone()
+            }
+        };
+        let rest = text.as_bytes().get(offset as usize..).unwrap_or_default();
+        let len = rest.len().min(buffer.len());
+        buffer[..len].copy_from_slice(&rest[..len]);
+        Ok(len)
+    }
+
+    fn write(&self, task: &CurrentTask, _: &File, _offset: u64, bytes: &[u8]) -> Result<usize> {
+        let store = self.store.ok_or(Errno::EINVAL)?;
+        store(&self.node.scope.subject(task)?, bytes).map(|()| bytes.len())
+    }
+}

@@ -1,0 +1,148 @@
+//! The folders of processes and threads: proc_pid(5).
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use ravelin_abi::process::{Caps, Resource, Rlimit};
+use ravelin_abi::{Errno, Result, Tid};
+
+use super::entry::{Entry, Numbered, Scope, Subject};
+use super::text::Text;
+use super::{descriptors, memory, mounts, status};
+use crate::CurrentTask;
+use crate::vfs::Location;
+
+/// What a process and each of its threads have.
+const ENTRIES: &[Entry] = &[
+    Entry::of_task("auxv", memory::auxv).private(0o400),
+    Entry::fixed("cgroup", "0::/\n"),
+    Entry::of_task("children", children),
+    Entry::of_task("cmdline", memory::cmdline),
+    Entry::of_task("comm", comm).writable(set_comm),
+    Entry::magic("cwd", |it| it.task.fs().ok_or(Errno::ENOENT)?.cwd()),
+    Entry::of_task("environ", memory::environ).private(0o400),
+    Entry::magic("exe", exe),
+    descriptors::FD,
+    descriptors::FDINFO,
+    Entry::fixed("gid_map", ALL_IDS),
+    Entry::of_task("limits", limits),
+    Entry::of_task("maps", memory::maps).private(0o444),
+    Entry::of_task("mountinfo", mounts::mountinfo),
+    Entry::of_task("mounts", mounts::mounts),
+    Entry::of_task("oom_score_adj", oom_score_adj).writable(set_oom_score_adj),
+    Entry::magic("root", |it| it.task.fs().ok_or(Errno::ENOENT)?.root()),
+    Entry::of_task("stat", status::stat),
+    Entry::of_task("statm", status::statm),
+    Entry::of_task("status", status::status),
+    Entry::fixed("uid_map", ALL_IDS),
+];
+const ALL_IDS: &str = "         0          0 4294967295\n";
+
+const THREADS: Numbered =
+    Numbered { list: threads, find: thread, each: Entry::folder("", ENTRIES) };
+
+pub const PROCESS: Entry = Entry::folder("", &WITH_THREADS);
+
+const WITH_THREADS: [Entry; ENTRIES.len() + 1] = {
+    let mut entries = [Entry::folder("task", &[]).and(&THREADS); _];
+    entries.split_at_mut(ENTRIES.len()).0.copy_from_slice(ENTRIES);
+    entries
+};
+
+pub fn all(reader: &CurrentTask, _: &Scope) -> Result<Vec<i32>> {
+    Ok(reader.kernel().tasks().processes().iter().map(|process| process.pid().0).collect())
+}
+
+/// Finds any thread, although only the first of each process is listed.
+pub fn find(reader: &CurrentTask, _: &Scope, id: i32) -> Option<Scope> {
+    let task = reader.kernel().tasks().task(Tid(id))?;
+    Some(Scope { task: Some(Arc::downgrade(&task)), ..Scope::default() })
+}
+
+/// The first thread is there for as long as the process is, even once it has exited.
+pub fn threads(reader: &CurrentTask, scope: &Scope) -> Result<Vec<i32>> {
+    let process = scope.subject(reader)?.task.process().clone();
+    let others = process.threads().into_iter().map(|it| it.tid()).filter(|&it| it != process.pid());
+    Ok([process.pid()].into_iter().chain(others).map(|id| id.0).collect())
+}
+
+fn thread(reader: &CurrentTask, scope: &Scope, id: i32) -> Option<Scope> {
+    let (leader, task) = (scope.subject(reader).ok()?.task, reader.kernel().tasks().task(Tid(id))?);
+    let scope = Scope { task: Some(Arc::downgrade(&task)), is_thread: true, ..Scope::default() };
+    Arc::ptr_eq(task.process(), leader.process()).then_some(scope)
+}
+
+/// Children belong to a process here, so they are all listed under its first thread.
+fn children(it: &Subject, out: &mut Text) -> Result<()> {
+    if it.task.tid() == it.task.process().pid() {
+        it.task.process().children().iter().for_each(|pid| write!(out, "{pid} "));
+    }
+    Ok(())
+}
+
+fn comm(it: &Subject, out: &mut Text) -> Result<()> {
+    out.push_line(&it.task.name());
+    Ok(())
+}
+
+fn set_comm(it: &Subject, bytes: &[u8]) -> Result<()> {
+    if !it.is_reader() {
+        return Err(Errno::EINVAL);
+    }
+    it.task.set_name(bytes.split(|&byte| byte == 0).next().unwrap_or_default());
+    Ok(())
+}
+
+fn exe(it: &Subject) -> Result<Location> {
+    let memory = it.task.memory().ok_or(Errno::ENOENT)?;
+    Ok(memory.image().executable.as_ref().ok_or(Errno::ENOENT)?.file.location().clone())
+}
+
+fn oom_score_adj(it: &Subject, out: &mut Text) -> Result<()> {
+    writeln!(out, "{}", it.task.process().oom_score_adjustment.load(Ordering::Relaxed));
+    Ok(())
+}
+
+fn set_oom_score_adj(it: &Subject, bytes: &[u8]) -> Result<()> {
+    let new = str::from_utf8(bytes).ok().and_then(|text| text.trim().parse().ok());
+    let new = new.filter(|new| (-1000..=1000).contains(new)).ok_or(Errno::EINVAL)?;
+    let adjustment = &it.task.process().oom_score_adjustment;
+    let floor = adjustment.load(Ordering::Relaxed).min(0);
+    if new < floor && !it.reader.credentials().has(Caps::SYS_RESOURCE) {
+        return Err(Errno::EACCES);
+    }
+    adjustment.store(new, Ordering::Relaxed);
+    Ok(())
+}
+
+fn limits(it: &Subject, out: &mut Text) -> Result<()> {
+    writeln!(out, "{:<25} {:<20} {:<20} {:<10}", "Limit", "Soft Limit", "Hard Limit", "Units");
+    for resource in Resource::ALL {
+        let (name, unit) = match resource {
+            Resource::Cpu => ("cpu time", "seconds"),
+            Resource::FileSize => ("file size", "bytes"),
+            Resource::Data => ("data size", "bytes"),
+            Resource::Stack => ("stack size", "bytes"),
+            Resource::Core => ("core file size", "bytes"),
+            Resource::Rss => ("resident set", "bytes"),
+            Resource::Processes => ("processes", "processes"),
+            Resource::OpenFiles => ("open files", "files"),
+            Resource::LockedMemory => ("locked memory", "bytes"),
+            Resource::AddressSpace => ("address space", "bytes"),
+            Resource::Locks => ("file locks", "locks"),
+            Resource::PendingSignals => ("pending signals", "signals"),
+            Resource::MessageQueue => ("msgqueue size", "bytes"),
+            Resource::Nice => ("nice priority", ""),
+            Resource::RealtimePriority => ("realtime priority", ""),
+            Resource::RealtimeCpu => ("realtime timeout", "us"),
+        };
+        let Rlimit { soft, hard } = it.task.process().limit(resource);
+        let [soft, hard] = [soft, hard].map(|limit| match limit {
+            Rlimit::INFINITY => "unlimited".into(),
+            limit => limit.to_string(),
+        });
+        let width = if unit.is_empty() { 0 } else { 10 };
+        writeln!(out, "Max {name:<21} {soft:<20} {hard:<20} {unit:<width$}");
+    }
+    Ok(())
+}
