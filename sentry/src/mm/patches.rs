@@ -87,7 +87,7 @@ impl CurrentTask {
     pub(crate) fn back_out_of_patch(&self) {
         let ip = self.registers().ip();
         if let Some(patch) = self.edit_memory(|editor| editor.patches.under_way_at(ip)) {
-            self.registers().set_ip(patch.entry);
+            self.registers_mut().set_ip(patch.entry);
         }
     }
 }
@@ -190,7 +190,7 @@ impl Editor<'_> {
         let ip = self.task.registers().ip();
         self.patches.under_way_at(ip).is_some_and(|patch| {
             self.retire_patches(GuestRange::at(patch.entry, 1));
-            self.task.registers().set_ip(patch.entry);
+            self.task.registers_mut().set_ip(patch.entry);
             true
         })
     }

@@ -47,7 +47,7 @@ impl CurrentTask {
 
         self.context().set_fp_state(&FpState::initial())?;
         self.signals.stack.set(stack.after_entry());
-        self.registers().general = GeneralRegisters {
+        self.registers_mut().general = GeneralRegisters {
             rdi: info.signo as u64,
             rsi: start.0 + offset_of!(SignalFrame, info) as u64,
             rdx: start.0 + offset_of!(SignalFrame, ucontext) as u64,
@@ -66,7 +66,7 @@ impl CurrentTask {
         let UContext { stack, context, mask, .. } = self.read(at)?;
         self.set_signal_mask(mask);
         let rflags = context.general.rflags & flag::USER | flag::INITIAL;
-        self.registers().general = GeneralRegisters { rflags, ..context.general };
+        self.registers_mut().general = GeneralRegisters { rflags, ..context.general };
         let fp = match context.fp_state {
             fp if fp.is_null() => FpState::initial(),
             fp => FpState::from_frame(|buffer| self.read_bytes(fp, buffer))?,

@@ -68,7 +68,7 @@ impl CurrentTask {
 
     /// Restarts `call` or makes it fail, as befits the handler that is about to run, if any.
     fn settle(&self, call: InterruptedCall, handler: Option<&SigAction>) {
-        let mut registers = self.registers();
+        let mut registers = self.registers_mut();
         match (call.errno, handler) {
             (Errno::ERESTART_RESTARTBLOCK, None) => {
                 registers.restart_syscall(Sysno::restart_syscall as u32)

@@ -254,7 +254,7 @@ impl CurrentTask {
 
     fn inherit_from(&self, parent: &Self, request: &CloneRequest) {
         let has = |flag| request.flags.contains(flag);
-        let mut registers = self.registers();
+        let mut registers = self.registers_mut();
         *registers = *parent.registers();
         registers.set_result(0);
         if !request.stack.is_null() {

@@ -139,7 +139,11 @@ impl CurrentTask {
         let _own = self.resources.replace(resources);
     }
 
-    pub fn registers(&self) -> RefMut<'_, Registers> {
+    pub fn registers(&self) -> Ref<'_, Registers> {
+        self.registers.borrow()
+    }
+
+    pub fn registers_mut(&self) -> RefMut<'_, Registers> {
         self.registers.borrow_mut()
     }
 

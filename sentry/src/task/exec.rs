@@ -57,7 +57,7 @@ impl CurrentTask {
         self.unshare_files();
         self.files().close_on_exec();
         self.change_resources(|resources| resources.memory = Arc::new(loaded.memory));
-        *self.registers() = loaded.registers;
+        *self.registers_mut() = loaded.registers;
         self.cpu_time_base.set(None);
         self.writable.take();
         self.traps.clear();

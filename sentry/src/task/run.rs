@@ -21,7 +21,7 @@ impl CurrentTask {
                     return self.end();
                 }
             }
-            let stop = self.context().run(&mut self.registers());
+            let stop = self.context().run(&mut self.registers_mut());
             match stop {
                 Stop::PatchedSyscall => interrupted = self.serve_syscall(),
                 Stop::Syscall => {
@@ -30,7 +30,7 @@ impl CurrentTask {
                 }
                 Stop::ForeignSyscall => {
                     tracing::warn!(tid = %self.tid(), "32-bit syscalls are not implemented");
-                    self.registers().set_result(Errno::ENOSYS.to_register());
+                    self.registers_mut().set_result(Errno::ENOSYS.to_register());
                 }
                 Stop::Fault(fault) if self.mend_fault(&fault) => {}
                 Stop::Fault(fault) => self.raise_fault(&fault),
@@ -47,7 +47,7 @@ impl CurrentTask {
             (registers.syscall_number(), registers.syscall_args())
         };
         let result = self.kernel().syscalls()(self, number, args);
-        self.registers().set_result(result.unwrap_or_else(Errno::to_register));
+        self.registers_mut().set_result(result.unwrap_or_else(Errno::to_register));
         let errno = result.err().filter(|errno| errno.is_restart())?;
         Some(InterruptedCall { number, errno })
     }

@@ -96,7 +96,7 @@ pub fn arch_prctl(task: &CurrentTask, option: u32, address: GuestAddr) -> Result
     const SET_FS: u32 = 0x1002;
     const GET_FS: u32 = 0x1003;
     const GET_GS: u32 = 0x1004;
-    let mut registers = task.registers();
+    let mut registers = task.registers_mut();
     match option {
         SET_FS | SET_GS if address >= USER_END => return Err(Errno::EPERM),
         SET_FS => registers.fs_base = address.0,
