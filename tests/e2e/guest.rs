@@ -34,15 +34,21 @@ macro_rules! subjects {
 
 // One for each `tests/guest/SUBJECT.c`.
 subjects! {
+    clock
     contents
     descriptors
+    exec
+    futex
     inotify
     loopback
+    memory
     paths
     permissions
     pipes
     polling
+    process
     procfs
+    signal
     terminals
     unix_sockets
 }
