@@ -54,7 +54,7 @@ sandbox_tests! {
         let mut foreign = program();
         foreign[MACHINE] = libc::EM_AARCH64 as u8;
         site.write("foreign", foreign);
-        refused(site.sandbox(&[], &["./foreign"]), CANNOT_RUN, &["./foreign", "x86-64"]);
+        refused(site.sandbox(&[], &["./foreign"]), CANNOT_RUN, &["./foreign", "architecture"]);
     }
 
     fn a_missing_interpreter_is_named(site: &Site) {
@@ -78,7 +78,7 @@ sandbox_tests! {
             (&["--ro", ".:/"], "--rootfs"),
             (&["--ro", "/dev/null"], "regular file"),
             (&["--ro", "/proc/version"], "never shown"),
-            (&["--ro", "file:/usr"], "is a directory"),
+            (&["--ro", "file:/usr/share"], "is a directory"),
             (&["--ro", ".:/etc/passwd"], "not a directory"),
             (&["--ro", "file:/data", "--rw", ".:/data"], "same guest path"),
             (&["--ro", "file", "--hide", "file"], "hide all"),

@@ -3,7 +3,7 @@ yes | head -2
 echo "broken pipe: ${PIPESTATUS[*]}"
 diff <(printf 'a\nb\n') <(printf 'a\nc\n') || echo "differ: $?"
 echo "$(echo outer "$(echo inner)")"
-cat <<<"here string" >/dev/stdout
+cat <<<"here string" | { cat /dev/stdin >/dev/stdout; } | cat
 { echo out; echo err >&2; } 2>&1 | sed 's/^/piped /'
 
 mkfifo fifo

@@ -12,9 +12,7 @@ use super::entry::{Entry, Kind, Numbered, Render, Scope, Store};
 use super::text::Text;
 use crate::CurrentTask;
 use crate::sync::Mutex;
-use crate::vfs::{
-    Attributes, DirEntry, File, FileOps, FileSystem, Inode, InodeOps, Link, NewFile, Shape,
-};
+use crate::vfs::{Attributes, DirEntry, File, FileOps, FileSystem, Inode, InodeOps, Link, Shape};
 
 const ROOT_NUMBER: u64 = 1;
 
@@ -157,11 +155,6 @@ impl InodeOps for Node {
             listed.extend(numbers.map(|number| describe(each, &format!("{}{number}", each.name))));
         }
         Ok(listed)
-    }
-
-    /// Linux fails already in the lookup of the new name.
-    fn create(&self, _: &CurrentTask, _: &Arc<Inode>, _: &[u8], _: &NewFile) -> Result<Arc<Inode>> {
-        Err(Errno::ENOENT)
     }
 }
 

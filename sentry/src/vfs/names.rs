@@ -51,7 +51,9 @@ pub(super) fn add_name(
     if names.child(name)?.is_some() {
         return Err(Errno::EEXIST);
     }
-    if *trailing_slash && kind != FileType::Directory {
+    // Linux's /proc fails the lookup of a new name, before any permission is checked.
+    let is_proc = directory.inode().fs().magic == ravelin_abi::raw::PROC_SUPER_MAGIC;
+    if is_proc || (*trailing_slash && kind != FileType::Directory) {
         return Err(Errno::ENOENT);
     }
     directory.check_access(task, &task.credentials(), CHANGE_NAMES)?;
