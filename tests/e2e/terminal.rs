@@ -108,12 +108,12 @@ sandbox_tests! {
         window.run("tty", "/dev/pts/0");
 
         // A job answers first, so that the keys cannot come before it has the terminal.
-        window.press("sed -u s/ping/pong/\rping\r").expect("pong");
+        window.press("sed -u y/i/o/\rping\n").expect("pong");
         window.press(CTRL_Z).expect("Stopped");
         window.expect(PROMPT);
         window.run("bg; wait %1; echo status $?", "status 149");
-        window.press("fg\r").expect("s/ping/pong/\r\n");
-        window.press("pinx\x7fg again\r").expect("pong again");
+        window.press("fg\r").expect("y/i/o/\r\n");
+        window.press("pinx\x7fg it\r").expect("pong ot");
         window.press(CTRL_C).expect(PROMPT);
         window.run("echo status $?", "status 130");
 

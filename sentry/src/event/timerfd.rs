@@ -28,6 +28,8 @@ pub struct TimerFd {
 struct Schedule {
     /// The first expiry that has not been read.
     first: Option<Instant>,
+    /// How much earlier that really is, if it was set to a time before the sandbox started.
+    backdated: Duration,
     interval: Duration,
 }
 
@@ -37,7 +39,8 @@ impl Schedule {
         match self.first {
             Some(first) if first <= now && self.interval.is_zero() => (1, None),
             Some(first) if first <= now => {
-                let (late, interval) = (now.since(first).as_nanos(), self.interval.as_nanos());
+                let late = (now.since(first) + self.backdated).as_nanos();
+                let interval = self.interval.as_nanos();
                 let left = Duration::from_nanos((interval - late % interval) as u64);
                 ((late / interval + 1) as u64, Some(now + left))
             }
@@ -80,7 +83,11 @@ impl TimerFd {
         let clocks = task.kernel().clocks();
         let now = clocks.now();
         let first = if is_absolute { clocks.when(self.clock, value) } else { now + value };
-        let schedule = Schedule { first: (!value.is_zero()).then_some(first), interval };
+        let backdated = match first {
+            Instant(Duration::ZERO) => clocks.read(self.clock).saturating_sub(value + now.0),
+            _ => Duration::ZERO,
+        };
+        let schedule = Schedule { first: (!value.is_zero()).then_some(first), backdated, interval };
         let mut state = self.state.lock();
         let (old, _) = std::mem::replace(&mut *state, self.arm(task, schedule));
         old.setting(now)
@@ -97,7 +104,7 @@ impl TimerFd {
         match schedule.at(task.kernel().clocks().now()) {
             (0, _) => Err(Errno::EAGAIN),
             (count, first) => {
-                *state = self.arm(task, Schedule { first, ..schedule });
+                *state = self.arm(task, Schedule { first, backdated: Duration::ZERO, ..schedule });
                 Ok(count)
             }
         }
@@ -142,9 +149,13 @@ mod tests {
         Instant(Duration::from_secs(number))
     }
 
+    fn from_ten(interval: Duration) -> Schedule {
+        Schedule { first: Some(second(10)), interval, ..Schedule::default() }
+    }
+
     #[test]
     fn missed_expiries_are_counted_and_the_phase_is_kept() {
-        let schedule = Schedule { first: Some(second(10)), interval: Duration::from_secs(3) };
+        let schedule = from_ten(Duration::from_secs(3));
         assert_eq!(schedule.at(second(9)), (0, Some(second(10))));
         assert_eq!(schedule.at(second(10)), (1, Some(second(13))));
         assert_eq!(schedule.at(second(17)), (3, Some(second(19))));
@@ -152,7 +163,7 @@ mod tests {
 
     #[test]
     fn a_timer_without_an_interval_expires_once() {
-        let schedule = Schedule { first: Some(second(10)), interval: Duration::ZERO };
+        let schedule = from_ten(Duration::ZERO);
         assert_eq!(schedule.at(second(99)), (1, None));
     }
 }
