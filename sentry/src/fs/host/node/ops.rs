@@ -12,7 +12,7 @@ use super::Node;
 use crate::CurrentTask;
 use crate::fs::host::directory::Found;
 use crate::fs::host::file::{OpenFile, Writer};
-use crate::fs::host::host_of;
+use crate::fs::host::{Host, host_of};
 use crate::fs::host_io;
 use crate::vfs::{
     Attributes, Change, DirEntry, FileOps, Inode, InodeOps, Link, Name, NewFile, Rename,
@@ -126,28 +126,17 @@ impl InodeOps for Node {
         name: &[u8],
         new: &NewFile,
     ) -> Result<Arc<Inode>> {
-        let (host, directory, mode) = (host_of(task), self.directory()?, new.mode.bits());
-        let node = match new.kind {
-            FileType::Regular => {
-                let opened =
-                    host.gofer().create(directory.handle(), name, Access::ReadWrite, mode)?;
-                directory.name_changed(name);
-                let inode =
-                    self.child(host, name, Found { stat: opened.stat, target: None }, None)?;
-                Self::of(&inode)?.state.lock().first_writer =
-                    new.flags.map(|_| Writer::new(opened));
-                return Ok(inode);
-            }
-            FileType::Directory => NewNode::Directory,
-            FileType::Symlink => NewNode::Symlink(new.target),
-            FileType::Fifo => NewNode::Fifo,
-            FileType::Socket => NewNode::Socket,
-            _ => return Err(Errno::EPERM),
-        };
-        let Entry { stat, handle, target } =
-            host.gofer().make(directory.handle(), name, node, mode)?;
-        directory.name_changed(name);
-        self.child(host, name, Found { stat, target: target.map(Name::from) }, handle)
+        let host = host_of(task);
+        let inode = self.make(host, name, new)?;
+        // The host gives a new file to the caller. Where it lets the gofer, pass it on to its maker.
+        let made = Self::of(&inode)?;
+        let stat = made.state.lock().last.stat;
+        let uid = Some(self.volume.host_uid(new.uid)).filter(|&uid| uid != stat.uid);
+        let gid = Some(self.volume.host_gid(new.gid)).filter(|&gid| gid != stat.gid);
+        if uid.is_some() || gid.is_some() {
+            let _ = made.set_attributes(host, gofer::Attributes { uid, gid, ..Default::default() });
+        }
+        Ok(inode)
     }
 
     fn link(
@@ -204,5 +193,32 @@ impl InodeOps for Node {
             None => {}
         }
         Ok(())
+    }
+}
+
+impl Node {
+    fn make(&self, host: &Host, name: &[u8], new: &NewFile) -> Result<Arc<Inode>> {
+        let (directory, mode) = (self.directory()?, new.mode.bits());
+        let node = match new.kind {
+            FileType::Regular => {
+                let opened =
+                    host.gofer().create(directory.handle(), name, Access::ReadWrite, mode)?;
+                directory.name_changed(name);
+                let inode =
+                    self.child(host, name, Found { stat: opened.stat, target: None }, None)?;
+                Self::of(&inode)?.state.lock().first_writer =
+                    new.flags.map(|_| Writer::new(opened));
+                return Ok(inode);
+            }
+            FileType::Directory => NewNode::Directory,
+            FileType::Symlink => NewNode::Symlink(new.target),
+            FileType::Fifo => NewNode::Fifo,
+            FileType::Socket => NewNode::Socket,
+            _ => return Err(Errno::EPERM),
+        };
+        let Entry { stat, handle, target } =
+            host.gofer().make(directory.handle(), name, node, mode)?;
+        directory.name_changed(name);
+        self.child(host, name, Found { stat, target: target.map(Name::from) }, handle)
     }
 }
