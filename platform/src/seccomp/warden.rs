@@ -110,8 +110,7 @@ impl Warden {
 
     /// Starts the two threads, which end with the last stub.
     pub fn start(self: &Arc<Self>) -> Result<()> {
-        let jobs: [(&str, fn(&Self)); 2] = [("consent", Self::consent), ("reaper", Self::reap)];
-        for (name, job) in jobs {
+        for (name, job) in [("consent", Self::consent as fn(&Self)), ("reaper", Self::reap)] {
             let warden = self.clone();
             thread::Builder::new().name(name.into()).spawn(move || job(&warden))?;
         }

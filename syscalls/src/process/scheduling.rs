@@ -101,7 +101,7 @@ pub fn sched_getaffinity(
 ) -> Result<usize> {
     let cpus = task.kernel().machine().cpus;
     let mut words = vec![0_u64; cpus.div_ceil(64)];
-    if len % 8 != 0 || (len as usize) < words.as_bytes().len() {
+    if !len.is_multiple_of(8) || (len as usize) < words.as_bytes().len() {
         return Err(Errno::EINVAL);
     }
     for cpu in find_task(task, id)?.scheduling().cpus(cpus) {

@@ -160,13 +160,15 @@ impl Site<'_> {
         for instruction in self.decode_from(start) {
             let end = GuestAddr(instruction.next_ip());
             dead_from = match (instruction.mnemonic(), dead_from) {
-                (Mnemonic::Ret | Mnemonic::Jmp, _) => Some(end).filter(|end| end.0 % 16 != 0),
+                (Mnemonic::Ret | Mnemonic::Jmp, _) => {
+                    Some(end).filter(|end| !end.0.is_multiple_of(16))
+                }
                 (Mnemonic::Nop | Mnemonic::Int3, Some(from)) => {
-                    if end.0 % 8 == 0 && end - from >= JUMP_LEN {
+                    if end.0.is_multiple_of(8) && end - from >= JUMP_LEN {
                         paddings.push(GuestRange::new(from, end));
                     }
                     // A function may begin with instructions that do nothing.
-                    Some(from).filter(|_| end.0 % 16 != 0)
+                    Some(from).filter(|_| !end.0.is_multiple_of(16))
                 }
                 _ => None,
             };
