@@ -136,11 +136,12 @@ sandbox_tests! {
     }
 
     fn every_process_but_the_launcher_is_confined(site: &Site) {
-        let script = r#"exec "$0" do --log log -- sh -c "$1" 7<inherited"#;
+        let script = r#"exec "$0" do --log log -- sh -c 'echo ready; read _; exit 0' 7<inherited"#;
         let inherited = site.write("inherited", "");
-        let mut command = site.native(&["sh", "-c", script, site.binary.to_str().unwrap(), STUBBORN]);
-        command.env("SECRET", "swordfish");
-        let (mut child, processes) = start(command);
+        let mut command = site.native(&["sh", "-c", script, site.binary.to_str().unwrap()]);
+        let mut child = command.env("SECRET", "swordfish").start_until("ready");
+        let processes = Process::tree(child.id() as i32);
+        assert!(named(&processes, "ravelin-stub").count() >= 2);
 
         for process in &processes[1..] {
             assert_eq!(process.status("Seccomp:"), "2", "{}", process.name);

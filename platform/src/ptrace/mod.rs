@@ -38,7 +38,7 @@ struct Ptrace {
 
 pub fn start(meter: Arc<dyn Meter>) -> Result<Arc<dyn Platform>, String> {
     let platform = boot(meter).map_err(|error| error.to_string())?;
-    let traced = platform.with_template(|template| template.tracee().map(drop));
+    let traced = platform.with_template(|template| template.tracee()?.run_until_parked());
     traced.map_err(|errno| format!("cannot trace a child process: {errno}"))?;
     Ok(Arc::new(platform))
 }

@@ -42,6 +42,15 @@ impl Tracee {
         if status == SYSCALL_STOP { self.syscall_stop() } else { self.signal_stop(status) }
     }
 
+    /// Lets the template finish its script. Parked any sooner, it would never install its seccomp
+    /// filter, and neither would any stub have one.
+    pub fn run_until_parked(&mut self) -> Result<()> {
+        while self.go(libc::PTRACE_SYSCALL)? != SYSCALL_STOP
+            || self.registers(true)?.syscall_number() != libc::SYS_pause as u32
+        {}
+        Ok(())
+    }
+
     /// Runs the stub's code up to its breakpoint, and gives the result register.
     pub fn run_stub(&mut self, registers: &Registers) -> Result<u64> {
         self.set_registers(registers)?;
