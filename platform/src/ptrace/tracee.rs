@@ -48,7 +48,9 @@ impl Tracee {
         while self.go(libc::PTRACE_SYSCALL)? != SYSCALL_STOP
             || self.registers(true)?.syscall_number() != libc::SYS_pause as u32
         {}
-        Ok(())
+        // Its filter has yet to see this call, so the registers must not change before it is made.
+        self.command(libc::PTRACE_INTERRUPT, 0)?;
+        self.go(libc::PTRACE_CONT).map(drop)
     }
 
     /// Runs the stub's code up to its breakpoint, and gives the result register.
