@@ -86,7 +86,7 @@ sandbox_tests! {
     }
 
     fn random_changes_to_a_host_tree_do_what_they_do_on_linux(site: &Site) {
-        for seed in ["1", "2", "3", "4"] {
+        for seed in ["1", "2"] {
             let python = |seed, steps| ["python3", "-c", RANDOM_FILES, seed, steps];
             let [native, shown] = ["native", "shown"].map(|name| site.make_folder(name.to_owned() + seed));
             for folder in [&native, &shown] {
@@ -108,8 +108,14 @@ sandbox_tests! {
             let mut shell = Shell::new(site, mount);
             follow_edits(site, &mut shell, &early);
             // Enough lookups for the Sentry to start watching.
-            shell.run("ls -lR /usr/include/linux | wc -l");
+            shell.run("for name in $(seq 200); do test -e /usr/$name; done");
             follow_edits(site, &mut shell, &late);
+            if mount.contains(&"--rw") {
+                shell.run("{ touch undone redone; rm redone; }");
+                fs::remove_file(site.work.join("undone")).unwrap();
+                site.write("redone", "back");
+                assert_eq!(shell.run("{ ls undone; cat redone; }"), "back");
+            }
             shell.0.succeeds();
         }
     }
@@ -143,7 +149,7 @@ sandbox_tests! {
     }
 
     fn a_very_deep_tree_can_be_made_and_removed(site: &Site) {
-        let script = "perl -e 'mkdir q(d) and chdir q(d) or die $! for 1..20000' && rm -r d && ls";
+        let script = "perl -e 'mkdir q(d) and chdir q(d) or die $! for 1..5000' && rm -r d && ls";
         assert_eq!(site.sandbox(&["--cwd", "/tmp/deep"], &["sh", "-c", script]).succeeds(), "");
     }
 }

@@ -161,6 +161,11 @@ pub enum Link {
 pub trait InodeOps: Any + Send + Sync {
     fn attributes(&self, task: &CurrentTask) -> Result<Attributes>;
 
+    /// Attributes of which only the mode and the owners need be current, if those come cheaper.
+    fn permissions(&self, task: &CurrentTask) -> Result<Attributes> {
+        self.attributes(task)
+    }
+
     fn change(&self, task: &CurrentTask, this: &Arc<Inode>, change: &Change) -> Result<()> {
         Err(Errno::EPERM)
     }

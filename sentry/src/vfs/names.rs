@@ -22,7 +22,7 @@ pub(super) fn new_file(
     kind: FileType,
     mut mode: Mode,
 ) -> Result<NewFile<'static>> {
-    let (who, parent) = (task.credentials(), directory.attributes(task)?);
+    let (who, parent) = (task.credentials(), directory.ops().permissions(task)?);
     let inherits = parent.mode.contains(Mode::SET_GID);
     let gid = if inherits { parent.gid } else { who.gid.fs };
     if kind == FileType::Directory {

@@ -45,7 +45,7 @@ impl Inode {
         {
             return Ok(());
         }
-        let file = self.attributes(task)?;
+        let file = self.ops().permissions(task)?;
         // Not even root runs a file that nobody may run.
         let overridden = who.has(Caps::DAC_OVERRIDE) && file.mode.intersects(Mode::ANY_EXEC);
         if overridden || file.grant(who, access) { Ok(()) } else { Err(Errno::EACCES) }
@@ -62,7 +62,7 @@ impl Inode {
         if who.has(Caps::FOWNER) {
             return Ok(());
         }
-        let directory = self.attributes(task)?;
+        let directory = self.ops().permissions(task)?;
         let protected = directory.mode.contains(Mode::STICKY) && !directory.is_owned_by(who);
         if protected && !file.attributes(task)?.is_owned_by(who) {
             return Err(Errno::EPERM);

@@ -31,8 +31,13 @@ struct Cache {
     epoch: u64,
     cannot_be_watched: bool,
     own: Option<Stat>,
+    /// Whether names have changed since `own` was fetched, and with them its times and size.
+    own_is_dated: bool,
     names: HashMap<Name, Known>,
     missing: usize,
+    /// The events that will tell of the guest's own changes, which `names` has already. One of the
+    /// host's can be mistaken for such an echo only with the opposite event in between.
+    echoes: HashMap<Name, u32>,
     /// Whether a name that is not in `names` does not exist.
     is_complete: bool,
     /// In the host's order.
@@ -43,9 +48,10 @@ enum Known {
     Missing,
     /// Something has happened to this name since it was fetched.
     Changed,
+    /// `epoch` is when the attributes were fetched, unless the file has been written since.
     Present {
         file: Found,
-        epoch: u64,
+        epoch: Option<u64>,
     },
 }
 
@@ -102,10 +108,17 @@ impl Directory {
 
     pub fn stat(&self, host: &Host) -> Result<Stat> {
         let mut cache = self.cache(host);
-        match cache.own {
-            Some(stat) => Ok(stat),
-            None => Ok(*cache.own.insert(host.gofer().stat(&self.handle, b"")?)),
+        if let Some(stat) = cache.own.filter(|_| !cache.own_is_dated) {
+            return Ok(stat);
         }
+        let stat = host.gofer().stat(&self.handle, b"")?;
+        (cache.own, cache.own_is_dated) = (Some(stat), false);
+        Ok(stat)
+    }
+
+    /// A status whose mode and owners are current, if one is cached.
+    pub fn permissions(&self, host: &Host) -> Option<Stat> {
+        self.cache(host).own
     }
 
     /// What `name` stands for, from the cache if it is there, and else with a directory's handle.
@@ -124,7 +137,7 @@ impl Directory {
     pub fn stat_entry(self: &Arc<Self>, host: &Host, name: &[u8]) -> Result<Found> {
         let mut cache = self.cache(host);
         // A write through another name raises no event here.
-        if let Some(Known::Present { file, epoch }) = cache.names.get(name)
+        if let Some(Known::Present { file, epoch: Some(epoch) }) = cache.names.get(name)
             && (file.stat.nlink <= 1 || *epoch == host.epoch())
         {
             return Ok(file.clone());
@@ -139,7 +152,7 @@ impl Directory {
         name: &[u8],
     ) -> Result<(Found, Option<Handle>)> {
         self.consider_watching(host, cache);
-        let epoch = host.epoch();
+        let epoch = Some(host.epoch());
         match host.gofer().lookup(&self.handle, name) {
             Ok(Entry { stat, handle, target }) => {
                 let file = Found { stat, target: target.map(Name::from) };
@@ -161,7 +174,7 @@ impl Directory {
             return Ok(listing.clone());
         }
         self.consider_watching(host, &mut cache);
-        let (known, epoch) = (cache.names.len(), host.epoch());
+        let (known, epoch) = (cache.names.len(), Some(host.epoch()));
         cache.names.clear();
         cache.is_complete = false;
         let (mut listing, mut cookie) = (Vec::new(), Some(0));
@@ -184,25 +197,54 @@ impl Directory {
     pub fn attributes_changed(&self, name: &[u8]) {
         let mut cache = self.cache.lock();
         match cache.names.get_mut(name) {
-            Some(known) => *known = Known::Changed,
+            Some(Known::Present { epoch, .. }) => *epoch = None,
             None if name.is_empty() => cache.own = None,
-            None => {}
+            _ => {}
         }
     }
 
     /// Forgets what `name` stood for.
     pub fn name_changed(&self, name: &[u8]) {
         let mut cache = self.cache.lock();
-        (cache.own, cache.listing) = (None, None);
+        cache.names_changed();
+        cache.echoes.remove(name);
         cache.note_absence(name, Known::Changed);
+    }
+
+    /// Makes or removes `name` by a request that returns what the name then stands for, and spares
+    /// the next lookup from asking again.
+    pub fn edit<T>(
+        &self,
+        host: &Host,
+        name: &[u8],
+        request: impl FnOnce(&Handle) -> Result<(Option<Found>, T)>,
+    ) -> Result<T> {
+        // The lock keeps events from being applied between the change and the record of it.
+        let mut cache = self.cache(host);
+        let epoch = Some(host.epoch());
+        let (file, result) = request(&self.handle)?;
+        cache.names_changed();
+        if self.is_watched() {
+            cache
+                .echoes
+                .insert(name.into(), if file.is_some() { raw::IN_CREATE } else { raw::IN_DELETE });
+        }
+        match file {
+            Some(file) => _ = cache.names.insert(name.into(), Known::Present { file, epoch }),
+            None => cache.note_absence(name, Known::Missing),
+        }
+        Ok(result)
     }
 
     pub fn apply(&self, change: &Change) {
         match change {
             Change::Event { name, mask, .. } => {
-                // A change of mode can show or hide a file, and so counts as one of names.
-                if mask & (raw::IN_MODIFY | raw::IN_CLOSE_WRITE) != 0 {
+                // A change of mode can show or hide an entry, and so counts as one of names.
+                if name.is_empty() || mask & (raw::IN_MODIFY | raw::IN_CLOSE_WRITE) != 0 {
                     return self.attributes_changed(name);
+                }
+                if self.cache.lock().echoes.remove(&name[..]).is_some_and(|echo| echo & mask != 0) {
+                    return;
                 }
                 self.name_changed(name);
             }
@@ -220,7 +262,12 @@ impl Directory {
 impl Cache {
     fn clear(&mut self) {
         self.names.clear();
+        self.echoes.clear();
         (self.own, self.listing, self.missing, self.is_complete) = (None, None, 0, false);
+    }
+
+    fn names_changed(&mut self) {
+        (self.own_is_dated, self.listing) = (true, None);
     }
 
     /// Records a name that is not known to exist. There is room for only so many.

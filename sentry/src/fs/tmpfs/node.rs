@@ -141,6 +141,10 @@ impl InodeOps for Node {
         })
     }
 
+    fn permissions(&self, task: &CurrentTask) -> Result<Attributes> {
+        self.state.read().attributes.map_or_else(|| self.lower()?.permissions(task), Ok)
+    }
+
     fn change(&self, task: &CurrentTask, this: &Arc<Inode>, change: &Change) -> Result<()> {
         let mut state = Self::edit(task, this)?;
         let attributes = state.touch(task);

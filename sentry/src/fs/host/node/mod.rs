@@ -245,7 +245,8 @@ impl Node {
 
     fn set_attributes(&self, host: &Host, new: gofer::Attributes) -> Result<()> {
         let mut state = self.state.lock();
-        self.request(host, &mut state, |at, name| host.gofer().set_attributes(at, name, new))?;
+        self.request(host, &mut state, |at, name| host.gofer().set_attributes(at, name, new))
+            .map_err(gone)?;
         state.attributes_changed();
         self.directory().iter().for_each(|directory| directory.attributes_changed(b""));
         Ok(())
@@ -268,4 +269,9 @@ impl Node {
         state.remove_home(from.0, from.1);
         state.add_home(to.0, to.1);
     }
+}
+
+/// To a call by path, a file that lost its name since the walk was simply not there.
+fn gone(error: Errno) -> Errno {
+    if error == Errno::ESTALE { Errno::ENOENT } else { error }
 }

@@ -1,14 +1,14 @@
 //! What the VFS asks of a host file, as requests to the gofer.
 //!
-//! Each change is also struck from the caches at once, since inotify tells of it only later.
+//! Each change also goes into the caches at once, since inotify tells of it only later.
 
 use std::sync::Arc;
 
 use ravelin_abi::fs::{FileType, OpenFlags, StatFs};
 use ravelin_abi::{Errno, Result};
-use ravelin_gofer::{self as gofer, Access, Entry, NewNode, Time};
+use ravelin_gofer::{self as gofer, Access, Client, Entry, NewNode, Time};
 
-use super::Node;
+use super::{Node, gone};
 use crate::CurrentTask;
 use crate::fs::host::directory::Found;
 use crate::fs::host::file::{OpenFile, Writer};
@@ -21,6 +21,13 @@ use crate::vfs::{
 impl InodeOps for Node {
     fn attributes(&self, task: &CurrentTask) -> Result<Attributes> {
         Ok(self.volume.attributes(&self.stat(host_of(task))?))
+    }
+
+    fn permissions(&self, task: &CurrentTask) -> Result<Attributes> {
+        match self.directory().ok().and_then(|directory| directory.permissions(host_of(task))) {
+            Some(stat) => Ok(self.volume.attributes(&stat)),
+            None => self.attributes(task),
+        }
     }
 
     fn change(&self, task: &CurrentTask, _this: &Arc<Inode>, change: &Change) -> Result<()> {
@@ -150,7 +157,8 @@ impl InodeOps for Node {
         let mut state = file.state.lock();
         file.request(host, &mut state, |at, old| {
             host.gofer().link(at, old, directory.handle(), name)
-        })?;
+        })
+        .map_err(gone)?;
         directory.name_changed(name);
         state.add_home(directory, name);
         state.attributes_changed();
@@ -165,11 +173,8 @@ impl InodeOps for Node {
         file: &Arc<Inode>,
     ) -> Result<()> {
         let (host, directory) = (host_of(task), self.directory()?);
-        match file.is_directory() {
-            true => host.gofer().remove_directory(directory.handle(), name)?,
-            false => host.gofer().unlink(directory.handle(), name)?,
-        }
-        directory.name_changed(name);
+        let remove = if file.is_directory() { Client::remove_directory } else { Client::unlink };
+        directory.edit(host, name, |at| Ok((None, remove(host.gofer(), at, name)?)))?;
         Self::of(file)?.unlinked(host, directory, name);
         Ok(())
     }
@@ -201,11 +206,12 @@ impl Node {
         let (directory, mode) = (self.directory()?, new.mode.bits());
         let node = match new.kind {
             FileType::Regular => {
-                let opened =
-                    host.gofer().create(directory.handle(), name, Access::ReadWrite, mode)?;
-                directory.name_changed(name);
-                let inode =
-                    self.child(host, name, Found { stat: opened.stat, target: None }, None)?;
+                let (file, opened) = directory.edit(host, name, |at| {
+                    let opened = host.gofer().create(at, name, Access::ReadWrite, mode)?;
+                    let file = Found { stat: opened.stat, target: None };
+                    Ok((Some(file.clone()), (file, opened)))
+                })?;
+                let inode = self.child(host, name, file, None)?;
                 Self::of(&inode)?.state.lock().first_writer =
                     new.flags.map(|_| Writer::new(opened));
                 return Ok(inode);
@@ -216,9 +222,11 @@ impl Node {
             FileType::Socket => NewNode::Socket,
             _ => return Err(Errno::EPERM),
         };
-        let Entry { stat, handle, target } =
-            host.gofer().make(directory.handle(), name, node, mode)?;
-        directory.name_changed(name);
-        self.child(host, name, Found { stat, target: target.map(Name::from) }, handle)
+        let (file, handle) = directory.edit(host, name, |at| {
+            let Entry { stat, handle, target } = host.gofer().make(at, name, node, mode)?;
+            let file = Found { stat, target: target.map(Name::from) };
+            Ok((Some(file.clone()), (file, handle)))
+        })?;
+        self.child(host, name, file, handle)
     }
 }
