@@ -120,6 +120,12 @@ sandbox_tests! {
         assert_eq!(log.lines().filter(|line| line.contains("syscall_999")).count(), 1, "{log}");
     }
 
+    fn reserving_more_than_a_file_system_holds_fails_at_once(site: &Site) {
+        let script = "size=$(df -B1 --output=size /tmp | tail -1); fallocate -l $((size + 1)) /tmp/file";
+        let outcome = site.sandbox(&[], &["sh", "-c", script]).outcome();
+        assert!(outcome.stderr.contains("No space left"), "{outcome:?}");
+    }
+
     /// Seeded calls with hostile arguments. Only a sandbox ever runs them.
     fn wild_syscalls_never_harm_the_kernel(site: &Site) {
         site.write("wild.c", include_str!("../programs/wild.c"));

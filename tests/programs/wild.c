@@ -10,6 +10,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
@@ -17,7 +18,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { LAST_SYSCALL = 470, PAGE = 4096 };
+enum { LAST_SYSCALL = 470, PAGE = 4096, MOST_BYTES = 32 << 20 };
 
 // These would reach the parent, or multiply the children.
 static const long spared[] = {SYS_kill,  SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_fork,
@@ -58,9 +59,15 @@ static void call(long number, int times) {
     epoll_create(1), eventfd(1, 0), open("/proc/self/stat", O_RDONLY), memfd_create("wild", 0);
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = interrupt}, NULL);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 2000}, {0, 2000}}, NULL);
+    // A sandbox has no limit on memory or disk, so a large request that is valid would take the host's.
+    setrlimit(RLIMIT_AS, &(struct rlimit){4 * MOST_BYTES, 4 * MOST_BYTES});
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){MOST_BYTES, MOST_BYTES});
+    signal(SIGXFSZ, SIG_IGN);
     while (times--) {
         for (size_t i = 0; i < PAGE / sizeof *page; i++) page[i] = wild();
-        syscall(number, wild(), wild(), wild(), wild(), wild(), wild());
+        int64_t fourth = wild();
+        if (number == SYS_fallocate) fourth %= MOST_BYTES;
+        syscall(number, wild(), wild(), wild(), fourth, wild(), wild());
     }
     _exit(0);
 }

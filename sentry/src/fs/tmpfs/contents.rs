@@ -137,6 +137,10 @@ impl Contents {
             true => self.check_seals(Seals::ANY_WRITE, self.size)?,
             false => self.check_seals(Seals::empty(), end.max(self.size))?,
         }
+        // The host puts no bound on a `memfd`, and would run out of memory within this one call.
+        if !punches {
+            Space::check(task, len as usize)?;
+        }
         // Only a host file has holes, and room beyond its end.
         self.move_to_host(task, medium_for(end))?;
         host_io::allocate(self.host_file().ok_or(Errno::EIO)?, mode, at, len)?;
