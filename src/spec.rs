@@ -45,6 +45,7 @@ pub enum Source {
     },
     /// An empty file system in memory that belongs to the guest's user.
     Home,
+    /// A symlink, unless something has its name already.
     Symlink(PathBuf),
     /// Devices, with `pts` and `shm` below them. Always at `/dev`.
     Dev,

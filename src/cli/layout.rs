@@ -166,6 +166,8 @@ fn current_folder(cwd: &Path, home: &Path) -> Result<Grant, &'static str> {
         Err("it holds the home folders")
     } else if within(cwd, &KERNEL_FOLDERS) {
         Err("it belongs to the host's kernel")
+    } else if !cwd.join(".").exists() {
+        Err("this user may not enter it")
     } else if cwd.starts_with("/etc") || SYSTEM_FOLDERS.iter().any(|folder| cwd == *folder) {
         // Merely standing in /etc must not give away /etc/shadow.
         let grant = Grant::new(cwd, Rights::Public);
@@ -189,6 +191,8 @@ fn chosen_mounts(options: &MountOptions, caller: &Caller) -> Result<Vec<Mount>> 
         };
         let host = caller.cwd.join(host);
         let real = host.canonicalize().to(&action)?;
+        // The guest starts at the current folder's real path, which `--rw "$PWD"` may not name.
+        let holds_cwd = guest.is_none() && caller.cwd.starts_with(&real) && real != *"/";
         let guest = normalize(match guest {
             Some(guest) if guest.is_relative() => return refuse("the guest path must be absolute"),
             Some(guest) => guest,
@@ -203,7 +207,9 @@ fn chosen_mounts(options: &MountOptions, caller: &Caller) -> Result<Vec<Mount>> 
         } else if mounts.iter().any(|mount| mount.path == guest) {
             return refuse("another mount has the same guest path");
         }
-        mounts.push(Mount::new(guest, Source::Host(Grant::new(real, rights))));
+        let alias = (holds_cwd && guest != real).then(|| real.clone());
+        let show = |path| Mount::new(path, Source::Host(Grant::new(&real, rights)));
+        mounts.extend(alias.into_iter().chain([guest]).map(show));
     }
     Ok(mounts)
 }

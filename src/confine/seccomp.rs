@@ -5,10 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::RawFd;
 
 use libc::*;
 use ravelin_gofer::{Policy, Rights};
-use ravelin_platform::Platform;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -93,7 +93,8 @@ const GOFER_WRITING: &[c_long] = &[
 /// Allowed calls. One with rules is allowed if any of them matches.
 pub struct Allowlist(BTreeMap<c_long, Vec<SeccompRule>>);
 
-pub fn sentry(platform: &dyn Platform) -> Allowlist {
+/// `platform` are the calls that the platform makes, and `handover` the socket on which it sends.
+pub fn sentry(platform: &[c_long], handover: Option<RawFd>) -> Allowlist {
     let namespaces = CLONE_NEWCGROUP | super::namespaces::CHOICES[0];
     let requests = [
         FIONREAD,
@@ -102,12 +103,12 @@ pub fn sentry(platform: &dyn Platform) -> Allowlist {
         SECCOMP_IOCTL_NOTIF_ID_VALID,
         SECCOMP_IOCTL_NOTIF_ADDFD,
     ];
-    Allowlist::new(&[SENTRY, &platform.host_syscalls()])
+    Allowlist::new(&[SENTRY, platform])
         .with_bits(SYS_clone, 0, CLONE_THREAD | namespaces, CLONE_THREAD)
         .with_values(SYS_fcntl, 1, [F_GETFD, F_GETFL, F_ADD_SEALS, F_GET_SEALS])
         .with_values(SYS_ioctl, 1, requests.map(|request| request as c_int))
         .with_values(SYS_prctl, 0, [PR_SET_NAME])
-        .with_values(SYS_sendmsg, 0, platform.handover_socket())
+        .with_values(SYS_sendmsg, 0, handover)
 }
 
 pub fn gofer(policy: &Policy) -> Allowlist {
@@ -150,13 +151,14 @@ impl Allowlist {
 
     /// Applies to every thread of this process, for good.
     pub fn install(self) -> Result<()> {
-        let install = || -> Result<(), seccompiler::Error> {
-            let (deny, allow) = (SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow);
-            let filter =
-                SeccompFilter::new(self.0, deny, allow, std::env::consts::ARCH.try_into()?);
-            seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter?)?)
-        };
-        install().map_err(io::Error::other).to("install a seccomp filter")
+        let installed = self.compile().and_then(|it| seccompiler::apply_filter_all_threads(&it));
+        installed.map_err(io::Error::other).to("install a seccomp filter")
+    }
+
+    fn compile(self) -> seccompiler::Result<BpfProgram> {
+        let (deny, allow) = (SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow);
+        Ok(SeccompFilter::new(self.0, deny, allow, std::env::consts::ARCH.try_into()?)?
+            .try_into()?)
     }
 }
 
@@ -165,4 +167,48 @@ fn rule(index: u8, compare: SeccompCmpOp, value: c_int) -> SeccompRule {
     SeccompCondition::new(index, SeccompCmpArgLen::Dword, compare, value.cast_unsigned().into())
         .and_then(|condition| SeccompRule::new(vec![condition]))
         .expect("a syscall has six arguments")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether the filter stops a call. All are given arguments that the host would reject.
+    fn stops(list: Allowlist, call: c_long, args: [c_int; 3]) -> bool {
+        let program = list.compile().unwrap();
+        let (verdict, receiver) = std::sync::mpsc::channel();
+        std::thread::spawn(move || {
+            seccompiler::apply_filter(&program).unwrap();
+            let [first, second, third] = args.map(c_long::from);
+            // SAFETY: no argument is a valid pointer, descriptor or set of flags.
+            assert_eq!(unsafe { syscall(call, first, second, third, 0, 0, 0) }, -1);
+            verdict.send(io::Error::last_os_error().raw_os_error() == Some(ENOSYS)).unwrap();
+        });
+        receiver.recv().unwrap()
+    }
+
+    #[test]
+    fn the_sentry_can_name_no_path_make_no_socket_and_start_no_program() {
+        let by_path = [SYS_open, SYS_openat, SYS_newfstatat, SYS_statx, SYS_utimensat, SYS_execve];
+        let others = [SYS_socket, SYS_connect, SYS_sendto, SYS_fchmod, SYS_fchown, SYS_pidfd_open];
+        for call in by_path.into_iter().chain(others) {
+            assert!(stops(sentry(&[], None), call, [-1; 3]), "{call}");
+        }
+        assert!(!stops(sentry(&[], None), SYS_fstat, [-1; 3]));
+    }
+
+    #[test]
+    fn a_platform_does_not_widen_the_calls_whose_arguments_are_checked() {
+        const HANDOVER: RawFd = -2;
+        for (call, allowed, denied) in [
+            (SYS_clone, [CLONE_THREAD, 0, 0], [CLONE_SIGHAND, 0, 0]),
+            (SYS_fcntl, [-1, F_GETFL, 0], [-1, F_SETOWN, 0]),
+            (SYS_ioctl, [-1, FIONREAD as c_int, 0], [-1, TIOCSTI as c_int, 0]),
+            (SYS_mmap, [0, 0, PROT_READ], [0, 0, PROT_EXEC]),
+            (SYS_sendmsg, [HANDOVER, 0, 0], [-1, 0, 0]),
+        ] {
+            assert!(!stops(sentry(&[call], Some(HANDOVER)), call, allowed), "{call}");
+            assert!(stops(sentry(&[call], Some(HANDOVER)), call, denied), "{call}");
+        }
+    }
 }

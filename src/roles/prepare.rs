@@ -77,7 +77,10 @@ fn mount(task: &CurrentTask, mount: &Mount, grant: u32, owner: Owner) -> Result<
             return make_folder(task, path, Mode::new(*mode), ROOT).map(drop);
         }
         Source::Symlink(target) => {
-            return vfs::make_symlink(task, guest(path), bytes(target)).map(drop);
+            return match vfs::make_symlink(task, guest(path), bytes(target)) {
+                Err(Errno::EEXIST) => Ok(()),
+                made => made.map(drop),
+            };
         }
     };
     vfs::mount_at_boot(task, bytes(path), root, flags)

@@ -62,7 +62,7 @@ fn serve(boot: Boot, launcher: &Launcher, in_namespaces: bool) -> Verdict {
     confine::sentry(in_namespaces, spec.allow_weak_confinement)?;
     let platform = ravelin_platform::start(spec.platform, Arc::new(meter)).map_err(Failure::new)?;
     tracing::info!(platform = %platform.kind(), "started the platform");
-    confine::seccomp::sentry(&*platform).install()?;
+    confine::seccomp::sentry(&platform.host_syscalls(), platform.handover_socket()).install()?;
 
     let (syscalls, hostname) = (ravelin_syscalls::dispatch, spec.hostname.into());
     let kernel = Kernel::new(KernelConfig { platform, gofer, syscalls, machine, hostname, strace });

@@ -80,6 +80,23 @@ sandbox_tests! {
         assert_eq!(fs::read_to_string(single).unwrap(), "edited\n");
     }
 
+    fn the_current_folder_is_writable_through_a_symlink_to_it(site: &Site) {
+        std::os::unix::fs::symlink("work", site.work.join("../alias")).unwrap();
+        shell(site, &["--rw", "../alias"], "echo >here; echo >../alias/there");
+        assert!(site.work.join("here").exists() && site.work.join("there").exists());
+    }
+
+    fn any_folder_can_be_the_current_one(site: &Site) {
+        for folder in ["/", "/dev", "/etc", "/proc", "/tmp", "/usr/bin", "/var", "/var/lib"] {
+            let mut command = site.sandbox(&[], &["pwd"]);
+            assert_eq!(command.current_dir(folder).succeeds(), format!("{folder}\n"));
+        }
+        let script = r#"mkdir -p locked/inner; cd locked/inner; chmod 0 ..
+            "$0" do pwd; status=$?; chmod 700 "$OLDPWD/locked"; exit $status"#;
+        let found = site.native(&["sh", "-c", script, site.binary.to_str().unwrap()]).succeeds();
+        assert!(found.ends_with("/locked/inner\n"));
+    }
+
     fn rootfs_replaces_the_system_folders(site: &Site) {
         let busybox = site.native(&["sh", "-c", "command -v busybox"]).succeeds();
         share(busybox.trim().as_ref(), &site.make_folder("../root/bin").join("busybox"));
