@@ -20,6 +20,9 @@ use crate::{Access, Attributes, Listing, NewNode, Rename, Stat, StatFs};
 /// The most dropped handles that one message reports.
 const MAX_RELEASED: usize = 4096;
 
+/// The replies to this many requests fit in the socket, so neither side can block the other.
+const MAX_IN_FLIGHT: usize = 32;
+
 /// A connection to the gofer. Clones share it. Once the gofer is gone, every call gives `EIO`.
 #[derive(Clone)]
 pub struct Client(Arc<Connection>);
@@ -140,6 +143,23 @@ impl Client {
         self.opened(Request::Open { at: handle.at(name), access, truncate })
     }
 
+    /// Opens the first few of these regular files for reading, and returns those that it could.
+    /// All requests are sent before any reply is read, so each side is woken only once.
+    pub fn open_several<'a>(
+        &self,
+        directory: &Handle,
+        names: impl Iterator<Item = &'a [u8]>,
+    ) -> Vec<Opened> {
+        let mut buffer = lock(&self.0.buffer);
+        let open =
+            |name| Request::Open { at: directory.at(name), access: Access::Read, truncate: false };
+        let sent = names
+            .take(MAX_IN_FLIGHT)
+            .filter_map(|name| self.send(&mut buffer, open(name)).ok())
+            .count();
+        (0..sent).filter_map(|_| self.unpack_opened(self.reply(&mut buffer).ok()?).ok()).collect()
+    }
+
     /// Makes and opens a regular file, or fails with `EEXIST`. No umask applies.
     pub fn create(
         &self,
@@ -241,7 +261,10 @@ impl Client {
     }
 
     fn opened(&self, request: Request) -> Result<Opened> {
-        let (found, mut fds) = self.exchange(request)?;
+        self.unpack_opened(self.exchange(request)?)
+    }
+
+    fn unpack_opened(&self, (found, mut fds): (Found, Vec<OwnedFd>)) -> Result<Opened> {
         let Entry { stat, handle, .. } = self.entry(found);
         Ok(Opened { fd: fds.pop().ok_or(Errno::ENFILE)?, stat, handle })
     }
@@ -256,21 +279,29 @@ impl Client {
         self.exchange(request).map(|(reply, _)| reply)
     }
 
-    /// Descriptors are missing from the result if the Sentry has no room for them.
     fn exchange<T: DeserializeOwned>(&self, request: Request) -> Result<(T, Vec<OwnedFd>)> {
-        let Connection { socket, buffer, released, .. } = &*self.0;
-        let mut buffer = lock(buffer);
+        let mut buffer = lock(&self.0.buffer);
+        self.send(&mut buffer, request)?;
+        self.reply(&mut buffer)
+    }
+
+    fn send(&self, buffer: &mut [u8], request: Request) -> Result<()> {
+        let Connection { socket, released, .. } = &*self.0;
         let message = {
             let mut released = lock(released);
             let keep = released.len().saturating_sub(MAX_RELEASED);
             Message { released: released.split_off(keep), request }
         };
-        let Ok(bytes) = postcard::to_slice(&message, &mut buffer) else {
+        let Ok(bytes) = postcard::to_slice(&message, buffer) else {
             lock(released).extend(message.released);
             return Err(Errno::ENAMETOOLONG);
         };
-        retry_on_intr(|| rustix::io::write(socket, bytes)).map_err(|_| Errno::EIO)?;
-        let (len, fds) = receive(socket, &mut buffer)?;
+        retry_on_intr(|| rustix::io::write(socket, bytes)).map(drop).map_err(|_| Errno::EIO)
+    }
+
+    /// Descriptors are missing from the result if the Sentry has no room for them.
+    fn reply<T: DeserializeOwned>(&self, buffer: &mut [u8]) -> Result<(T, Vec<OwnedFd>)> {
+        let (len, fds) = receive(&self.0.socket, buffer)?;
         let reply: Result<T, i32> = postcard::from_bytes(&buffer[..len]).map_err(|_| Errno::EIO)?;
         Ok((reply.map_err(Errno::from_raw)?, fds))
     }

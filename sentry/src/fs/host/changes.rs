@@ -13,6 +13,7 @@ use ravelin_gofer::{Change, Client, Watch};
 use ravelin_platform::HostFile;
 
 use super::Directory;
+use super::read_ahead::ReadAhead;
 use crate::sync::{Mutex, rank};
 
 /// An inotify instance adds milliseconds to a sandbox's end, so watching starts only once about
@@ -33,6 +34,7 @@ pub struct Host {
     is_applying: AtomicBool,
     /// Oldest first.
     descriptors: Mutex<VecDeque<Arc<HostFile>>>,
+    pub(super) read_ahead: Mutex<ReadAhead>,
 }
 
 impl Host {
@@ -45,6 +47,7 @@ impl Host {
             applying: Default::default(),
             is_applying: AtomicBool::new(false),
             descriptors: Default::default(),
+            read_ahead: Default::default(),
         }
     }
 

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use ravelin_abi::{Errno, Result, raw};
 use ravelin_gofer::{Change, Entry, Handle, Listed, Stat};
 
-use super::{Host, Volume, host_of, kind};
+use super::{Host, Volume, host_of, kind, read_ahead};
 use crate::CurrentTask;
 use crate::sync::{Mutex, MutexGuard, rank};
 use crate::vfs::{DirEntry, Name};
@@ -42,6 +42,8 @@ struct Cache {
     is_complete: bool,
     /// In the host's order.
     listing: Option<Vec<DirEntry>>,
+    /// How far through the listing the guest has come in opening files.
+    cursor: usize,
 }
 
 enum Known {
@@ -93,7 +95,7 @@ impl Directory {
         cache
     }
 
-    /// Comes before a request for names, so that its answer can be kept if the time has come.
+    /// Comes before a request, so that its answer can be kept if the time has come.
     fn consider_watching(self: &Arc<Self>, host: &Host, cache: &mut Cache) {
         if self.is_watched() || cache.cannot_be_watched || !host.should_watch() {
             return;
@@ -106,11 +108,12 @@ impl Directory {
         }
     }
 
-    pub fn stat(&self, host: &Host) -> Result<Stat> {
+    pub fn stat(self: &Arc<Self>, host: &Host) -> Result<Stat> {
         let mut cache = self.cache(host);
         if let Some(stat) = cache.own.filter(|_| !cache.own_is_dated) {
             return Ok(stat);
         }
+        self.consider_watching(host, &mut cache);
         let stat = host.gofer().stat(&self.handle, b"")?;
         (cache.own, cache.own_is_dated) = (Some(stat), false);
         Ok(stat)
@@ -170,6 +173,7 @@ impl Directory {
     pub fn list(self: &Arc<Self>, task: &CurrentTask, volume: &Volume) -> Result<Vec<DirEntry>> {
         let host = host_of(task);
         let mut cache = self.cache(host);
+        cache.cursor = 0;
         if let Some(listing) = &cache.listing {
             return Ok(listing.clone());
         }
@@ -191,6 +195,12 @@ impl Directory {
         task.kernel().vfs().count_cached(listing.len().saturating_sub(known));
         cache.is_complete = true;
         Ok(cache.listing.insert(listing).clone())
+    }
+
+    /// As [`read_ahead::follow`]. A listing that is out of date will do for a guess.
+    pub fn follow_listing(&self, name: &[u8], count: usize) -> Option<Vec<Name>> {
+        let Cache { listing, cursor, .. } = &mut *self.cache.lock();
+        read_ahead::follow(listing.as_ref()?, cursor, name, count)
     }
 
     /// Forgets the attributes of one entry or, with an empty name, of the directory.

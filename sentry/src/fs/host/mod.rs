@@ -8,6 +8,7 @@ mod changes;
 mod directory;
 mod file;
 mod node;
+mod read_ahead;
 
 use std::sync::Arc;
 

@@ -231,8 +231,12 @@ impl Node {
         if let Some(reader) = state.reader.upgrade() {
             return Ok(reader);
         }
-        let reader =
-            Arc::new(HostFile::new(self.open_on_host(host, &mut state, Access::Read, false)?.fd));
+        let home = state.homes.last();
+        let fd = match home.and_then(|home| host.open_ahead(&home.0, &home.1, self.identity)) {
+            Some(fd) => fd,
+            None => self.open_on_host(host, &mut state, Access::Read, false)?.fd,
+        };
+        let reader = Arc::new(HostFile::new(fd));
         state.reader = Arc::downgrade(&reader);
         host.keep(reader.clone());
         Ok(reader)
