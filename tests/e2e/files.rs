@@ -132,6 +132,22 @@ sandbox_tests! {
         shell.0.succeeds();
     }
 
+    fn open_files_show_the_same_owners_as_their_names(site: &Site) {
+        site.write("own", "");
+        let script = "for file in own /usr/bin/env; do stat -c %u:%g $file - < $file; done; stat -c %u:%g own 3>> own";
+        for mount in WRITABLE {
+            let owners = site.sandbox(&[mount, &["--user", "7:8"]].concat(), &["sh", "-c", script]).succeeds();
+            assert_eq!(owners, "7:8\n7:8\n0:0\n0:0\n7:8\n");
+        }
+    }
+
+    fn data_in_a_memfd_counts_against_tmpfs(site: &Site) {
+        let script = "used() { df -m --output=used . | tail -1; }; truncate -s 64M file; echo $(($(used) / 8))
+            dd if=/dev/zero of=file bs=1M count=8 conv=notrunc status=none; echo $(($(used) / 8))
+            rm file; echo $(($(used) / 8))";
+        assert_eq!(site.sandbox(&["--cwd", "/tmp/new"], &["sh", "-c", script]).succeeds(), "0\n1\n0\n");
+    }
+
     fn a_single_file_can_be_mounted(site: &Site) {
         let file = site.write("../single", "host\n");
         let mount = format!("{}:/made/for/it", file.display());

@@ -32,7 +32,7 @@ pub struct Contents {
 
 enum Store {
     Heap(Vec<u8>),
-    Host { read_write: Arc<HostFile>, read_only: Arc<HostFile>, was_mapped: bool },
+    Host { read_write: Arc<HostFile>, read_only: Arc<HostFile>, medium: Medium, was_mapped: bool },
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -92,6 +92,9 @@ impl Contents {
         let end = offset.checked_add(bytes.len() as u64).ok_or(Errno::EFBIG)?;
         self.check_seals(Seals::ANY_WRITE, end.max(self.size))?;
         self.make_room(task, offset, end, Medium::Disk)?;
+        if self.is_in_host_memory() {
+            self.charge_write(task, bytes.len(), end)?;
+        }
         let count = match &mut self.store {
             Store::Host { read_write, .. } => host_io::write(read_write, offset, bytes)?,
             Store::Heap(stored) => {
@@ -119,7 +122,7 @@ impl Contents {
             Store::Host { read_write, .. } => host_io::truncate(read_write, size)?,
         }
         self.size = size;
-        Ok(())
+        self.recount()
     }
 
     pub fn allocate(
@@ -147,7 +150,7 @@ impl Contents {
         if !mode.contains(AllocateFlags::KEEP_SIZE) {
             self.size = self.size.max(end);
         }
-        Ok(())
+        self.recount()
     }
 
     pub fn next_extent(&self, offset: u64, hole: bool) -> Result<u64> {
@@ -160,7 +163,7 @@ impl Contents {
     /// The host file to map, which can be written only if that is asked for and no seal forbids it.
     pub fn for_mapping(&mut self, task: &CurrentTask, writable: bool) -> Result<Arc<HostFile>> {
         self.move_to_host(task, Medium::Memory)?;
-        let Store::Host { read_write, read_only, was_mapped } = &mut self.store else {
+        let Store::Host { read_write, read_only, was_mapped, .. } = &mut self.store else {
             return Err(Errno::EIO);
         };
         *was_mapped = true;
@@ -218,14 +221,40 @@ impl Contents {
         let Store::Heap(bytes) = &self.store else { return Ok(()) };
         let gofer = task.kernel().vfs().gofer();
         let on_disk = (medium == Medium::Disk && !self.stays_in_memory).then(|| gofer.spill().ok());
+        let medium = if matches!(on_disk, Some(Some(_))) { Medium::Disk } else { Medium::Memory };
         let scratch = on_disk.flatten().map_or_else(|| gofer.memory(b"tmpfs"), Ok)?;
         let [read_write, read_only] =
             [scratch.read_write, scratch.read_only].map(|fd| Arc::new(HostFile::new(fd)));
         if !bytes.is_empty() && host_io::write(&read_write, 0, bytes)? < bytes.len() {
             return Err(Errno::ENOSPC);
         }
-        self.store = Store::Host { read_write, read_only, was_mapped: false };
-        self.charge.set(0);
+        self.store = Store::Host { read_write, read_only, medium, was_mapped: false };
+        self.charge.set(if medium == Medium::Memory { self.size as usize } else { 0 });
+        Ok(())
+    }
+
+    fn is_in_host_memory(&self) -> bool {
+        matches!(self.store, Store::Host { medium: Medium::Memory, .. })
+    }
+
+    /// Charges for a write to a `memfd` as if it all went into holes, which saves asking the host.
+    fn charge_write(&mut self, task: &CurrentTask, len: usize, end: u64) -> Result<()> {
+        let holes = (self.size.max(end) as usize).saturating_sub(self.charge.bytes());
+        // Each end of the write may fill a page of its own.
+        let cost = holes.min(len + 2 * PAGE_SIZE as usize);
+        if Space::check(task, cost).is_err() {
+            self.recount()?;
+            Space::check(task, cost)?;
+        }
+        self.charge.add(cost);
+        Ok(())
+    }
+
+    /// Charges for exactly what a `memfd` takes.
+    fn recount(&mut self) -> Result<()> {
+        if self.is_in_host_memory() {
+            self.charge.set(self.blocks()? as usize * 512);
+        }
         Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! Bounds what all tmpfs and overlay files together take of the Sentry's heap.
+//! Bounds what all tmpfs and overlay files together take of memory: the Sentry's heap, and host
+//! `memfd`s. Pages that a guest touches only through a mapping are counted late, or not at all.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -52,6 +53,10 @@ pub struct Charge {
 impl Charge {
     pub fn new(task: &CurrentTask) -> Self {
         Self { space: task.kernel().vfs().space.clone(), bytes: 0 }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// Takes `bytes` more. The caller has checked that there is room.

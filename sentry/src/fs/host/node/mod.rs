@@ -70,6 +70,12 @@ impl State {
         self.homes.retain(|home| !home.is(directory, name));
     }
 
+    /// The status that a descriptor of this file gives. The Sentry's user namespace hides owners
+    /// from it, so those are the last that the gofer reported.
+    fn stat_of(&self, file: &HostFile) -> Result<Stat> {
+        Ok(Stat { uid: self.last.stat.uid, gid: self.last.stat.gid, ..host_io::stat(file)? })
+    }
+
     fn attributes_changed(&self) {
         self.homes.iter().for_each(|Home(directory, name)| directory.attributes_changed(name));
     }
@@ -120,19 +126,22 @@ impl Node {
                 |node: &Self| node.state.lock().homes.iter().any(|it| it.is(parent, name));
             match known.filter(|it| it.is_directory() && it.downcast().is_some_and(is_here)) {
                 Some(known) => return Ok(known),
-                None => self.new_directory(host, name, file, handle)?,
+                None => self.new_directory(host, name, file.clone(), handle)?,
             }
         } else {
             let mut inodes = self.volume.inodes.lock();
             inodes.get(&stat.identity()).filter(|it| it.kind() == kind(&stat)).unwrap_or_else(
                 || {
-                    let inode = Self::inode(&self.volume, file, Reach::ByName);
+                    let inode = Self::inode(&self.volume, file.clone(), Reach::ByName);
                     inodes.insert(stat.identity(), &inode);
                     inode
                 },
             )
         };
-        Self::of(&inode)?.state.lock().add_home(parent, name);
+        let mut state = Self::of(&inode)?.state.lock();
+        state.last = file;
+        state.add_home(parent, name);
+        drop(state);
         Ok(inode)
     }
 
@@ -197,10 +206,10 @@ impl Node {
         }
         let mut state = self.state.lock();
         if let Some(writer) = state.writer() {
-            return host_io::stat(&writer.file);
+            return state.stat_of(&writer.file);
         }
         match (self.home(host, &mut state), state.reader.upgrade()) {
-            (Err(Errno::ESTALE), Some(reader)) => host_io::stat(&reader),
+            (Err(Errno::ESTALE), Some(reader)) => state.stat_of(&reader),
             (Err(Errno::ESTALE), None) => Ok(Stat { nlink: 0, ..state.last.stat }),
             (found, _) => found.map(|_| state.last.stat),
         }
@@ -244,12 +253,13 @@ impl Node {
 
     /// This file's attributes, from a descriptor of it.
     pub fn attributes_of(&self, file: &HostFile) -> Result<Attributes> {
-        Ok(self.volume.attributes(&host_io::stat(file)?))
+        Ok(self.volume.attributes(&self.state.lock().stat_of(file)?))
     }
 
     fn set_attributes(&self, host: &Host, new: gofer::Attributes) -> Result<()> {
         let mut state = self.state.lock();
-        self.request(host, &mut state, |at, name| host.gofer().set_attributes(at, name, new))
+        state.last.stat = self
+            .request(host, &mut state, |at, name| host.gofer().set_attributes(at, name, new))
             .map_err(gone)?;
         state.attributes_changed();
         self.directory().iter().for_each(|directory| directory.attributes_changed(b""));
