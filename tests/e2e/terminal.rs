@@ -124,6 +124,14 @@ sandbox_tests! {
         assert_eq!(window.close(), 3);
     }
 
+    fn a_command_that_no_shell_could_resume_is_not_stopped(site: &Site) {
+        let mut window = Window::open(site, "sandbox sh -c 'echo started; exec sed -u y/i/o/'");
+        window.expect("started");
+        window.press(CTRL_Z).press("ping\r").expect("pong");
+        window.press(CTRL_C);
+        assert_eq!(window.close(), 130);
+    }
+
     fn resizing_the_window_reaches_the_foreground_job(site: &Site) {
         let script = "trap 'stty size; exit' WINCH; stty size; while :; do sleep 1 & wait; done";
         let mut window = Window::open(site, &format!("sandbox bash -c \"{script}\""));
