@@ -5,7 +5,7 @@
 //! with it is move bytes.
 
 use std::io::{IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -29,9 +29,19 @@ use crate::wait::Watcher;
 /// The offset that makes `preadv2` and `pwritev2` use the file's position.
 const AT_POSITION: u64 = u64::MAX;
 
+/// A standard stream, as the launcher hands it over.
+pub struct StreamSource {
+    pub shared: OwnedFd,
+    /// For a pipe, a non-blocking open file of the same end that nobody else has, if the host lets
+    /// the launcher make one.
+    pub private: Option<OwnedFd>,
+}
+
 /// One open file of the host.
 pub struct HostStream {
     host: Arc<HostFile>,
+    /// Moves the data if it is there. It is not polled, as a FIFO's hang-up may have come before it.
+    private: Option<OwnedFd>,
     flags: OpenFlags,
     /// Whether it has offsets and never makes anyone wait.
     is_stored: bool,
@@ -42,8 +52,9 @@ pub struct HostStream {
 }
 
 impl HostStream {
-    /// Makes a file of the guest from `fd`, which is not a terminal. `/dev` must be there.
-    pub fn open(task: &CurrentTask, fd: OwnedFd) -> Result<Arc<File>> {
+    /// Makes a file of the guest from a stream that is not a terminal. `/dev` must be there.
+    pub fn open(task: &CurrentTask, source: StreamSource) -> Result<Arc<File>> {
+        let StreamSource { shared: fd, private } = source;
         let host = HostFile::new(fd);
         let status = stat(&host)?;
         let flags = OpenFlags::from_bits_truncate(fcntl(&host, FcntlArg::F_GETFL)? as u32)
@@ -62,6 +73,7 @@ impl HostStream {
         }
         let stream = Arc::new(Self {
             host: Arc::new(host),
+            private,
             flags,
             is_stored: kind == FileType::Regular,
             must_poll: Mutex::new(false),
@@ -79,17 +91,23 @@ impl HostStream {
         inode.downcast::<Node>().is_some()
     }
 
-    /// Runs `transfer` so that it does not block: with `RWF_NOWAIT`, or else once a poll has said
-    /// that it will not. The host has that flag for sockets, and for pipes since Linux 6.4.
+    /// Runs `transfer`, which is told the most to write, so that it does not block: on the private
+    /// file, with `RWF_NOWAIT`, or else once a poll has said that it will not. The host has that
+    /// flag for sockets, and for pipes since Linux 6.4.
     fn without_waiting(
         &self,
         direction: Events,
-        mut transfer: impl FnMut(ReadWriteFlags) -> rustix::io::Result<usize>,
+        mut transfer: impl FnMut(BorrowedFd, ReadWriteFlags, usize) -> rustix::io::Result<usize>,
     ) -> Result<usize> {
-        let mut transfer = |flags| transfer(flags).map_err(|it| Errno::from_raw(it.raw_os_error()));
+        let mut transfer = |fd, flags, most| {
+            transfer(fd, flags, most).map_err(|error| Errno::from_raw(error.raw_os_error()))
+        };
+        if let Some(private) = &self.private {
+            return transfer(private.as_fd(), ReadWriteFlags::empty(), usize::MAX);
+        }
         let mut must_poll = self.must_poll.lock();
         if !*must_poll {
-            match transfer(ReadWriteFlags::NOWAIT) {
+            match transfer(self.host.as_fd(), ReadWriteFlags::NOWAIT, usize::MAX) {
                 Err(Errno::EOPNOTSUPP) => *must_poll = true,
                 done => return done,
             }
@@ -97,7 +115,8 @@ impl HostStream {
         if poll_host(&self.host, direction, PollTimeout::ZERO).is_empty() {
             return Err(Errno::EAGAIN);
         }
-        transfer(ReadWriteFlags::empty())
+        // A poll promises room for only so much.
+        transfer(self.host.as_fd(), ReadWriteFlags::empty(), raw::PIPE_BUF as usize)
     }
 }
 
@@ -162,9 +181,11 @@ impl FileOps for Handle {
     fn read(&self, _: &CurrentTask, _: &File, offset: u64, buffer: &mut [u8]) -> Result<usize> {
         let mut host = self.stream.host.file();
         match offset {
-            _ if !self.stream.is_stored => self.stream.without_waiting(Events::IN, |flags| {
-                preadv2(host, &mut [IoSliceMut::new(buffer)], AT_POSITION, flags)
-            }),
+            _ if !self.stream.is_stored => {
+                self.stream.without_waiting(Events::IN, |fd, flags, _| {
+                    preadv2(fd, &mut [IoSliceMut::new(buffer)], AT_POSITION, flags)
+                })
+            }
             Shape::SHARED_POSITION => Ok(host.read(buffer)?),
             _ => Ok(host.read_at(buffer, offset)?),
         }
@@ -173,11 +194,16 @@ impl FileOps for Handle {
     fn write(&self, _: &CurrentTask, _: &File, offset: u64, bytes: &[u8]) -> Result<usize> {
         let mut host = self.stream.host.file();
         match offset {
-            _ if !self.stream.is_stored => self.stream.without_waiting(Events::OUT, |flags| {
-                // A poll promises room for only so much.
-                let most = if flags.is_empty() { raw::PIPE_BUF as usize } else { bytes.len() };
-                pwritev2(host, &[IoSlice::new(&bytes[..most.min(bytes.len())])], AT_POSITION, flags)
-            }),
+            _ if !self.stream.is_stored => {
+                self.stream.without_waiting(Events::OUT, |fd, flags, most| {
+                    pwritev2(
+                        fd,
+                        &[IoSlice::new(&bytes[..most.min(bytes.len())])],
+                        AT_POSITION,
+                        flags,
+                    )
+                })
+            }
             Shape::SHARED_POSITION => Ok(host.write(bytes)?),
             _ => Ok(host.write_at(bytes, offset)?),
         }

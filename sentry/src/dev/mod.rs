@@ -6,7 +6,7 @@ mod poller;
 
 use std::sync::Arc;
 
-pub use host_stream::HostStream;
+pub use host_stream::{HostStream, StreamSource};
 use ravelin_abi::fs::{DeviceId, FileType, Mode, MountFlags, OpenFlags};
 use ravelin_abi::{Errno, Gid, Result, Uid};
 
