@@ -16,6 +16,8 @@ fn cargo_install_from_git_gives_a_binary_that_runs_anywhere() {
     let url = format!("file://{}", source.path().display());
     let mut install = Command::new(env!("CARGO"));
     install.args(["install", "--quiet", "--locked", "--git", &url, "ravelin", "--root"]).arg(&root);
+    // In a shared target folder, cargo would take an earlier build for this one.
+    install.arg("--target-dir").arg(source.path().join("target"));
     assert!(install.status().unwrap().success());
     source.close().unwrap();
 

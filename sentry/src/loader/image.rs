@@ -190,7 +190,7 @@ impl Program {
         let span = |is_wanted: fn(&_) -> bool| {
             let ranges = elf
                 .segments()
-                .filter(|it| is_wanted(it))
+                .filter(&is_wanted)
                 .map(|it| GuestRange::at(GuestAddr(it.p_vaddr) + bias, it.p_filesz));
             ranges.reduce(|first, last| GuestRange::new(first.start, last.end)).unwrap_or_default()
         };
