@@ -1,5 +1,6 @@
 //! The root of all of a sandbox's state.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -55,6 +56,7 @@ pub struct Kernel {
     vfs: Vfs,
     devices: Devices,
     network: Network,
+    missing_calls: Mutex<BTreeSet<u32>>,
     hostname: Mutex<Vec<u8>>,
     domain_name: Mutex<Vec<u8>>,
     boot_id: OnceLock<[u8; 16]>,
@@ -81,6 +83,7 @@ impl Kernel {
             vfs: Vfs::new(config.gofer),
             devices: Devices::default(),
             network: Network::default(),
+            missing_calls: Mutex::default(),
             hostname: Mutex::new(config.hostname),
             domain_name: Mutex::new(b"(none)".to_vec()),
             boot_id: OnceLock::new(),
@@ -153,6 +156,13 @@ impl Kernel {
 
     pub fn strace(&self) -> Option<&std::fs::File> {
         self.strace.as_ref()
+    }
+
+    /// True only the first time that a guest makes this call that we lack, and only for the first
+    /// so many, so that no guest can flood the log.
+    pub fn is_news(&self, missing_call: u32) -> bool {
+        let mut seen = self.missing_calls.lock();
+        seen.len() < 1024 && seen.insert(missing_call)
     }
 
     pub fn hostname(&self) -> Vec<u8> {

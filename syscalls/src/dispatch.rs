@@ -13,15 +13,11 @@ const SLOTS: usize = Sysno::last() as usize + 1;
 /// The table, indexed by syscall number.
 static BY_NUMBER: [Option<&Entry>; SLOTS] = {
     let mut slots = [None; SLOTS];
-    let mut parts: &[&[Entry]] = &[crate::table::TABLE, crate::files::TABLE, crate::io::TABLE];
-    while let [part, other_parts @ ..] = parts {
-        let mut entries = *part;
-        while let [entry, rest @ ..] = entries {
-            assert!(slots[entry.sysno as usize].is_none(), "a syscall is in the table twice");
-            slots[entry.sysno as usize] = Some(entry);
-            entries = rest;
-        }
-        parts = other_parts;
+    let mut entries = crate::table::TABLE;
+    while let [entry, rest @ ..] = entries {
+        assert!(slots[entry.sysno as usize].is_none(), "a syscall is in the table twice");
+        slots[entry.sysno as usize] = Some(entry);
+        entries = rest;
     }
     slots
 };
@@ -44,7 +40,9 @@ pub fn dispatch(task: &CurrentTask, number: u32, args: [u64; 6]) -> Result<u64> 
 
 fn call(task: &CurrentTask, number: u32, entry: Option<&Entry>, args: &[u64; 6]) -> Result<u64> {
     let Some(entry) = entry else {
-        tracing::warn!(tid = %task.tid(), "{} is not implemented", name(number));
+        if task.kernel().is_news(number) {
+            tracing::warn!(tid = %task.tid(), "{} is not implemented", name(number));
+        }
         return Err(Errno::ENOSYS);
     };
     (entry.call)(task, args)

@@ -212,8 +212,10 @@ impl Launch<'_> {
             let result = unsafe { libc::fcntl(self.lifeline, command as i32, value) };
             check("arm the lifeline", result.into())
         };
-        // A session of their own keeps the terminal's signals from the stubs.
-        let group = nix::unistd::setsid().map_err(|errno| ("start a session", errno))?;
+        // Not a session: the host may schedule each of those as a group, and a yield hands over only
+        // within one (sched(7), "The autogroup feature").
+        let group = nix::unistd::getpid();
+        nix::unistd::setpgid(group, group).map_err(|errno| ("start a process group", errno))?;
         arm(raw::F_SETOWN, -group.as_raw())?;
         arm(raw::F_SETSIG, libc::SIGKILL)?;
         arm(raw::F_SETFL, libc::O_ASYNC)?;

@@ -29,7 +29,9 @@ impl CurrentTask {
                     interrupted = self.serve_syscall();
                 }
                 Stop::ForeignSyscall => {
-                    tracing::warn!(tid = %self.tid(), "32-bit syscalls are not implemented");
+                    if self.kernel().is_news(u32::MAX) {
+                        tracing::warn!(tid = %self.tid(), "32-bit syscalls are not implemented");
+                    }
                     self.registers_mut().set_result(Errno::ENOSYS.to_register());
                 }
                 Stop::Fault(fault) if self.mend_fault(&fault) => {}

@@ -1,11 +1,11 @@
 //! Pipes, sockets, and the calls that wait for files.
 
-mod epoll;
-mod event;
-mod message;
-mod pipe;
-mod poll;
-mod socket;
+pub mod epoll;
+pub mod event;
+pub mod message;
+pub mod pipe;
+pub mod poll;
+pub mod socket;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,53 +20,6 @@ use ravelin_sentry::time::Instant;
 use ravelin_sentry::vfs::File;
 
 use crate::prelude::*;
-
-pub const TABLE: &[crate::Entry] = syscalls! {
-    pipe => full(pipe::pipe),
-    pipe2 => full(pipe::pipe2),
-    splice => partial(pipe::splice, "a standard stream of the host does not count as a pipe"),
-    tee => partial(pipe::tee, "as splice"),
-    vmsplice => partial(pipe::vmsplice, "as splice; it copies, so later changes to the memory do not show"),
-
-    poll => full(poll::poll),
-    ppoll => full(poll::ppoll),
-    select => full(poll::select),
-    pselect6 => full(poll::pselect6),
-
-    epoll_create => full(epoll::create),
-    epoll_create1 => full(epoll::create1),
-    epoll_ctl => full(epoll::control),
-    epoll_wait => full(epoll::wait),
-    epoll_pwait => full(epoll::pwait),
-    epoll_pwait2 => full(epoll::pwait2),
-
-    eventfd => full(event::eventfd),
-    eventfd2 => full(event::eventfd2),
-    signalfd => full(event::signalfd),
-    signalfd4 => full(event::signalfd4),
-    timerfd_create => full(event::timerfd_create),
-    timerfd_settime => partial(event::timerfd_settime, "a step of the host's clock neither moves nor cancels a timer"),
-    timerfd_gettime => full(event::timerfd_gettime),
-
-    socket => partial(socket::socket, "Unix sockets, and TCP and UDP on loopback; other families return EAFNOSUPPORT"),
-    socketpair => full(socket::socketpair),
-    bind => full(socket::bind),
-    connect => full(socket::connect),
-    listen => full(socket::listen),
-    accept => full(socket::accept),
-    accept4 => full(socket::accept4),
-    shutdown => full(socket::shutdown),
-    getsockname => full(socket::getsockname),
-    getpeername => full(socket::getpeername),
-    getsockopt => partial(socket::getsockopt, "timestamps, filters, multicast groups and TCP_INFO return ENOPROTOOPT"),
-    setsockopt => partial(socket::setsockopt, "as getsockopt; options that tune a wire are kept but change nothing"),
-    sendto => partial(message::sendto, "MSG_OOB returns EOPNOTSUPP, and MSG_MORE does not join datagrams"),
-    sendmsg => partial(message::sendmsg, "as sendto; control messages of IP are ignored"),
-    sendmmsg => partial(message::sendmmsg, "as sendmsg"),
-    recvfrom => partial(message::recvfrom, "there is no urgent data, and the error queue stays empty"),
-    recvmsg => partial(message::recvmsg, "as recvfrom"),
-    recvmmsg => partial(message::recvmmsg, "as recvfrom"),
-};
 
 flag_args! {
     strict EpollFlags;
