@@ -138,6 +138,9 @@ pub trait Context: Send {
     /// Runs guest code from `registers`, and leaves there the state in which it stopped.
     fn run(&mut self, registers: &mut Registers) -> Stop;
 
+    /// Waits a moment for `is_over`, if the platform finds that cheaper than a sleep and a wake-up.
+    fn linger(&mut self, _is_over: &dyn Fn() -> bool) {}
+
     /// Says that the Sentry's thread is going to sleep, or that it has woken up.
     fn rest(&mut self, _resting: bool) {}
 

@@ -110,6 +110,10 @@ impl Sleeper {
         }
     }
 
+    pub(crate) fn is_roused(&self) -> bool {
+        self.woken.load(Ordering::Relaxed)
+    }
+
     /// Returns when roused, after `timeout`, or for no reason.
     pub(crate) fn sleep(&self, timeout: Option<Duration>) {
         if !self.woken.swap(false, Ordering::SeqCst) {

@@ -10,6 +10,7 @@ use super::mailbox::Slot;
 use super::pace::Patience;
 use super::protocol::{DATA, Header, MAX_ORDERS, ORDERS, Order, Report, STACK, turn};
 use super::warden::{Permit, Thread};
+use crate::arch;
 use crate::stub::lock;
 
 /// A stub is killed if it keeps the Sentry waiting for this many ticks. Counting ticks, and not
@@ -52,7 +53,7 @@ impl Channel {
 
     /// Adds an order, for which room has been reserved.
     pub fn push(&mut self, order: Order) {
-        self.slot().put(ORDERS + self.orders * size_of::<Order>(), order);
+        self.slot().update(ORDERS + self.orders * size_of::<Order>(), order);
         self.orders += 1;
     }
 
@@ -87,10 +88,12 @@ impl Channel {
     pub fn exchange(&mut self, last: Order, is_due: impl Fn() -> bool) -> Result<Report> {
         self.push(last);
         (self.orders, self.data_end) = (0, DATA);
-        let patience = self.patience();
+        let (patience, given_at) = (self.patience(), arch::rough_cycles());
         self.slot().advise(patience);
-        self.slot().give_turn(turn::STUB);
-        let report = self.await_report(patience, is_due);
+        let woke = self.slot().give_turn(turn::STUB);
+        let report =
+            self.await_report(if woke { patience.after_waking() } else { patience }, is_due);
+        self.shared.pace.note_yield(given_at, self.slot().get(offset_of!(Header, yielded_until)));
         if std::mem::take(&mut self.has_permits) {
             lock(&self.thread.permits).clear();
         }
@@ -98,15 +101,23 @@ impl Channel {
     }
 
     pub fn await_report(&self, patience: Patience, is_due: impl Fn() -> bool) -> Result<Report> {
-        let mut ticks = 0;
-        self.slot().await_turn(patience, || {
-            ticks += u32::from(is_due());
-            if ticks == DEADLINE_TICKS {
-                tracing::warn!("killing a stub that does not answer");
-                self.thread.stub.process.kill();
-                self.slot().mailbox().close();
-            }
-        })?;
+        let (slot, mut ticks) = (self.slot(), 0);
+        match slot.poll(patience) {
+            Some(false) => {}
+            Some(true) => self
+                .shared
+                .pace
+                .note_yield(slot.get(offset_of!(Header, reported_at)), arch::rough_cycles()),
+            None => slot.sleep(|| {
+                ticks += u32::from(is_due());
+                if ticks == DEADLINE_TICKS {
+                    self.kill("does not answer");
+                }
+            }),
+        }
+        if slot.mailbox().is_closed() {
+            return Err(Errno::ESRCH);
+        }
         match self.slot().get(offset_of!(Header, report)) {
             Report::FAILED => Err(Errno::check(self.result()).err().unwrap_or(Errno::EIO)),
             report => Ok(report),
@@ -137,10 +148,14 @@ impl Channel {
 
     /// Kills a stub whose report makes no sense.
     pub fn misbehaved(&self) -> Errno {
-        tracing::warn!("killing a stub that broke the protocol");
+        self.kill("broke the protocol");
+        Errno::ESRCH
+    }
+
+    fn kill(&self, offence: &str) {
+        tracing::warn!("killing a stub that {offence}");
         self.thread.stub.process.kill();
         self.slot().mailbox().close();
-        Errno::ESRCH
     }
 }
 

@@ -115,7 +115,7 @@ impl MailboxContext {
         let frame = match &self.fp {
             FpHome::Live => None,
             FpHome::Frame(frame) => {
-                self.channel.slot().put(frame + FRAME_REGISTERS, registers.general);
+                self.channel.slot().update(frame + FRAME_REGISTERS, registers.general);
                 Some(*frame)
             }
             FpHome::Pending(state) => {
@@ -134,8 +134,11 @@ impl MailboxContext {
         };
         let slot = self.channel.slot();
         let gs_base = if registers.gs_base == 0 { slot.address(0).0 } else { registers.gs_base };
-        slot.put(offset_of!(Header, registers), Registers { gs_base, ..*registers });
-        slot.put(offset_of!(Header, frame), frame.map_or(GuestAddr::NULL, |it| slot.address(it)));
+        slot.update(offset_of!(Header, registers), Registers { gs_base, ..*registers });
+        slot.update(
+            offset_of!(Header, frame),
+            frame.map_or(GuestAddr::NULL, |it| slot.address(it)),
+        );
         Ok(())
     }
 
@@ -154,7 +157,6 @@ impl MailboxContext {
         match report {
             Report::CALLED => {
                 self.fp = FpHome::Live;
-                stub::finish_patched_call(registers, registers.ip());
                 Ok(Stop::PatchedSyscall)
             }
             Report::TRAPPED => {
@@ -163,7 +165,7 @@ impl MailboxContext {
                 let context = slot.get::<UContext>(frame + UCONTEXT).context;
                 registers.general = context.general;
                 if registers.ip() == stub::entry_without_gs() {
-                    stub::finish_patched_call(registers, stub::return_address(registers));
+                    stub::finish_patched_call(registers);
                     return Ok(Stop::PatchedSyscall);
                 }
                 let info: SigInfo = slot.get(frame + offset_of!(SignalFrame, info));
@@ -217,6 +219,10 @@ impl Context for MailboxContext {
                 Stop::Gone
             }
         }
+    }
+
+    fn linger(&mut self, is_over: &dyn Fn() -> bool) {
+        self.channel.shared.pace.linger(is_over);
     }
 
     fn rest(&mut self, resting: bool) {

@@ -3,7 +3,6 @@
 //! The guest can write any byte of it at any time. So nothing here lends out a reference to its
 //! contents: a value is copied out once, and only then looked at.
 
-use std::hint;
 use std::mem::offset_of;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -49,6 +48,10 @@ impl Mailbox {
     /// Whether the stub has only ever had one thread.
     pub fn has_one_slot(&self) -> bool {
         self.slots_taken.load(Ordering::Relaxed) == 1
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::SeqCst)
     }
 
     /// Says that the stub has died, to all who wait for it now or later.
@@ -112,6 +115,15 @@ impl Slot {
         self.write(offset, value.as_bytes());
     }
 
+    /// Writes only the words that differ, so that the stub keeps the other cache lines.
+    pub fn update<T: Plain>(&self, offset: usize, value: T) {
+        for (index, &word) in value.as_bytes().as_chunks::<8>().0.iter().enumerate() {
+            if self.get::<[u8; 8]>(offset + 8 * index) != word {
+                self.put(offset + 8 * index, word);
+            }
+        }
+    }
+
     fn turn(&self) -> &AtomicU32 {
         // SAFETY: the word is aligned, lives as long as `self`, and is only ever used atomically.
         unsafe { self.pointer(offset_of!(Header, turn), 4).cast().as_ref() }
@@ -127,46 +139,31 @@ impl Slot {
         self.put(offset_of!(Header, yields), patience.yields);
     }
 
-    pub fn give_turn(&self, side: u32) {
-        if self.turn().swap(side, Ordering::SeqCst) & turn::ASLEEP != 0 {
+    /// True if that side had to be woken.
+    pub fn give_turn(&self, side: u32) -> bool {
+        let was_asleep = self.turn().swap(side, Ordering::SeqCst) & turn::ASLEEP != 0;
+        if was_asleep {
             let _ = self.futex(libc::FUTEX_WAKE, 1, None);
         }
+        was_asleep
     }
 
-    /// Waits for the Sentry's turn, and calls `tick` once every [`TICK`] until then.
-    pub fn await_turn(&self, patience: Patience, mut tick: impl FnMut()) -> Result<()> {
-        let is_closed = || self.mailbox.closed.load(Ordering::SeqCst);
-        let mut arrived = self.poll(patience);
-        while !arrived && !is_closed() {
-            let asleep = turn::STUB | turn::ASLEEP;
-            let _ = self.turn().compare_exchange(
-                turn::STUB,
-                asleep,
-                Ordering::SeqCst,
-                Ordering::SeqCst,
-            );
-            if self.futex(libc::FUTEX_WAIT, asleep, Some(TICK.into())) == Err(Errno::ETIMEDOUT) {
+    /// Waits for the Sentry's turn without sleeping. If it comes, says whether that took a yield.
+    pub fn poll(&self, patience: Patience) -> Option<bool> {
+        patience.wait(|| self.turn().load(Ordering::Acquire) != turn::STUB)
+    }
+
+    /// Sleeps until the Sentry's turn, and calls `tick` once every [`TICK`] until then.
+    pub fn sleep(&self, mut tick: impl FnMut()) {
+        const ASLEEP: u32 = turn::STUB | turn::ASLEEP;
+        // A word that is neither side's turn has been scribbled on, and so has the report.
+        let announce =
+            || self.turn().compare_exchange(turn::STUB, ASLEEP, Ordering::SeqCst, Ordering::SeqCst);
+        while matches!(announce(), Ok(_) | Err(ASLEEP)) && !self.mailbox.is_closed() {
+            if self.futex(libc::FUTEX_WAIT, ASLEEP, Some(TICK.into())) == Err(Errno::ETIMEDOUT) {
                 tick();
             }
-            // A word that is neither side's turn has been scribbled on, and so has the report.
-            arrived = self.turn().load(Ordering::Acquire) & !turn::ASLEEP != turn::STUB;
         }
-        if is_closed() { Err(Errno::ESRCH) } else { Ok(()) }
-    }
-
-    fn poll(&self, patience: Patience) -> bool {
-        for round in 0..=patience.yields {
-            if round > 0 {
-                std::thread::yield_now();
-            }
-            for _ in 0..=patience.spins {
-                if self.turn().load(Ordering::Acquire) != turn::STUB {
-                    return true;
-                }
-                hint::spin_loop();
-            }
-        }
-        false
     }
 
     fn futex(&self, op: i32, value: u32, timeout: Option<Timespec>) -> Result<()> {

@@ -40,8 +40,13 @@ pub struct Header {
     /// Set while an interrupt waits for the stub to leave for the guest.
     pub interrupt_seen: u32,
     pub result: u64,
+    /// The cycle counter when the stub made its report, and when it last got its turn by yielding.
+    pub reported_at: u64,
+    pub yielded_until: u64,
     /// The signal frame that holds the guest's state, or null if `registers` does.
     pub frame: GuestAddr,
+    /// The waiting side keeps taking the cache line of `turn`, so these start on the next.
+    _padding: u64,
     pub registers: Registers,
 }
 

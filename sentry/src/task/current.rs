@@ -178,9 +178,11 @@ impl CurrentTask {
     /// Returns when woken, after `timeout`, or for no reason.
     pub(crate) fn sleep(&self, timeout: Option<Duration>) {
         self.task.is_asleep.store(true, Ordering::Relaxed);
-        self.context().rest(true);
-        self.task.sleeper.sleep(timeout);
-        self.context().rest(false);
+        let (mut context, sleeper) = (self.context(), self.sleeper());
+        context.linger(&|| sleeper.is_roused());
+        context.rest(!sleeper.is_roused());
+        sleeper.sleep(timeout);
+        context.rest(false);
         self.task.is_asleep.store(false, Ordering::Relaxed);
     }
 

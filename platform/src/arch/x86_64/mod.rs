@@ -45,6 +45,12 @@ pub fn cycles() -> u64 {
     }
 }
 
+/// As [`cycles`], but sooner, and not in order with anything.
+pub fn rough_cycles() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe { _rdtsc() }
+}
+
 /// The bytes between two labels of the assembly in this module.
 fn between(start: *const u8, end: *const u8) -> &'static [u8] {
     // SAFETY: callers pass labels of one read-only section, in order.

@@ -64,6 +64,7 @@ ravelin_stub_\name:
 .endm
 .set .Lr11, 24
 .set .Lrbx, 88
+.set .Lrax, 104
 .set .Lrcx, 112
 .set .Lrsp, 120
 .set .Lrip, 128
@@ -143,20 +144,26 @@ label entry_without_gs
     ud2
 1:  each_register save
     save r11, .Lrip
+    save r11, .Lrcx
     rdgsbase rbx
     lea rsp, [rbx + {SLOT_LEN}]
     pushfq
-    pop qword ptr [rbx + {REGISTERS} + .Lrflags]
+    pop rax
+    save rax, .Lrflags
+    save rax, .Lr11
     rdfsbase rax
     mov [rbx + {FS_BASE}], rax
     mov eax, {CALLED}
 
 // Gives the turn to the Sentry with the report in eax, and waits to get it back.
 .Lreport:
-    mov [rbx + {REPORT}], eax
+    mov esi, eax
     rdtscp
     and ecx, 0xfff
+    mov [rbx + {REPORT}], esi
     mov [rbx + {CPU}], ecx
+    mov [rbx + {REPORTED_AT}], eax
+    mov [rbx + {REPORTED_AT} + 4], edx
     mov eax, {SENTRYS_TURN}
     xchg [rbx], eax
     test al, {ASLEEP}
@@ -179,7 +186,12 @@ label entry_without_gs
     ja .Lsleep
     mov eax, {SYS_SCHED_YIELD}
     syscall
-    jmp .Lround
+    test dword ptr [rbx], {SENTRYS_TURN}
+    jnz .Lround
+    rdtsc
+    mov [rbx + {YIELDED_UNTIL}], eax
+    mov [rbx + {YIELDED_UNTIL} + 4], edx
+    jmp .Lorders
 .Lsleep:
     mov eax, {SENTRYS_TURN}
     mov edx, {SENTRYS_TURN} | {ASLEEP}
@@ -194,7 +206,11 @@ label entry_without_gs
     test dword ptr [rbx], {SENTRYS_TURN}
     jnz .Lsleep
 
+// Each cache line that the Sentry has written is a wait. These at least overlap.
 .Lorders:
+    prefetcht0 [rbx + {REGISTERS} + .Lrax]
+    prefetcht0 [rbx + {ORDERS} + 64]
+    prefetcht0 [rbx + {DATA}]
     lea rbp, [rbx + {ORDERS} - 64]
 .Lnext:
     add rbp, 64
@@ -295,9 +311,12 @@ label first_report
 .Lleave:
     cmp dword ptr [rbx + {INTERRUPT_SEEN}], 0
     jne .Linterrupted
+    rdfsbase rcx
     mov rax, [rbx + {FS_BASE}]
+    cmp rax, rcx
+    je 2f
     wrfsbase rax
-    mov rax, [rbx + {FRAME}]
+2:  mov rax, [rbx + {FRAME}]
     test rax, rax
     jz 1f
     mov rcx, [rbx + {GS_BASE}]

@@ -26,6 +26,9 @@ std::arch::global_asm!(
     SPINS = const offset_of!(Header, spins),
     YIELDS = const offset_of!(Header, yields),
     INTERRUPT_SEEN = const offset_of!(Header, interrupt_seen),
+    REPORTED_AT = const offset_of!(Header, reported_at),
+    YIELDED_UNTIL = const offset_of!(Header, yielded_until),
+    DATA = const protocol::DATA,
     RESULT = const offset_of!(Header, result),
     FRAME = const offset_of!(Header, frame),
     REGISTERS = const offset_of!(Header, registers.general),
@@ -97,15 +100,10 @@ labels! {
     handler = ravelin_stub_handler,
 }
 
-/// Completes the state of a thread that came to [`entry`], as `syscall` would have left it.
-pub fn finish_patched_call(registers: &mut Registers, back: GuestAddr) {
+/// Gives a thread that stopped at [`entry_without_gs`] the state that `syscall` would have left.
+pub fn finish_patched_call(registers: &mut Registers) {
     let general = &mut registers.general;
-    (general.rip, general.rcx, general.r11) = (back.0, back.0, general.rflags);
-}
-
-/// Where a thread that stopped at [`entry_without_gs`] would have returned to.
-pub fn return_address(registers: &Registers) -> GuestAddr {
-    GuestAddr(registers.general.r11)
+    (general.rip, general.rcx, general.r11) = (general.r11, general.r11, general.rflags);
 }
 
 /// Whether only `rt_sigreturn` can put a thread in this state.
