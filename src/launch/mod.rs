@@ -115,7 +115,6 @@ impl Sandbox {
         let verdict = self.control.receive();
         // Without its gofer, the Sentry can report only the consequences.
         self.check_gofer()?;
-        self.gofer.kill();
         verdict.unwrap_or_else(|| Err(died("Sentry", self.sentry.finish().to("end the Sentry")?)))
     }
 

@@ -6,6 +6,7 @@
 
 mod guards;
 mod handles;
+mod legacy;
 mod read;
 mod resolve;
 mod scratch;
@@ -47,7 +48,7 @@ impl Server {
         Self {
             roots: policy.grants.iter().map(Root::open).collect(),
             handles: Handles::new(),
-            watches: Watches::default(),
+            watches: Watches::new(),
             spill: policy.spill.clone(),
         }
     }

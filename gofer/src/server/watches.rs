@@ -1,11 +1,12 @@
 //! Watches on host directories. The Sentry reads their events itself.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::{Errno, Result};
 
+use super::legacy::Legacy;
 use super::{Server, path_of};
 use crate::protocol::Id;
 
@@ -29,21 +30,30 @@ const LOCAL_FILE_SYSTEMS: [u32; 10] = [
     0xe0f5_e1e2, // EROFS
 ];
 
-#[derive(Default)]
 pub struct Watches {
-    /// Made on first use: a user has few instances, and closing one takes milliseconds.
+    /// Made on first use: a user has few instances.
     notifier: Option<OwnedFd>,
+    legacy: Option<Legacy>,
     by_handle: HashMap<Id, i32>,
     /// How many handles share each watch.
     users: HashMap<i32, usize>,
 }
 
 impl Watches {
+    pub fn new() -> Self {
+        let legacy = Legacy::new().ok();
+        Self { notifier: None, legacy, by_handle: HashMap::new(), users: HashMap::new() }
+    }
+
     /// A descriptor for the Sentry. Adding a watch takes a path, so it can only read.
     pub fn notifier(&mut self) -> Result<OwnedFd> {
         let notifier = match self.notifier.take() {
             Some(notifier) => notifier,
-            None => inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
+            None => {
+                let notifier = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+                self.legacy.iter().for_each(|legacy| legacy.add(notifier.as_fd()));
+                notifier
+            }
         };
         rustix::io::fcntl_dupfd_cloexec(self.notifier.insert(notifier), 0)
     }
