@@ -57,7 +57,8 @@ impl Timekeeper {
     /// Starts a clock at zero. The file holds the page for the vDSO.
     pub(crate) fn new() -> Result<(Self, HostFile)> {
         let file = HostFile::memory("ravelin-clock", PAGE_SIZE)?;
-        let (page, steady) = (Mapping::new(&file, PAGE_SIZE as usize)?, arch::cycles_are_steady());
+        let (page, steady) =
+            (Mapping::new(&file, 0, PAGE_SIZE as usize)?, arch::cycles_are_steady());
         let boot = Instant::now();
         let clock = Self { page, boot, steady, reference: Mutex::new(sample(boot).0) };
         clock.refresh();

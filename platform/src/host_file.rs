@@ -60,11 +60,12 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn new(file: &HostFile, len: usize) -> Result<Self> {
+    pub fn new(file: &HostFile, offset: usize, len: usize) -> Result<Self> {
         let prot = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         let size = NonZero::new(len).ok_or(Errno::EINVAL)?;
         // SAFETY: the host picks free addresses.
-        let start = unsafe { mman::mmap(None, size, prot, MapFlags::MAP_SHARED, file, 0) }?;
+        let start =
+            unsafe { mman::mmap(None, size, prot, MapFlags::MAP_SHARED, file, offset as i64) }?;
         Ok(Self { start: start.cast(), len })
     }
 

@@ -164,6 +164,10 @@ pub trait Context: Send {
         self.write(to, bytes)
     }
 
+    /// Says for each page from `start` on whether it is in RAM, in the lowest bit of a byte. `pages`
+    /// is at most a page long.
+    fn residency(&mut self, start: GuestAddr, pages: &mut [u8]) -> Result<()>;
+
     /// Atomically stores `new` if the word is `old`. Gives what it was.
     fn compare_exchange(&mut self, at: GuestAddr, width: Width, old: u64, new: u64) -> Result<u64>;
 

@@ -15,6 +15,7 @@ pub mod mm;
 pub mod net;
 pub mod pipe;
 pub mod procfs;
+mod quota;
 pub mod signal;
 pub mod sync;
 pub mod task;

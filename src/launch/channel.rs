@@ -23,6 +23,14 @@ pub enum Order {
     Resize([u16; 4]),
 }
 
+/// What the Sentry tells the launcher.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// Job control has stopped the command.
+    Suspended,
+    Ended(Verdict),
+}
+
 /// The Sentry's last words: the exit status, or why there is none.
 pub type Verdict = Result<u8>;
 

@@ -19,7 +19,7 @@ use ravelin_gofer::Client;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::retry_on_intr;
 
-use self::channel::{Channel, Order, Verdict};
+use self::channel::{Channel, Order, Report, Verdict};
 use self::meter::Census;
 pub use self::meter::RemoteMeter;
 use self::process::Child;
@@ -68,7 +68,7 @@ pub fn run(spec: SandboxSpec, log: Option<RawFd>) -> Verdict {
 struct Sandbox {
     sentry: Child,
     gofer: Child,
-    control: Channel<Order, Verdict>,
+    control: Channel<Order, Report>,
     questions: meter::Questions,
     census: Census,
     terminal: Option<Terminal>,
@@ -81,9 +81,14 @@ impl Sandbox {
             let sources = [self.control.as_fd(), self.signals.as_fd(), self.questions.as_fd()];
             let mut ready = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             retry_on_intr(|| rustix::event::poll(&mut ready, None)).to("wait for the sandbox")?;
-            let [ended, signalled, asked] = ready.map(|fd| !fd.revents().is_empty());
-            if ended {
-                return self.verdict();
+            let [reported, signalled, asked] = ready.map(|fd| !fd.revents().is_empty());
+            match reported.then(|| self.control.receive()) {
+                // With no terminal there is no shell to give it back to.
+                Some(Some(Report::Suspended)) if self.terminal.is_none() => {}
+                Some(Some(Report::Suspended)) => self.react(Event::Suspend)?,
+                Some(Some(Report::Ended(verdict))) => return self.conclude(Some(verdict)),
+                Some(None) => return self.conclude(None),
+                None => {}
             }
             if signalled && let Some(event) = self.signals.next() {
                 self.react(event)?;
@@ -112,7 +117,16 @@ impl Sandbox {
     }
 
     fn verdict(&mut self) -> Verdict {
-        let verdict = self.control.receive();
+        loop {
+            match self.control.receive() {
+                Some(Report::Suspended) => {}
+                Some(Report::Ended(verdict)) => return self.conclude(Some(verdict)),
+                None => return self.conclude(None),
+            }
+        }
+    }
+
+    fn conclude(&mut self, verdict: Option<Verdict>) -> Verdict {
         // Without its gofer, the Sentry can report only the consequences.
         self.check_gofer()?;
         verdict.unwrap_or_else(|| Err(died("Sentry", self.sentry.finish().to("end the Sentry")?)))

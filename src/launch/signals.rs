@@ -9,7 +9,7 @@ use ravelin_abi::signal as guest;
 
 use super::channel::Order;
 
-/// The command's group has no shell inside to continue it, so it would discard a `SIGTSTP`.
+/// The launcher is about to stop, so the job must, whatever it makes of `SIGTSTP`.
 pub const SUSPEND: Order = Order::SignalGroup(libc::SIGSTOP);
 pub const RESUME: Order = Order::SignalGroup(libc::SIGCONT);
 

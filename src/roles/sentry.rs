@@ -10,19 +10,19 @@ use ravelin_abi::signal::Signal;
 use ravelin_abi::tty::WindowSize;
 use ravelin_sentry::task::ExitStatus;
 use ravelin_sentry::tty::Console;
-use ravelin_sentry::{Kernel, KernelConfig, Machine};
+use ravelin_sentry::{CurrentTask, Kernel, KernelConfig, Machine};
 
 use super::prepare;
 use crate::confine;
 use crate::failure::{Attempt, Failure};
-use crate::launch::channel::{Channel, Order, Verdict};
+use crate::launch::channel::{Channel, Order, Report, Verdict};
 use crate::launch::{self, RemoteMeter, Streams};
 use crate::spec::SandboxSpec;
 
 /// The most characters of a failure that are sent, so that it fits in a message.
 const MAX_FAILURE: usize = 2048;
 
-type Launcher = Arc<Channel<Verdict, Order>>;
+type Launcher = Arc<Channel<Report, Order>>;
 
 /// All that the launcher gives the Sentry.
 pub struct Boot {
@@ -34,7 +34,7 @@ pub struct Boot {
 }
 
 /// Runs the sandbox, and tells the launcher how it ended.
-pub fn run(boot: Boot, launcher: Channel<Verdict, Order>, in_namespaces: bool) -> u8 {
+pub fn run(boot: Boot, launcher: Channel<Report, Order>, in_namespaces: bool) -> u8 {
     let _ = rustix::thread::set_name(c"ravelin-sentry");
     launch::wipe_environment();
     let launcher = Arc::new(launcher);
@@ -47,10 +47,10 @@ pub fn run(boot: Boot, launcher: Channel<Verdict, Order>, in_namespaces: bool) -
 }
 
 fn conclude(launcher: &Launcher, verdict: Verdict) -> ! {
-    launcher.write(&verdict.map_err(|failure| {
+    launcher.write(&Report::Ended(verdict.map_err(|failure| {
         tracing::error!("{}", failure.message);
         Failure { message: failure.message.chars().take(MAX_FAILURE).collect(), ..failure }
-    }));
+    })));
     launch::exit(0)
 }
 
@@ -73,12 +73,13 @@ fn serve(boot: Boot, launcher: &Launcher, in_namespaces: bool) -> Verdict {
     thread::Builder::new().name("relay".into()).spawn(|| relay.run()).to("start a thread")?;
 
     let (owner, terminal) = ((spec.command.uid, spec.command.gid), console.clone());
-    let status = kernel.run(spec.command, move |task| {
+    let prepare = move |task: &CurrentTask| {
         prepare::mount_all(task, &spec.mounts, owner)?;
         prepare::enter(task, &spec.cwd, owner)?;
         prepare::open_streams(task, streams, &terminal)
             .map_err(|errno| format!("cannot open the standard streams: {errno}"))
-    });
+    };
+    let status = kernel.run(spec.command, prepare, || launcher.write(&Report::Suspended));
     console.finish();
     Ok(match status? {
         ExitStatus::Exited(code) => code,

@@ -83,6 +83,10 @@ pub fn msync(task: &CurrentTask, start: GuestAddr, len: u64, flags: SyncFlags) -
     task.sync_memory(start, len, flags)
 }
 
+pub fn mincore(task: &CurrentTask, start: GuestAddr, len: u64, to: UserPtr<u8>) -> Result<()> {
+    task.report_residency(start, len, to)
+}
+
 pub fn mlock(task: &CurrentTask, start: GuestAddr, len: u64) -> Result<()> {
     task.lock_memory(start, len, true)
 }

@@ -169,6 +169,13 @@ sandbox_tests! {
         child.succeeds();
     }
 
+    fn the_command_can_found_a_group_or_a_session(site: &Site) {
+        for call in ["setpgid(0, 0)", "setsid()"] {
+            let script = format!("import os; os.{call}; print(os.getpgrp() == os.getpid())");
+            assert_eq!(site.sandbox(&[], &["python3", "-c", &script]).succeeds(), "True\n");
+        }
+    }
+
     fn signals_to_ravelin_reach_the_command(site: &Site) {
         let script = "trap 'echo caught; exit 9' USR1; echo ready; sleep 1000 & wait";
         for (signal, status, output) in [(Signal::USR1, 9, "caught\n"), (Signal::TERM, 143, "")] {

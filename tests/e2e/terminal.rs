@@ -124,12 +124,23 @@ sandbox_tests! {
         assert_eq!(window.close(), 3);
     }
 
-    fn a_command_that_no_shell_could_resume_is_not_stopped(site: &Site) {
+    fn a_command_that_no_shell_could_resume_goes_on(site: &Site) {
         let mut window = Window::open(site, "sandbox sh -c 'echo started; exec sed -u y/i/o/'");
         window.expect("started");
         window.press(CTRL_Z).press("ping\r").expect("pong");
         window.press(CTRL_C);
         assert_eq!(window.close(), 130);
+    }
+
+    fn stopping_the_command_gives_the_terminal_back_to_the_hosts_shell(site: &Site) {
+        let job = r#""$0" do -- sh -c 'echo started; exec sed -u y/i/o/'"#;
+        let mut window = Window::open(site, &format!("set -m; {job}; echo status $?; read _; fg"));
+        window.expect("started");
+        window.press(CTRL_Z).expect("status 148");
+        window.press("\r").expect("y/i/o/");
+        window.press("ping\r").expect("pong");
+        window.press(CTRL_C);
+        window.close();
     }
 
     fn resizing_the_window_reaches_the_foreground_job(site: &Site) {

@@ -138,3 +138,32 @@ TEST(a_timer_can_wake_a_thread_and_a_past_time_expires_at_once) {
     CHECK_OK(timer_settime(timer, TIMER_ABSTIME, &(struct itimerspec){.it_value = {1, 0}}, NULL));
     CHECK(read(done[0], &value, sizeof value) == sizeof value && value == 9);
 }
+
+static void *check_fresh_clock(void *used_before) {
+    usleep(60000);
+    CHECK_LT(now(CLOCK_THREAD_CPUTIME_ID), now(CLOCK_PROCESS_CPUTIME_ID) - *(long *)used_before + 1);
+    return NULL;
+}
+
+TEST(a_new_thread_starts_with_no_time_used) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, burn, NULL);
+    pthread_join(thread, NULL);
+    usleep(10000);
+    pthread_create(&thread, NULL, check_fresh_clock, &(long){90 * MILLISECOND});
+    pthread_join(thread, NULL);
+}
+
+TEST(two_timers_on_one_signal_do_not_merge) {
+    sigset_t *signals = block(SIGUSR1);
+    siginfo_t info;
+    timer_t timer;
+    for (int value = 1; value <= 2; value++) {
+        CHECK_OK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_signo = SIGUSR1, .sigev_value.sival_int = value}, &timer));
+        CHECK_OK(timer_settime(timer, 0, &(struct itimerspec){.it_value = {0, 1}}, NULL));
+    }
+    usleep(20000);
+    int sum = 0;
+    while (sum < 3) CHECK_OK(sigwaitinfo(signals, &info)), sum += info.si_value.sival_int;
+    CHECK_EQ(sum, 3);
+}

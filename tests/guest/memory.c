@@ -163,7 +163,7 @@ TEST(limits_cap_the_address_space_and_its_data) {
     CHECK_ERRNO(mmap(NULL, 1 << 30, PROT_NONE, ANONYMOUS, -1, 0), ENOMEM);
     CHECK_OK(setrlimit(RLIMIT_DATA, &(struct rlimit){1 << 24, 1 << 24}));
     CHECK_ERRNO(mmap(NULL, 1 << 24, RW, ANONYMOUS, -1, 0), ENOMEM);
-    CHECK_OK(mmap(NULL, 1 << 24, PROT_READ, ANONYMOUS, -1, 0));
+    CHECK_ERRNO(mprotect(map((1 << 24) / PAGE, PROT_READ, ANONYMOUS, -1), 1 << 24, RW), ENOMEM);
 }
 
 static int descend(int depth) {
@@ -219,4 +219,39 @@ TEST(threads_map_and_unmap_at_once) {
     pthread_t threads[4];
     for (int i = 0; i < 4; i++) CHECK_EQ(pthread_create(&threads[i], NULL, churn, NULL), 0);
     for (int i = 0; i < 4; i++) pthread_join(threads[i], NULL);
+}
+
+static void nothing(int signal) { (void)signal; }
+
+TEST(a_signal_frame_grows_the_stack) {
+    char *stack = (char *)mmap((void *)(1ul << 40), PAGE, RW, ANONYMOUS | MAP_GROWSDOWN, -1, 0) + 64;
+    long result = SYS_kill;
+    signal(SIGUSR1, nothing);
+    __asm__ volatile("xchg %1,%%rsp; syscall; xchg %1,%%rsp" : "+a"(result), "+b"(stack) : "D"(getpid()), "S"(SIGUSR1) : "rcx", "r11", "memory");
+    CHECK_EQ(result, 0);
+}
+
+TEST(an_unused_stack_counts_against_no_limit) {
+    become_ordinary_user();
+    CHECK_OK(setrlimit(RLIMIT_AS, &(struct rlimit){7 << 20, 7 << 20}));
+    CHECK_EXITS(IN_CHILD(execl("/bin/true", "true", NULL), _exit(1)), 0);
+}
+
+TEST(a_hole_stays_free_through_hot_syscalls_and_is_used_again) {
+    char *pages[50];
+    for (int i = 0; i < 50; i++) pages[i] = map(1, i % 2 ? RW : PROT_READ, ANONYMOUS, -1);
+    CHECK_OK(munmap(pages[0], PAGE));
+    for (int i = 0; i < 100; i++) getppid();
+    CHECK(map(1, RW, ANONYMOUS, -1) == pages[0]);
+}
+
+TEST(mincore_shows_the_pages_that_were_touched) {
+    unsigned char resident[3];
+    char *pages = map(4, RW, ANONYMOUS, -1);
+    munmap(pages + 3 * PAGE, PAGE);
+    pages[PAGE] = 1;
+    CHECK_OK(mincore(pages, 3 * PAGE, resident));
+    CHECK_MEM(resident, "\0\1\0", 3);
+    CHECK_ERRNO(mincore(pages + 2 * PAGE, 2 * PAGE, resident), ENOMEM);
+    CHECK_ERRNO(mincore(pages + 1, 1, resident), EINVAL);
 }

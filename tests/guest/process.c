@@ -309,3 +309,19 @@ TEST(unknown_calls_and_wild_pointers_get_errors) {
         CHECK_ERRNO(syscall(SYS_setrlimit, RLIMIT_CORE, wild), EFAULT);
     }
 }
+
+TEST(no_fork_escapes_the_killing_of_its_group) {
+    for (int round = 0; round < 40; round++) {
+        int alive[2];
+        char byte;
+        CHECK_OK(pipe(alive));
+        pid_t child = IN_CHILD(setpgid(0, 0); for (int i = 0; i < 20; i++) IN_CHILD(pause()); pause());
+        setpgid(child, child);
+        close(alive[1]);
+        usleep(round * 50);
+        CHECK_OK(kill(-child, SIGKILL));
+        CHECK_KILLED(child, SIGKILL);
+        CHECK_EQ(read(alive[0], &byte, 1), 0);
+        close(alive[0]);
+    }
+}

@@ -68,6 +68,14 @@ impl TracedContext {
         Errno::check(self.tracee()?.run_stub(&for_call(call))?)
     }
 
+    /// Makes a call that writes to the scratch page, and copies what it put there.
+    fn ask(&mut self, answer: &mut [u8], call: HostCall) -> Result<()> {
+        let space = self.space.clone();
+        let _scratch = lock(&space.platform.file);
+        self.inject(call)?;
+        space.read(layout::SCRATCH, answer)
+    }
+
     fn resume(&mut self, registers: &mut Registers) -> Result<Stop> {
         if let Some(state) = self.pending_fp.take() {
             self.tracee()?.set_fp_state(&state)?;
@@ -136,6 +144,10 @@ impl Context for TracedContext {
         self.space.write(to, bytes)
     }
 
+    fn residency(&mut self, start: GuestAddr, pages: &mut [u8]) -> Result<()> {
+        self.ask(pages, HostCall::residency(start, pages.len(), layout::SCRATCH))
+    }
+
     fn compare_exchange(&mut self, at: GuestAddr, width: Width, old: u64, new: u64) -> Result<u64> {
         Ok(width.truncate(self.tracee()?.run_stub(&for_exchange(at, width, old, new))?))
     }
@@ -150,11 +162,8 @@ impl Context for TracedContext {
     }
 
     fn cpu_time(&mut self) -> Result<Duration> {
-        let space = self.space.clone();
-        let _scratch = lock(&space.platform.file);
-        self.inject(HostCall::thread_time(layout::SCRATCH))?;
         let mut time = Timespec::default();
-        space.read(layout::SCRATCH, time.as_mut_bytes())?;
+        self.ask(time.as_mut_bytes(), HostCall::thread_time(layout::SCRATCH))?;
         time.duration()
     }
 }

@@ -11,7 +11,7 @@ use super::pace::Patience;
 use super::protocol::{DATA, Header, MAX_ORDERS, ORDERS, Order, Report, STACK, turn};
 use super::warden::{Permit, Thread};
 use crate::arch;
-use crate::stub::lock;
+use crate::stub::{HostCall, lock};
 
 /// A stub is killed if it keeps the Sentry waiting for this many ticks. Counting ticks, and not
 /// time, spares one that was only frozen along with the Sentry.
@@ -69,6 +69,18 @@ impl Channel {
         self.slot().write(offset, bytes);
         self.push(Order::copy(to, self.slot().address(offset), bytes.len()));
         Ok(())
+    }
+
+    /// Has the stub make the call that `fills` an address, and copies what it put there.
+    pub fn ask(
+        &mut self,
+        answer: &mut [u8],
+        fills: impl FnOnce(GuestAddr) -> HostCall,
+    ) -> Result<()> {
+        let offset = self.reserve(answer.len())?;
+        let call = fills(self.slot().address(offset));
+        self.push_with_permit(Order::call(call), Permit::new(call, None));
+        self.flush().map(|()| self.slot().read(offset, answer))
     }
 
     /// Has the stub carry out the orders that wait.

@@ -8,6 +8,7 @@ use ravelin_abi::arch::{Registers, SignalFrame, UContext};
 use ravelin_abi::signal::{SigInfo, SigSet, SigStack};
 use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, GuestAddr, Result};
+use zerocopy::IntoBytes;
 
 use super::Shared;
 use super::channel::Channel;
@@ -242,8 +243,9 @@ impl Context for MailboxContext {
 
     fn fork(&mut self) -> Result<Box<dyn Context>> {
         let process = HostProcess::new(None, self.channel.shared.meter.clone());
-        let (child, mailbox) = Thread::first(process.clone())?;
-        lock(&child.permits).push(Permit::new(protocol::MAP_MAILBOX, Some(Arc::new(mailbox))));
+        let child = Thread::first(process.clone())?;
+        let mailbox = child.slot.mailbox().file.clone();
+        lock(&child.permits).push(Permit::new(protocol::MAP_MAILBOX, Some(mailbox)));
         let space = Arc::new(Space { process, platform: Siblings::default() });
         Ok(Box::new(self.clone_as(HostCall::FORK, child, space)?))
     }
@@ -296,6 +298,11 @@ impl Context for MailboxContext {
         }
     }
 
+    fn residency(&mut self, start: GuestAddr, pages: &mut [u8]) -> Result<()> {
+        let count = pages.len();
+        self.channel.ask(pages, |to| HostCall::residency(start, count, to))
+    }
+
     fn compare_exchange(&mut self, at: GuestAddr, width: Width, old: u64, new: u64) -> Result<u64> {
         self.channel.reserve(0)?;
         self.channel.push(Order::exchange(at, width, old, new));
@@ -330,11 +337,9 @@ impl Context for MailboxContext {
         if self.channel.slot().mailbox().has_one_slot() {
             return Ok(self.space.process.exact_time());
         }
-        let offset = self.channel.reserve(size_of::<Timespec>())?;
-        let call = HostCall::thread_time(self.channel.slot().address(offset));
-        self.channel.push_with_permit(Order::call(call), Permit::new(call, None));
-        self.channel.flush()?;
-        self.channel.slot().get::<Timespec>(offset).duration()
+        let mut time = Timespec::default();
+        self.channel.ask(time.as_mut_bytes(), HostCall::thread_time)?;
+        time.duration()
     }
 }
 

@@ -5,9 +5,9 @@
 
 use std::mem::offset_of;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering, compiler_fence};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, compiler_fence};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, GuestAddr, Plain, Result};
@@ -16,38 +16,40 @@ use super::pace::Patience;
 use super::protocol::{Header, MAILBOX_LEN, SLOT_LEN, SLOTS, turn};
 use crate::HostFile;
 use crate::host_file::Mapping;
-use crate::stub::layout;
+use crate::stub::{layout, lock};
 
 /// How often a sleeping Sentry thread asks whether its stub is overdue.
 pub const TICK: Duration = Duration::from_secs(1);
 
 pub struct Mailbox {
-    memory: Mapping,
-    slots_taken: AtomicUsize,
+    pub file: Arc<HostFile>,
+    /// Each is mapped when it is taken: the whole would eat into a limit on our address space.
+    slots: Mutex<Vec<Arc<Mapping>>>,
     closed: AtomicBool,
 }
 
 impl Mailbox {
     /// The file is for one stub, and is never used again.
-    pub fn new() -> Result<(Arc<Self>, HostFile)> {
-        let file = HostFile::memory("ravelin-mailbox", MAILBOX_LEN as u64)?;
-        let memory = Mapping::new(&file, MAILBOX_LEN)?;
-        Ok((Arc::new(Self { memory, slots_taken: 0.into(), closed: false.into() }), file))
+    pub fn new() -> Result<Arc<Self>> {
+        let file = Arc::new(HostFile::memory("ravelin-mailbox", MAILBOX_LEN as u64)?);
+        Ok(Arc::new(Self { file, slots: Mutex::default(), closed: false.into() }))
     }
 
     pub fn take_slot(self: &Arc<Self>) -> Result<Slot> {
-        let next = |taken| (taken < SLOTS).then_some(taken + 1);
-        let index = self.slots_taken.fetch_update(Ordering::SeqCst, Ordering::SeqCst, next);
-        Ok(self.slot(index.map_err(|_| Errno::EAGAIN)?))
+        let mut slots = lock(&self.slots);
+        let index = Some(slots.len()).filter(|&index| index < SLOTS).ok_or(Errno::EAGAIN)?;
+        let memory = Arc::new(Mapping::new(&self.file, index * SLOT_LEN, SLOT_LEN)?);
+        slots.push(memory.clone());
+        Ok(self.slot(index, memory))
     }
 
-    fn slot(self: &Arc<Self>, index: usize) -> Slot {
-        Slot { mailbox: self.clone(), start: index * SLOT_LEN }
+    fn slot(self: &Arc<Self>, index: usize, memory: Arc<Mapping>) -> Slot {
+        Slot { mailbox: self.clone(), memory, start: index * SLOT_LEN }
     }
 
     /// Whether the stub has only ever had one thread.
     pub fn has_one_slot(&self) -> bool {
-        self.slots_taken.load(Ordering::Relaxed) == 1
+        lock(&self.slots).len() == 1
     }
 
     pub fn is_closed(&self) -> bool {
@@ -57,8 +59,8 @@ impl Mailbox {
     /// Says that the stub has died, to all who wait for it now or later.
     pub fn close(self: &Arc<Self>) {
         self.closed.store(true, Ordering::SeqCst);
-        for index in 0..self.slots_taken.load(Ordering::SeqCst) {
-            self.slot(index).give_turn(turn::SENTRY);
+        for (index, memory) in lock(&self.slots).iter().enumerate() {
+            self.slot(index, memory.clone()).give_turn(turn::SENTRY);
         }
     }
 }
@@ -66,6 +68,7 @@ impl Mailbox {
 /// One thread's part of a mailbox.
 pub struct Slot {
     mailbox: Arc<Mailbox>,
+    memory: Arc<Mapping>,
     start: usize,
 }
 
@@ -87,8 +90,8 @@ impl Slot {
 
     fn pointer(&self, offset: usize, len: usize) -> NonNull<u8> {
         assert!(offset <= SLOT_LEN && len <= SLOT_LEN - offset);
-        // SAFETY: the slot lies in the mapping.
-        unsafe { self.mailbox.memory.start().add(self.start + offset) }
+        // SAFETY: the mapping is as long as a slot.
+        unsafe { self.memory.start().add(offset) }
     }
 
     pub fn read(&self, offset: usize, buffer: &mut [u8]) {
@@ -159,10 +162,14 @@ impl Slot {
         // A word that is neither side's turn has been scribbled on, and so has the report.
         let announce =
             || self.turn().compare_exchange(turn::STUB, ASLEEP, Ordering::SeqCst, Ordering::SeqCst);
+        // The stub can end any one wait with a wake-up, so ticks go by the clock.
+        let mut next_tick = Instant::now() + TICK;
         while matches!(announce(), Ok(_) | Err(ASLEEP)) && !self.mailbox.is_closed() {
-            if self.futex(libc::FUTEX_WAIT, ASLEEP, Some(TICK.into())) == Err(Errno::ETIMEDOUT) {
+            if Instant::now() >= next_tick {
                 tick();
+                next_tick = Instant::now() + TICK;
             }
+            let _ = self.futex(libc::FUTEX_WAIT, ASLEEP, Some(TICK.into()));
         }
     }
 

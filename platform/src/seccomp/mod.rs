@@ -53,10 +53,10 @@ pub fn start(meter: Arc<dyn Meter>) -> Result<Arc<dyn Platform>, String> {
 }
 
 fn boot(meter: Arc<dyn Meter>) -> io::Result<Arc<dyn Platform>> {
-    let (thread, mailbox) = Thread::first(HostProcess::new(None, meter.clone()))?;
+    let thread = Thread::first(HostProcess::new(None, meter.clone()))?;
     let mut script = Script::new();
     let mut map = protocol::MAP_MAILBOX.args;
-    map[4] = script.inherit(mailbox)?;
+    map[4] = script.inherit(&thread.slot.mailbox().file)?;
     script.call("map its mailbox", libc::SYS_mmap, map);
 
     let flags = ActionFlags::SIGINFO

@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 
+use nix::sys::signal::{self, Signal};
+use nix::unistd::Pid;
 use ravelin_abi::{Errno, Result};
 
 use super::listener::{Held, Listener};
@@ -50,10 +52,9 @@ pub struct Thread {
 }
 
 impl Thread {
-    /// The first thread of a new stub, and the file of its mailbox.
-    pub fn first(process: Arc<HostProcess>) -> Result<(Arc<Self>, HostFile)> {
-        let (mailbox, file) = Mailbox::new()?;
-        Ok((Self::new(&Arc::new(Stub { process, mailbox, file: u64::MAX.into() }))?, file))
+    /// The first thread of a new stub.
+    pub fn first(process: Arc<HostProcess>) -> Result<Arc<Self>> {
+        Self::new(&Arc::new(Stub { process, mailbox: Mailbox::new()?, file: u64::MAX.into() }))
     }
 
     pub fn new(stub: &Arc<Stub>) -> Result<Arc<Self>> {
@@ -142,7 +143,10 @@ impl Warden {
     }
 
     fn judge(&self, held: &Held) -> Result<()> {
-        let thread = self.identify(held).ok_or(Errno::EPERM)?;
+        let Some(thread) = self.identify(held) else {
+            self.kill_stray(held.thread);
+            return Err(Errno::EPERM);
+        };
         if let Some(file) = thread.use_permit(held.call)?
             && thread.stub.file.load(Ordering::Relaxed) != file.id()
         {
@@ -162,16 +166,22 @@ impl Warden {
         }
         let thread = roll.expected.remove(&token)?;
         let process = &thread.stub.process;
-        let is_own_child =
-            || wait(libc::P_PID, id, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT).is_ok();
         let pid = match process.pid() {
             _ if roll.stubs.contains_key(&id) => return None,
             Some(pid) if process.signal_thread(id, 0) => pid,
-            None if thread.slot.mailbox().has_one_slot() && is_own_child() => id,
+            None if thread.slot.mailbox().has_one_slot() && is_own_child(id) => id,
             _ => return None,
         };
         roll.add(&thread, id, pid);
         Some(thread)
+    }
+
+    /// Ends a forked stub that has missed its check-in. With the roll locked, its id stays its own.
+    fn kill_stray(&self, id: HostPid) {
+        let roll = lock(&self.roll);
+        if !roll.stubs.contains_key(&id) && is_own_child(id) {
+            let _ = signal::kill(Pid::from_raw(id.0), Signal::SIGKILL);
+        }
     }
 
     fn reap(&self) {
@@ -187,6 +197,10 @@ impl Warden {
         }
         self.finished.store(true, Ordering::Relaxed);
     }
+}
+
+fn is_own_child(id: HostPid) -> bool {
+    wait(libc::P_PID, id, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT).is_ok()
 }
 
 impl Roll {

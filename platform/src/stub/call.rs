@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use libc::c_long;
 use ravelin_abi::memory::Prot;
-use ravelin_abi::{Errno, GuestAddr, GuestRange, Result};
+use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
 
 use super::fd;
 use super::layout::GUEST_RANGE;
@@ -18,12 +18,13 @@ pub struct HostCall {
 
 impl HostCall {
     /// The calls that both platforms have their stubs make.
-    pub const NUMBERS: [c_long; 7] = [
+    pub const NUMBERS: [c_long; 8] = [
         libc::SYS_mmap,
         libc::SYS_mprotect,
         libc::SYS_munmap,
         libc::SYS_madvise,
         libc::SYS_mremap,
+        libc::SYS_mincore,
         libc::SYS_clone,
         libc::SYS_clock_gettime,
     ];
@@ -50,6 +51,10 @@ impl HostCall {
     /// The host tells a thread's time only to the threads of its own process.
     pub const fn thread_time(timespec: GuestAddr) -> Self {
         Self::new(libc::SYS_clock_gettime, [libc::CLOCK_THREAD_CPUTIME_ID as u64, timespec.0])
+    }
+
+    pub fn residency(start: GuestAddr, pages: usize, to: GuestAddr) -> Self {
+        Self::new(libc::SYS_mincore, [start.0, pages as u64 * PAGE_SIZE, to.0])
     }
 
     /// The call that makes `change`, and the file that must be at [`fd::FILE`] for it.

@@ -1,13 +1,14 @@
-//! What a guest says about its mappings: madvise(2), mlock(2) and msync(2).
+//! What a guest says and asks about its mappings: madvise(2), mlock(2), mincore(2) and msync(2).
 
 use ravelin_abi::memory::{Prot, SyncFlags};
 use ravelin_abi::process::{Caps, Resource};
-use ravelin_abi::{Errno, GuestAddr, GuestRange, Result};
+use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
 use ravelin_platform::{Change, GUEST_RANGE};
 
 use super::mmap::page_range;
 use super::{Editor, Mapping, Marks, Object};
 use crate::CurrentTask;
+use crate::user::UserPtr;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Advice {
@@ -114,6 +115,27 @@ impl CurrentTask {
             editor.memory.map.write().future_marks.set(Marks::LOCKED, future);
             current.map_or(Ok(()), |locked| editor.mark(GUEST_RANGE, Marks::LOCKED, locked))
         })
+    }
+
+    /// mincore(2). The pages of files count as resident, as Linux has it for a caller that must not
+    /// learn what others have read.
+    pub fn report_residency(&self, start: GuestAddr, len: u64, to: UserPtr<u8>) -> Result<()> {
+        const PAGES_AT_ONCE: usize = 1024;
+        let range = page_range(start, len, Errno::ENOMEM)?;
+        let (pieces, mapped) =
+            self.edit_memory(|it| (it.look(|map| map.pieces(range)), it.check_mapped(range)));
+        mapped?;
+        for (part, mapping) in pieces {
+            for first in (part.start.0..part.end.0).step_by(PAGES_AT_ONCE * PAGE_SIZE as usize) {
+                let mut pages =
+                    vec![1; PAGES_AT_ONCE.min(((part.end.0 - first) / PAGE_SIZE) as usize)];
+                if matches!(mapping.object, Object::Anonymous | Object::SharedMemory(_)) {
+                    self.context().residency(GuestAddr(first), &mut pages)?;
+                }
+                self.write_array(to.at(((first - start.0) / PAGE_SIZE) as usize), &pages)?;
+            }
+        }
+        Ok(())
     }
 
     /// Mappings share the host's page cache with `read` and `write`, so only `MS_SYNC` has work to do.

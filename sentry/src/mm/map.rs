@@ -14,6 +14,8 @@ pub struct Map {
     mappings: RangeMap<GuestAddr, Mapping>,
     /// Mappings go below this unless the guest says where. Above is room for the stack to grow.
     pub top: GuestAddr,
+    /// Between this address and `top`, no gap has this length.
+    crowded: (GuestAddr, u64),
     pub heap_end: GuestAddr,
     /// What every new mapping is marked with, after `mlockall`.
     pub future_marks: Marks,
@@ -22,8 +24,13 @@ pub struct Map {
 impl Map {
     pub fn new() -> Self {
         let (top, heap_end) = (GUEST_RANGE.end, GuestAddr::NULL);
-        let mut map =
-            Self { mappings: RangeMap::new(), top, heap_end, future_marks: Marks::empty() };
+        let mut map = Self {
+            mappings: RangeMap::new(),
+            top,
+            crowded: (top, 0),
+            heap_end,
+            future_marks: Marks::empty(),
+        };
         map.insert(VDSO, Mapping::of(Object::Vdso, Prot::READ_EXEC, Prot::READ_EXEC));
         map
     }
@@ -88,9 +95,18 @@ impl Map {
         (GuestRange::new(area.start, end).len() >= len).then(|| GuestRange::at(end - len, len))
     }
 
-    /// How many bytes are in mappings that `counts`.
+    /// As [`Self::find_free`] below `top`, but skips what earlier searches found too full.
+    pub fn find_usual_place(&mut self, len: u64) -> Option<GuestRange> {
+        let (crowded_from, failed_len) = self.crowded;
+        let end = if len >= failed_len { crowded_from.min(self.top) } else { self.top };
+        let found = self.find_free(GuestRange::new(GuestAddr::NULL, end), len)?;
+        self.crowded = (found.end, len);
+        Some(found)
+    }
+
+    /// How many bytes of mappings that `counts` are charged to the guest's limits.
     pub fn total(&self, counts: impl Fn(&Mapping) -> bool) -> u64 {
-        self.all().filter(|(_, mapping)| counts(mapping)).map(|(range, _)| range.len()).sum()
+        self.all().filter(|(_, it)| counts(it)).map(|(range, it)| it.charge(range.len())).sum()
     }
 
     pub fn insert(&mut self, range: GuestRange, mapping: Mapping) {
@@ -102,6 +118,10 @@ impl Map {
     pub fn remove(&mut self, range: GuestRange) {
         if !range.is_empty() {
             self.mappings.remove(range.start..range.end);
+            // The new gap may have joined one above it.
+            let next = self.within(GuestRange::new(range.end, VDSO.end)).next();
+            let gap_end = next.map_or(GUEST_RANGE.end, |(next, _)| next.start);
+            self.crowded.0 = self.crowded.0.max(gap_end);
         }
     }
 

@@ -86,6 +86,12 @@ impl Mapping {
         self.marks.contains(Marks::SHARED)
     }
 
+    /// How many of `len` bytes count against limits. A stack is mapped before it is needed, so it
+    /// counts as one that Linux has just made.
+    pub fn charge(&self, len: u64) -> u64 {
+        if self.marks.contains(Marks::STACK) { len.min(132 << 10) } else { len }
+    }
+
     /// Whether it counts against `RLIMIT_DATA`.
     pub fn is_data(&self) -> bool {
         self.prot.contains(Prot::WRITE) && !self.marks.intersects(Marks::SHARED | Marks::STACK)

@@ -152,7 +152,7 @@ impl CurrentTask {
 impl Editor<'_> {
     /// Picks the addresses for a new mapping.
     pub(super) fn place(&self, hint: GuestAddr, len: u64, flags: MapFlags) -> Result<GuestRange> {
-        let map = self.memory.map.read();
+        let mut map = self.memory.map.write();
         let wanted = GuestRange::at(hint.page_down(), len);
         if flags.intersects(MapFlags::FIXED | MapFlags::FIXED_NOREPLACE) {
             return match () {
@@ -169,8 +169,8 @@ impl Editor<'_> {
         if map.is_free(wanted) && (!is_low || wanted.end <= LOW_AREA.end) {
             return Ok(wanted);
         }
-        let area = if is_low { LOW_AREA } else { GuestRange::new(GuestAddr::NULL, map.top) };
-        map.find_free(area, len).ok_or(Errno::ENOMEM)
+        if is_low { map.find_free(LOW_AREA, len) } else { map.find_usual_place(len) }
+            .ok_or(Errno::ENOMEM)
     }
 
     /// Whether the limits let `len` bytes of `mapping` be added, in place of what is in `replaced`.
@@ -183,11 +183,14 @@ impl Editor<'_> {
         let map = self.memory.map.read();
         let exceeds = |resource, counts: fn(&Mapping) -> bool| {
             let limit = self.task.process().limit(resource).soft;
-            let freed =
-                || map.within(replaced).filter(|(_, it)| counts(it)).map(|(part, _)| part.len());
+            let freed = || {
+                map.within(replaced)
+                    .filter(|(_, it)| counts(it))
+                    .map(|(part, it)| it.charge(part.len()))
+            };
             limit < GUEST_RANGE.len()
                 && counts(mapping)
-                && map.total(counts) - freed().sum::<u64>() + len > limit
+                && (map.total(counts) + mapping.charge(len)).saturating_sub(freed().sum()) > limit
         };
         if map.count() >= MOST_MAPPINGS
             || exceeds(Resource::AddressSpace, |_| true)
@@ -234,10 +237,27 @@ impl Editor<'_> {
             return Ok(());
         }
         self.check_split(range)?;
+        if prot.contains(Prot::WRITE) {
+            self.check_new_data(range)?;
+        }
         self.retire_patches(range);
         self.order(Change::Protect(range, prot))?;
         self.record(range, |map| map.update(range, |mapping| mapping.prot = prot));
         Ok(())
+    }
+
+    /// Whether `RLIMIT_DATA` lets all of `range` become writable.
+    fn check_new_data(&self, range: GuestRange) -> Result<()> {
+        let limit = self.task.process().limit(Resource::Data).soft;
+        let map = self.memory.map.read();
+        let gains =
+            |it: &Mapping| !it.is_data() && !it.marks.intersects(Marks::SHARED | Marks::STACK);
+        let added: u64 =
+            map.within(range).filter(|(_, it)| gains(it)).map(|(part, _)| part.len()).sum();
+        let fits = added == 0
+            || limit >= GUEST_RANGE.len()
+            || map.total(Mapping::is_data) + added <= limit;
+        fits.then_some(()).ok_or(Errno::ENOMEM)
     }
 
     /// Fails if a change to `range` could add a mapping to a map that is full.

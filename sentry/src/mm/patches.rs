@@ -125,8 +125,9 @@ impl Editor<'_> {
         if let Some(index) = self.patches.room.iter().position(serves) {
             return Some(index);
         }
-        let area =
-            GuestRange::new(GuestAddr(site.0.saturating_sub(REACH)).page_up()?, site.page_down());
+        // Far below the code, where the guest has not just made a hole that it means to use again.
+        let (lowest, highest) = (site.0.saturating_sub(REACH), site - (REACH / 2).min(site.0 / 2));
+        let area = GuestRange::new(GuestAddr(lowest).page_up()?, highest.page_down());
         let page = self.look(|map| map.find_free(area, PAGE_SIZE))?;
         let mapping = Mapping::of(Object::Trampolines, Prot::READ_EXEC, Prot::all());
         self.map(page, mapping, Source::Zero, Hints::empty()).ok()?;

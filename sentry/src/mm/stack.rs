@@ -23,6 +23,13 @@ impl CurrentTask {
                 || (is_unmapped && editor.grow_stack(fault.address).is_some())
         })
     }
+
+    /// Grows a stack down to `address`, as it would if the guest wrote there.
+    pub(crate) fn make_room_on_stack(&self, address: GuestAddr) {
+        if !self.is_plainly_writable(GuestRange::at(address, 1)) {
+            self.edit_memory(|editor| editor.grow_stack(address));
+        }
+    }
 }
 
 impl Editor<'_> {

@@ -43,6 +43,7 @@ impl CurrentTask {
             .to_vec();
         bytes.resize((fp - start) as usize, 0);
         bytes.extend(self.context().fp_state()?.as_bytes());
+        self.make_room_on_stack(start);
         self.write_bytes(start, &bytes)?;
 
         self.context().set_fp_state(&FpState::initial())?;

@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use ravelin_abi::signal::{SigInfo, SigSet, Signal};
 use ravelin_abi::{Errno, Result, raw};
 
+use crate::quota::Share;
+
 /// Faults go first, so that their handlers see the state in which they happened.
 const SYNCHRONOUS: SigSet = SigSet::of(&[
     Signal::SIGSEGV,
@@ -14,14 +16,13 @@ const SYNCHRONOUS: SigSet = SigSet::of(&[
     Signal::SIGFPE,
     Signal::SIGSYS,
 ]);
-/// The most that one queue holds, whatever the guest sets its limit to.
-const MOST_QUEUED: u64 = 1 << 16;
 
 #[derive(Default)]
 pub struct Pending {
     set: SigSet,
-    /// Oldest first. Every signal in `set` is here at least once.
-    queue: VecDeque<SigInfo>,
+    /// Oldest first. Every signal in `set` is here at least once, and only its first entry may be
+    /// without a share of the quota.
+    queue: VecDeque<(SigInfo, Option<Share>)>,
 }
 
 impl Pending {
@@ -29,22 +30,22 @@ impl Pending {
         self.set
     }
 
-    /// Adds a signal, unless it merges with one that is pending. `limit` is `RLIMIT_SIGPENDING`.
-    pub fn add(&mut self, info: SigInfo, limit: u64) -> Result<()> {
-        let signal = info.signal();
-        let is_full = self.queue.len() as u64 >= limit.min(MOST_QUEUED);
-        if info.code == raw::SI_TIMER
-            && let Some(earlier) =
-                self.queue.iter_mut().find(|it| it.is_from_timer(info.timer_id()))
-        {
+    /// Adds a signal, unless it merges with one that is pending. `share` is missing once the sandbox
+    /// has reached `RLIMIT_SIGPENDING`.
+    pub fn add(&mut self, info: SigInfo, share: Option<Share>) -> Result<()> {
+        let (signal, is_timer) = (info.signal(), info.code == raw::SI_TIMER);
+        let may_queue = share.is_some() && (signal.is_realtime() || is_timer);
+        let mut entries = self.queue.iter_mut().map(|(earlier, _)| earlier);
+        if is_timer && let Some(earlier) = entries.find(|it| it.is_from_timer(info.timer_id())) {
             earlier.add_overruns(info.overruns().saturating_add(1));
-        } else if is_full
-            && signal.is_realtime()
-            && ![raw::SI_USER as i32, raw::SI_TIMER].contains(&info.code)
+        } else if signal.is_realtime()
+            && !may_queue
+            && !is_timer
+            && info.code != raw::SI_USER as i32
         {
             return Err(Errno::EAGAIN);
-        } else if !self.set.contains(signal) || (signal.is_realtime() && !is_full) {
-            self.queue.push_back(info);
+        } else if may_queue || !self.set.contains(signal) {
+            self.queue.push_back((info, share));
             self.set = self.set | signal.into();
         }
         Ok(())
@@ -54,16 +55,16 @@ impl Pending {
     pub fn take(&mut self, wanted: SigSet) -> Option<SigInfo> {
         let ready = self.set & wanted;
         let signal = (ready & SYNCHRONOUS).lowest().or(ready.lowest())?;
-        let index = self.queue.iter().position(|info| info.signal() == signal)?;
-        let info = self.queue.remove(index);
-        if !self.queue.range(index..).any(|info| info.signal() == signal) {
+        let index = self.queue.iter().position(|(info, _)| info.signal() == signal)?;
+        let (info, _share) = self.queue.remove(index)?;
+        if !self.queue.range(index..).any(|(info, _)| info.signal() == signal) {
             self.set = self.set & !SigSet::from(signal);
         }
-        info
+        Some(info)
     }
 
     pub fn discard(&mut self, is_unwanted: impl Fn(&SigInfo) -> bool) {
-        self.queue.retain(|info| !is_unwanted(info));
-        self.set = self.queue.iter().map(SigInfo::signal).collect();
+        self.queue.retain(|(info, _)| !is_unwanted(info));
+        self.set = self.queue.iter().map(|(info, _)| info.signal()).collect();
     }
 }

@@ -10,6 +10,7 @@ use ravelin_platform::Fault;
 use super::actions::{Effect, STOPS};
 use super::{Phase, ProcessSignals};
 use crate::CurrentTask;
+use crate::quota::Share;
 use crate::task::{ChildEvent, ExitStatus, Process, Selector, Task, Tasks, Tree};
 
 /// Whom a guest sends a signal.
@@ -24,7 +25,7 @@ pub enum Target {
 impl Tree {
     /// Makes a signal pending for `thread`, or else for any thread of `process`.
     pub fn send(&self, process: &Process, thread: Option<&Task>, info: SigInfo) -> Result<()> {
-        let (signal, limit) = (info.signal(), process.limit(Resource::PendingSignals).soft);
+        let (signal, share) = (info.signal(), self.take_signal_share(process));
         let mut signals = process.signals.lock();
         if process.pid() == Tasks::INIT || matches!(signals.phase, Phase::Exiting(_)) {
             return Ok(());
@@ -33,7 +34,7 @@ impl Tree {
             signals.discard(|info| info.signal() == Signal::SIGCONT);
         }
         let has_continued = signal == Signal::SIGCONT && signals.resume();
-        let queued = signals.enqueue(thread, info, limit);
+        let queued = signals.enqueue(thread, info, share);
         drop(signals);
         process.signal_arrivals().notify_all();
         if has_continued {
@@ -42,13 +43,24 @@ impl Tree {
         queued
     }
 
+    /// Room for a queued signal or a POSIX timer, if `process` may have one more.
+    pub fn take_signal_share(&self, process: &Process) -> Option<Share> {
+        self.queued_signals.take(process.limit(Resource::PendingSignals).soft)
+    }
+
+    /// Comes after the last send, so that whoever sees the new count has its signal due.
     pub fn note_broadcast(&self) {
-        self.broadcasts.fetch_add(1, Ordering::Relaxed);
+        self.broadcasts.fetch_add(1, Ordering::SeqCst);
     }
 }
 
 impl ProcessSignals {
-    fn enqueue(&mut self, thread: Option<&Task>, info: SigInfo, limit: u64) -> Result<()> {
+    fn enqueue(
+        &mut self,
+        thread: Option<&Task>,
+        info: SigInfo,
+        share: Option<Share>,
+    ) -> Result<()> {
         let signal = info.signal();
         let effect = self.actions.effect(signal);
         // A blocked signal is kept, since its action may change before it is unblocked.
@@ -59,8 +71,8 @@ impl ProcessSignals {
             return Ok(());
         }
         match thread {
-            Some(thread) => thread.signals.pending.lock().add(info, limit)?,
-            None => self.shared.add(info, limit)?,
+            Some(thread) => thread.signals.pending.lock().add(info, share)?,
+            None => self.shared.add(info, share)?,
         }
         let taker = match thread {
             Some(thread) => Some(thread).filter(|thread| thread.accepts(signal)),
@@ -75,14 +87,14 @@ impl ProcessSignals {
         Ok(())
     }
 
-    /// The first thread that will take `signal`, and one that is not busy with another if possible.
+    /// The first thread that will take `signal`. If possible, that is one that is not busy with
+    /// another, and for a signal about processor time, one that is using it.
     fn find_taker(&self, signal: Signal) -> Option<&Task> {
-        let takers = self.threads.iter().filter(|thread| thread.accepts(signal));
-        takers
-            .clone()
-            .find(|it| !it.signals.is_due.load(Ordering::Relaxed))
-            .or(takers.clone().next())
-            .map(|it| &**it)
+        let is_about_cpu = [Signal::SIGPROF, Signal::SIGVTALRM, Signal::SIGXCPU].contains(&signal);
+        let drawbacks = |task: &&Task| {
+            (is_about_cpu && task.is_asleep(), task.signals.is_due.load(Ordering::Relaxed))
+        };
+        self.threads.iter().map(|it| &**it).filter(|it| it.accepts(signal)).min_by_key(drawbacks)
     }
 
     /// Finds other threads for shared signals that one no longer takes.
@@ -146,7 +158,6 @@ impl CurrentTask {
             }
             Target::Processes(selector) => selector,
         };
-        tree.note_broadcast();
         let is_spared =
             |pid| selector == Selector::Any && [Tasks::INIT, self.process().pid()].contains(&pid);
         let leaders = tree
@@ -157,7 +168,9 @@ impl CurrentTask {
             Err(Errno::EPERM) if selector == Selector::Any => Ok(()),
             result => result,
         });
-        results.fold(Err(Errno::ESRCH), Result::or)
+        let sent = results.fold(Err(Errno::ESRCH), Result::or);
+        tree.note_broadcast();
+        sent
     }
 
     fn check_may_signal(&self, target: &Task, signal: Option<Signal>) -> Result<()> {
@@ -186,7 +199,7 @@ impl CurrentTask {
             tracing::debug!(tid = %self.tid(), ip = %self.registers().ip(), "killed by {signal:?}");
             return signals.begin_exit(ExitStatus::Killed(signal));
         }
-        let _ = self.task().signals.pending.lock().add(info, u64::MAX);
+        let _ = self.task().signals.pending.lock().add(info, None);
         signals.update_due(self.task());
     }
 }

@@ -9,7 +9,9 @@ use ravelin_abi::signal::{SigSet, Signal};
 use ravelin_abi::{Errno, Fd, Gid, Pid, Result, Uid};
 
 use super::thread::Resources;
-use super::{Credentials, CurrentTask, ExitStatus, Process, ProcessGroup, Task, Tasks, workers};
+use super::{
+    ChildEvent, Credentials, CurrentTask, ExitStatus, Process, ProcessGroup, Task, Tasks, workers,
+};
 use crate::Kernel;
 use crate::loader::{Command, LoadError, Program};
 use crate::mm::Memory;
@@ -43,11 +45,13 @@ impl Kernel {
     /// Runs the command, and returns when it has ended.
     ///
     /// `prepare` runs first, as the command's own task but with root's rights. It mounts the file
-    /// systems, sets the root and working directory, and opens the standard streams.
+    /// systems, sets the root and working directory, and opens the standard streams. `suspended` is
+    /// called whenever job control has stopped the command.
     pub fn run(
         self: &Arc<Self>,
         init: Init,
         prepare: impl FnOnce(&CurrentTask) -> Result<(), String> + Send + 'static,
+        suspended: impl Fn(),
     ) -> Result<ExitStatus, StartError> {
         let cannot = |errno| StartError::Setup(format!("cannot start the first process: {errno}"));
         let sleeper = Arc::new(Sleeper::default());
@@ -68,10 +72,13 @@ impl Kernel {
         if let Ok(error) = started.recv() {
             return Err(error);
         }
+        let command = &self.command().process;
         loop {
-            match self.command().process.exit_status() {
-                Some(status) => return Ok(status),
-                None => sleeper.sleep(None),
+            let event = command.signals.lock().unreported.take();
+            match (command.exit_status(), event) {
+                (Some(status), _) => return Ok(status),
+                (_, Some(ChildEvent::Stopped(signal))) if signal != Signal::SIGSTOP => suspended(),
+                _ => sleeper.sleep(None),
             }
         }
     }
@@ -138,12 +145,13 @@ impl Init {
 }
 
 impl Tasks {
-    /// Makes process 1, and the command's process below it. Each leads a session.
+    /// Makes process 1, and the command's process below it. As under a shell that is not interactive,
+    /// the command leads neither its session nor its group, and so is free to found either.
     pub(crate) fn boot(&self) -> (Arc<Process>, Arc<Task>) {
         let mut tree = self.write();
-        let mut found = |parent: Pid| {
-            let pid = tree.new_id().unwrap_or(Self::INIT);
-            let group = ProcessGroup::found_session(pid, self.clone());
+        let [init, job, pid] = [(); 3].map(|()| tree.new_id().unwrap_or_default());
+        let first_group = ProcessGroup::found_session(init, self.clone());
+        let mut found = |pid, parent, group| {
             let process = Arc::new(Process::new(pid, self.clone(), group, Actions::default()));
             let root = Arc::new(Credentials::new(Uid::ROOT, Gid::ROOT));
             let task = Arc::new(Task::new(pid, process.clone(), root, Default::default()));
@@ -152,7 +160,8 @@ impl Tasks {
             process.signals.lock().threads.push(task.clone());
             task
         };
-        let (reaper, command) = (found(Pid::default()), found(Self::INIT));
+        let reaper = found(init, Pid::default(), first_group.clone());
+        let command = found(pid, init, first_group.sibling(job));
         reaper.set_name(b"ravelin");
         reaper.is_asleep.store(true, Ordering::Relaxed);
         (reaper.process.clone(), command)

@@ -124,16 +124,19 @@ impl CurrentTask {
             set_tid: has(CloneFlags::CHILD_SETTID).then_some(request.child_tid),
         };
         let (context, resources) = self.resources_for_child(request.flags)?;
-        let used_before = match has(CloneFlags::VM) && !has(CloneFlags::THREAD) {
-            true => context.space().cpu_time(),
-            false => CpuTime::default(),
-        };
+        // The host measures whole address spaces. One that is only borrowed is its owner's to pay for.
         let space = context.space();
+        let account = match (has(CloneFlags::VM), has(CloneFlags::THREAD) || has(CloneFlags::VFORK))
+        {
+            (false, _) => Some((space, CpuTime::default())),
+            (true, false) => Some((space.clone(), space.cpu_time())),
+            (true, true) => None,
+        };
 
         let task = self.enrol_child(&request, broadcasts, &resources)?;
         let child = CurrentTask::new(self.kernel().clone(), task, context, resources);
         if !has(CloneFlags::THREAD) {
-            child.process().move_account(Some((space, used_before)));
+            child.process().move_account(account);
             child.process().watch_cpu_limit(self.kernel());
         }
         child.inherit_from(self, &request);
@@ -183,7 +186,9 @@ impl CurrentTask {
         if !is_exempt && tree.tasks.len() as u64 >= limit && own().count() as u64 >= limit {
             return Err(Errno::EAGAIN);
         }
-        Ok(tree.broadcasts.load(Ordering::Relaxed))
+        let broadcasts = tree.broadcasts.load(Ordering::SeqCst);
+        // A signal that is due may be one of those, and the child would miss it.
+        if self.signal_is_due() { Err(Errno::ERESTARTNOINTR) } else { Ok(broadcasts) }
     }
 
     fn resources_for_child(&self, flags: CloneFlags) -> Result<(Box<dyn Context>, Resources)> {
@@ -277,6 +282,9 @@ impl CurrentTask {
         let _ = self.context().set_fp_state(&birth.fp_state);
         if birth.has_own_memory {
             let _ = self.apply_fork_advice();
+        } else if self.tid() != self.process().pid() {
+            // The host thread may have served others before.
+            self.cpu_time_base.set(self.context().cpu_time().unwrap_or_default());
         }
         if let Some(word) = birth.set_tid {
             let _ = self.write(word, &self.tid());

@@ -37,7 +37,7 @@ pub struct CurrentTask {
     pub(super) vfork: Cell<Option<Arc<Vfork>>>,
     pub(super) exit_code: Cell<u8>,
     /// What the context's clock showed when this thread had used no time.
-    pub(super) cpu_time_base: Cell<Option<Duration>>,
+    pub(super) cpu_time_base: Cell<Duration>,
     pub(crate) signals: LocalSignals,
     pub(crate) traps: TrapCounts,
     pub(crate) writable: Cell<WritableRange>,

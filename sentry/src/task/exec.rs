@@ -58,7 +58,7 @@ impl CurrentTask {
         self.files().close_on_exec();
         self.change_resources(|resources| resources.memory = Arc::new(loaded.memory));
         *self.registers_mut() = loaded.registers;
-        self.cpu_time_base.set(None);
+        self.cpu_time_base.take();
         self.writable.take();
         self.traps.clear();
         if let Some(vfork) = self.vfork.take() {

@@ -41,6 +41,11 @@ impl ProcessGroup {
         Arc::new(Self { id, session: Arc::new(Session { id, terminal: Mutex::default() }), tasks })
     }
 
+    /// Another group in the same session.
+    pub(super) fn sibling(&self, id: Pid) -> Arc<Self> {
+        Arc::new(Self { id, session: self.session.clone(), tasks: self.tasks.clone() })
+    }
+
     pub fn id(&self) -> Pid {
         self.id
     }
@@ -67,16 +72,18 @@ impl Tree {
     }
 
     fn signal_group(&self, group: &ProcessGroup, info: SigInfo) {
-        self.note_broadcast();
         for member in self.members(group) {
             let _ = self.send(member, None, info);
         }
+        self.note_broadcast();
     }
 
-    /// Whether `parent` could do job control for `child`.
+    /// Whether `parent` could do job control for `child`. Process 1 stands for the caller's shell
+    /// to the command, but not to the orphans that it adopts.
     pub(super) fn controls(parent: &Process, child: &Process) -> bool {
         let (outer, inner) = (parent.group(), child.group());
-        outer.id != inner.id && outer.session.id == inner.session.id
+        let is_adopted = parent.pid() == Tasks::INIT && child.pid() != Tasks::COMMAND;
+        !is_adopted && outer.id != inner.id && outer.session.id == inner.session.id
     }
 
     fn is_orphaned(&self, group: &ProcessGroup) -> bool {
@@ -130,9 +137,7 @@ impl CurrentTask {
         let group = match tree.groups.get(&id) {
             _ if pid == session.id => return Err(Errno::EPERM),
             Some((group, _)) if group.session.id == session.id => group.clone(),
-            None if id == pid => {
-                Arc::new(ProcessGroup { id, session, tasks: caller.tasks.clone() })
-            }
+            None if id == pid => caller.group().sibling(id),
             _ => return Err(Errno::EPERM),
         };
         tree.move_to_group(&process, group);

@@ -132,10 +132,14 @@ impl Task {
         }
     }
 
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.is_asleep.load(Ordering::Relaxed)
+    }
+
     pub fn state(&self) -> State {
         if self.signals.is_stopped() {
             State::Stopped
-        } else if self.is_asleep.load(Ordering::Relaxed) {
+        } else if self.is_asleep() {
             State::Sleeping
         } else if self.resources.lock().is_none() {
             State::Zombie

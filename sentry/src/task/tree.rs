@@ -8,6 +8,7 @@ use ravelin_abi::signal::Signal;
 use ravelin_abi::{Errno, Pid, Result, Tid};
 
 use super::{Process, ProcessGroup, Task};
+use crate::quota::Quota;
 use crate::sync::{ReadGuard, RwLock, WriteGuard, rank};
 
 /// A handle on the tree. Clones are the same tree.
@@ -26,6 +27,7 @@ pub(crate) struct Tree {
     created: u64,
     /// Counts signals to more than one process, which a fork under way would miss.
     pub(crate) broadcasts: AtomicU64,
+    pub(crate) queued_signals: Quota<{ 1 << 17 }>,
 }
 
 pub(super) struct Node {
@@ -49,6 +51,8 @@ pub enum Selector {
 impl Tasks {
     /// Adopts orphans. It has no thread.
     pub const INIT: Pid = Tid(1);
+    /// The command. Id 2 is that of its first process group.
+    pub const COMMAND: Pid = Tid(3);
     /// Ids are below this, which bounds the number of threads and zombies.
     pub const ID_LIMIT: i32 = 32768;
     /// Where ids start again when they have run up to the limit.

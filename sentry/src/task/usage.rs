@@ -111,13 +111,7 @@ impl CurrentTask {
         if !self.process().has_had_threads() {
             return Ok(self.process().cpu_time().total());
         }
-        let shown = self.context().cpu_time()?;
-        // The host thread may have served others before. Asking it at every start would slow them
-        // all, so the first answer is capped by this thread's age.
-        let age = self.kernel().clocks().now().since(self.task().started);
-        let base = self.cpu_time_base.get().unwrap_or(shown.saturating_sub(age));
-        self.cpu_time_base.set(Some(base));
-        let used = shown.saturating_sub(base);
+        let used = self.context().cpu_time()?.saturating_sub(self.cpu_time_base.get());
         self.task().last_cpu_time.store(used.as_nanos() as u64, Ordering::Relaxed);
         Ok(used)
     }

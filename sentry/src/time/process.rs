@@ -12,12 +12,10 @@ use ravelin_abi::{Errno, Result, raw};
 
 use super::interval::{IntervalTimer, Notice};
 use super::{Clock, Setting, TimeSource};
+use crate::quota::Share;
 use crate::sync::Mutex;
 use crate::task::Process;
 use crate::{CurrentTask, Kernel};
-
-/// The most POSIX timers that a process has, whatever the guest sets its limit to.
-const MOST_TIMERS: u64 = 1 << 15;
 
 /// The three timers of setitimer(2).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +38,8 @@ pub struct ProcessTimers(Mutex<Table>);
 #[derive(Default)]
 struct Table {
     timers: BTreeMap<Name, Arc<IntervalTimer>>,
+    /// One for each POSIX timer.
+    shares: Vec<Share>,
     next_id: i32,
 }
 
@@ -58,7 +58,11 @@ impl ProcessTimers {
 
     /// Removes the timers from `first` on.
     fn remove_from(&self, first: Name) {
-        let _removed = self.0.lock().timers.split_off(&first);
+        let mut table = self.0.lock();
+        table.shares.clear();
+        let removed = table.timers.split_off(&first);
+        drop(table);
+        drop(removed);
     }
 
     pub fn stop_all(&self) {
@@ -123,11 +127,11 @@ impl CurrentTask {
             }
             _ => None,
         };
-        let limit = process.limit(Resource::PendingSignals).soft.min(MOST_TIMERS);
+        let share = process.tasks.read().take_signal_share(process).ok_or(Errno::EAGAIN)?;
         let mut table = process.timers.0.lock();
         let mut ids = (table.next_id..=i32::MAX).chain(0..);
         let id = ids.find(|&id| !table.timers.contains_key(&Name::Posix(id)));
-        let id = id.filter(|_| (table.timers.len() as u64) < limit).ok_or(Errno::EAGAIN)?;
+        let id = id.ok_or(Errno::EAGAIN)?;
         let notice = match event {
             None => Notice::Posix { signal: Signal::SIGALRM, id, value: id as u64, thread },
             Some(SigEvent { notify: raw::SIGEV_NONE, .. }) => Notice::Nothing,
@@ -144,6 +148,7 @@ impl CurrentTask {
             Name::Posix(id),
             IntervalTimer::new(self.kernel().timers(), source, process, notice),
         );
+        table.shares.push(share);
         Ok(id)
     }
 
@@ -167,6 +172,7 @@ impl CurrentTask {
     pub fn delete_timer(&self, id: i32) -> Result<()> {
         let timer = self.process().timers.0.lock().timers.remove(&Name::Posix(id));
         timer.ok_or(Errno::EINVAL)?.set(Setting::default(), false);
+        self.process().timers.0.lock().shares.pop();
         self.process().signals.lock().discard(|info| info.is_from_timer(id));
         Ok(())
     }
