@@ -66,6 +66,7 @@ bitflags::bitflags! {
         const NET_BIND_SERVICE = 1 << raw::CAP_NET_BIND_SERVICE;
         const NET_ADMIN = 1 << raw::CAP_NET_ADMIN;
         const IPC_LOCK = 1 << raw::CAP_IPC_LOCK;
+        const IPC_OWNER = 1 << raw::CAP_IPC_OWNER;
         const SYS_CHROOT = 1 << raw::CAP_SYS_CHROOT;
         const SYS_PTRACE = 1 << raw::CAP_SYS_PTRACE;
         const SYS_ADMIN = 1 << raw::CAP_SYS_ADMIN;

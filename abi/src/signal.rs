@@ -209,6 +209,11 @@ impl SigInfo {
         Self::new(signal, code).with(0, addr.0)
     }
 
+    /// A descriptor has become ready for the events in `band`.
+    pub fn poll(signal: Signal, code: i32, band: u32, fd: crate::Fd) -> Self {
+        Self::new(signal, code).with(0, band.into()).with(1, u64::from(fd.0 as u32))
+    }
+
     /// The expiry of a POSIX timer.
     pub fn timer(signal: Signal, id: i32, overrun: i32, value: u64) -> Self {
         let timer = u64::from(id as u32) | u64::from(overrun as u32) << 32;

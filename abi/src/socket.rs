@@ -150,3 +150,69 @@ impl ControlHeader {
     /// Each control message starts at a multiple of this.
     pub const ALIGNMENT: usize = size_of::<u64>();
 }
+
+/// The state of a TCP connection. Other sockets borrow these names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum TcpState {
+    Established = 1,
+    SynSent = 2,
+    FinWait2 = 5,
+    Closed = 7,
+    CloseWait = 8,
+    Listening = 10,
+}
+
+layouts! {
+    /// `tcp_info`, as of Linux 6.1.
+    #[derive(Default)]
+    pub struct TcpInfo {
+        pub state: u8,
+        pub recovery: [u8; 7],
+        pub retransmit_timeout: u32,
+        pub ack_timeout: u32,
+        pub send_mss: u32,
+        pub receive_mss: u32,
+        /// Of a listener, the connections that wait.
+        pub unacked: u32,
+        /// Of a listener, its backlog.
+        pub sacked: u32,
+        pub losses: [u32; 3],
+        pub idle_times: [u32; 4],
+        pub path_mtu: u32,
+        pub receive_threshold: u32,
+        pub round_trip: [u32; 2],
+        pub send_threshold: u32,
+        pub congestion_window: u32,
+        pub advertised_mss: u32,
+        pub reordering: u32,
+        pub receive_round_trip: u32,
+        pub receive_space: u32,
+        pub retransmits: u32,
+        pub pacing: [u64; 2],
+        pub bytes_acked: u64,
+        pub bytes_received: u64,
+        pub segments_out: u32,
+        pub segments_in: u32,
+        pub unsent: u32,
+        pub min_round_trip: u32,
+        pub data_segments_in: u32,
+        pub data_segments_out: u32,
+        pub delivery: [u64; 5],
+        pub bytes_sent: u64,
+        pub disorder: [u64; 3],
+    }
+
+    /// `in_pktinfo`.
+    pub struct Inet4PacketInfo {
+        pub interface: u32,
+        pub local: [u8; 4],
+        pub target: [u8; 4],
+    }
+
+    /// `in6_pktinfo`.
+    pub struct Inet6PacketInfo {
+        pub address: [u8; 16],
+        pub interface: u32,
+    }
+}

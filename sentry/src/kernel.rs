@@ -11,6 +11,7 @@ use ravelin_platform::Platform;
 use crate::CurrentTask;
 use crate::dev::Devices;
 use crate::futex::Futexes;
+use crate::mm::Segments;
 use crate::net::Network;
 use crate::sync::Mutex;
 use crate::task::{Process, Task, Tasks, Workers};
@@ -53,6 +54,7 @@ pub struct Kernel {
     command: Arc<Task>,
     workers: Workers,
     futexes: Futexes,
+    segments: Segments,
     vfs: Vfs,
     devices: Devices,
     network: Network,
@@ -80,6 +82,7 @@ impl Kernel {
             command,
             workers: Workers::default(),
             futexes: Futexes::default(),
+            segments: Segments::default(),
             vfs: Vfs::new(config.gofer),
             devices: Devices::default(),
             network: Network::default(),
@@ -140,6 +143,10 @@ impl Kernel {
 
     pub fn tasks(&self) -> &Tasks {
         &self.tasks
+    }
+
+    pub fn segments(&self) -> &Segments {
+        &self.segments
     }
 
     pub fn vfs(&self) -> &Vfs {

@@ -21,6 +21,22 @@ use crate::time::Instant;
 pub trait Wake: Send + Sync {
     /// Runs with the queue locked: it may take leaf locks and notify other queues, and no more.
     fn wake(&self, events: Events);
+
+    /// Whether a thread sleeps that a wake-up would set to work.
+    fn is_idle(&self) -> bool {
+        false
+    }
+}
+
+/// How a waiter is woken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    Always,
+    /// Of such waiters, those after the first idle one hear only of hang-ups: `EPOLLEXCLUSIVE`.
+    Exclusively,
+    /// Once the queue is unlocked, so that it can send signals. Only for the queues of files that
+    /// have `O_ASYNC`, which are never notified under `rank::TASKS` or any later lock.
+    Afterwards,
 }
 
 /// Those who wait for one object. Clones are the same queue.
@@ -30,18 +46,27 @@ pub struct WaitQueue(Arc<Mutex<Subscribers, { rank::WAIT_QUEUE }>>);
 #[derive(Default)]
 struct Subscribers {
     next_id: u64,
-    by_id: BTreeMap<u64, (Events, Arc<dyn Wake>)>,
+    by_id: BTreeMap<u64, (Events, Manner, Arc<dyn Wake>)>,
 }
 
 impl WaitQueue {
     /// Wakes everyone who is interested in any of `events`.
     pub fn notify(&self, events: Events) {
+        let (mut is_taken, mut afterwards) = (false, Vec::new());
         // An epoll instance notifies its own queue from here. Instances form no cycle.
-        for (interest, target) in self.0.lock_nested().by_id.values() {
-            if interest.intersects(events) {
-                target.wake(events);
+        for (interest, manner, target) in self.0.lock_nested().by_id.values() {
+            match manner {
+                _ if !interest.intersects(events) => {}
+                Manner::Always => target.wake(events),
+                Manner::Exclusively if is_taken => {}
+                Manner::Exclusively => {
+                    is_taken = !events.contains(Events::HUP) && target.is_idle();
+                    target.wake(events);
+                }
+                Manner::Afterwards => afterwards.push(target.clone()),
             }
         }
+        afterwards.iter().for_each(|target| target.wake(events));
     }
 
     pub fn notify_all(&self) {
@@ -53,12 +78,19 @@ impl WaitQueue {
 pub struct Watcher {
     target: Arc<dyn Wake>,
     interest: Events,
+    manner: Manner,
     subscriptions: Vec<(WaitQueue, u64)>,
 }
 
 impl Watcher {
     pub fn new(target: Arc<dyn Wake>, interest: Events) -> Self {
-        Self { target, interest: interest | Events::ALWAYS, subscriptions: Vec::new() }
+        let interest = interest | Events::ALWAYS;
+        Self { target, interest, manner: Manner::Always, subscriptions: Vec::new() }
+    }
+
+    pub fn woken(mut self, manner: Manner) -> Self {
+        self.manner = manner;
+        self
     }
 
     /// Sets the events that later subscriptions are for. Errors and hang-ups always count.
@@ -75,7 +107,7 @@ impl Watcher {
         let mut subscribers = queue.0.lock();
         let id = subscribers.next_id;
         subscribers.next_id += 1;
-        subscribers.by_id.insert(id, (self.interest, self.target.clone()));
+        subscribers.by_id.insert(id, (self.interest, self.manner, self.target.clone()));
         self.subscriptions.push((queue.clone(), id));
     }
 }

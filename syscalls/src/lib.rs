@@ -14,6 +14,7 @@ mod futex;
 mod io;
 mod memory;
 mod process;
+mod segments;
 mod signal;
 mod system;
 mod table;

@@ -6,7 +6,7 @@ use crate::files::{
 };
 use crate::io::{epoll, event, message, pipe, poll, socket};
 use crate::process::{control, identity, life, limits, scheduling};
-use crate::{Entry, futex, memory, signal, system, time};
+use crate::{Entry, futex, memory, segments, signal, system, time};
 
 pub const TABLE: &[Entry] = syscalls! {
     fork => full(life::fork),
@@ -102,6 +102,11 @@ pub const TABLE: &[Entry] = syscalls! {
     munlock => full(memory::munlock),
     munlockall => full(memory::munlockall),
 
+    shmget => partial(segments::shmget, "SHM_HUGETLB returns ENOMEM"),
+    shmat => full(segments::shmat),
+    shmdt => full(segments::shmdt),
+    shmctl => partial(segments::shmctl, "only shmat and shmdt set the times and the last user, and the host may swap locked pages out"),
+
     futex => partial(futex::futex, "priority inheritance returns ENOSYS"),
     set_robust_list => full(futex::set_robust_list),
     get_robust_list => full(futex::get_robust_list),
@@ -136,9 +141,9 @@ pub const TABLE: &[Entry] = syscalls! {
     dup => full(descriptor::dup),
     dup2 => full(descriptor::dup2),
     dup3 => full(descriptor::dup3),
-    fcntl => partial(file_control::fcntl, "O_ASYNC sends no signal; leases and F_NOTIFY return EINVAL; the host does not see locks"),
+    fcntl => partial(file_control::fcntl, "leases and F_NOTIFY return EINVAL; the host does not see locks"),
     flock => partial(file_control::flock, "the host does not see locks"),
-    ioctl => partial(file_control::ioctl, "inode flags and extent maps return ENOTTY"),
+    ioctl => partial(file_control::ioctl, "inode flags and extent maps return ENOTTY, and changes to a network interface EOPNOTSUPP"),
 
     read => full(transfer::read),
     readv => full(transfer::readv),
@@ -257,7 +262,7 @@ pub const TABLE: &[Entry] = syscalls! {
     timerfd_settime => partial(event::timerfd_settime, "a step of the host's clock neither moves nor cancels a timer"),
     timerfd_gettime => full(event::timerfd_gettime),
 
-    socket => partial(socket::socket, "Unix sockets, and TCP and UDP on loopback; other families return EAFNOSUPPORT"),
+    socket => partial(socket::socket, "Unix sockets, TCP and UDP on loopback, and netlink for routes and socket lists; other families return EAFNOSUPPORT"),
     socketpair => full(socket::socketpair),
     bind => full(socket::bind),
     connect => full(socket::connect),
@@ -267,12 +272,12 @@ pub const TABLE: &[Entry] = syscalls! {
     shutdown => full(socket::shutdown),
     getsockname => full(socket::getsockname),
     getpeername => full(socket::getpeername),
-    getsockopt => partial(socket::getsockopt, "timestamps, filters, multicast groups and TCP_INFO return ENOPROTOOPT"),
+    getsockopt => partial(socket::getsockopt, "SO_TIMESTAMPING, filters and multicast groups return ENOPROTOOPT"),
     setsockopt => partial(socket::setsockopt, "as getsockopt; options that tune a wire are kept but change nothing"),
-    sendto => partial(message::sendto, "MSG_OOB returns EOPNOTSUPP, and MSG_MORE does not join datagrams"),
-    sendmsg => partial(message::sendmsg, "as sendto; control messages of IP are ignored"),
+    sendto => partial(message::sendto, "MSG_OOB on a Unix socket returns EOPNOTSUPP, and MSG_MORE does not join datagrams"),
+    sendmsg => partial(message::sendmsg, "as sendto; control messages of IP set only the source, hop limit and class"),
     sendmmsg => partial(message::sendmmsg, "as sendmsg"),
-    recvfrom => partial(message::recvfrom, "there is no urgent data, and the error queue stays empty"),
+    recvfrom => partial(message::recvfrom, "the error queue stays empty, and streams have no timestamps"),
     recvmsg => partial(message::recvmsg, "as recvfrom"),
     recvmmsg => partial(message::recvmmsg, "as recvfrom"),
 

@@ -40,6 +40,8 @@ subjects! {
     exec
     futex
     inotify
+    interfaces
+    io_signals
     loopback
     memory
     paths
@@ -48,7 +50,9 @@ subjects! {
     polling
     process
     procfs
+    shared_memory
     signal
+    socket_extras
     terminals
     unix_sockets
 }

@@ -1,45 +1,14 @@
 // TCP and UDP on the loopback interface. Every address that is used belongs to the case.
-#include "sockets.h"
+#include "internet.h"
 
-#include <arpa/inet.h>
-#include <netinet/tcp.h>
 #include <sys/epoll.h>
 
 static char big[8 * MEGABYTE];
-
-static int port_of(struct address address) {
-    return ntohs(((struct sockaddr_in *)&address.bytes)->sin_port);
-}
-
-static struct address ip(const char *text, int port) {
-    struct address address = {{AF_INET}, sizeof(struct sockaddr_in)};
-    struct sockaddr_in *v4 = (void *)&address.bytes;
-    struct sockaddr_in6 *v6 = (void *)&address.bytes;
-    v4->sin_port = htons(port);
-    if (inet_pton(AF_INET, text, &v4->sin_addr) == 1) return address;
-    CHECK_EQ(inet_pton(v6->sin6_family = AF_INET6, text, &v6->sin6_addr), 1);
-    address.len = sizeof *v6;
-    return address;
-}
-
-#define LOOPBACK ip("127.0.0.1", 0)
-
-static struct pair connection(void) {
-    int listener = listening(LOOPBACK, SOCK_STREAM, 1), out = connected(name_of(listener), SOCK_STREAM);
-    struct pair ends = {accepted(listener), out};
-    close(listener);
-    return ends;
-}
 
 static int sharing(int name, struct address address) {
     int fd = socket_for(address, SOCK_STREAM);
     CHECK_OK(set_option(fd, SOL_SOCKET, name, 1));
     return bind_to(fd, address) == 0 ? fd : -1;
-}
-
-static void need_ipv6(void) {
-    int fd = socket(AF_INET6, SOCK_STREAM, 0);
-    if (fd < 0 || bind_to(fd, ip("::1", 0)) < 0) SKIP("the host has no IPv6 loopback");
 }
 
 TEST(internet_sockets_check_their_arguments) {

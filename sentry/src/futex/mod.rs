@@ -63,6 +63,7 @@ impl CurrentTask {
         let offset = mapping.offset_at(address);
         Ok(match &mapping.object {
             Object::SharedMemory(id) => Key::Memory(*id, offset),
+            Object::Segment(segment) => Key::Memory(segment.memory_id(), offset),
             Object::File(file) if mapping.is_shared() => Key::File(file.id(), offset),
             _ => private,
         })

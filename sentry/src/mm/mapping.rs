@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ravelin_abi::GuestAddr;
 use ravelin_abi::memory::Prot;
 
+use super::Segment;
 use crate::vfs::File;
 
 /// Holds no address of its own, so that the parts of a split mapping stay equal, and equal
@@ -26,6 +27,8 @@ pub enum Object {
     Anonymous,
     /// Shared memory, by a number of its own.
     SharedMemory(u64),
+    /// System V shared memory.
+    Segment(Arc<Segment>),
     File(Arc<File>),
     Vdso,
     /// Code of ours that patched call sites jump through.
@@ -48,6 +51,7 @@ impl PartialEq for Object {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::SharedMemory(one), Self::SharedMemory(other)) => one == other,
+            (Self::Segment(one), Self::Segment(other)) => Arc::ptr_eq(one, other),
             (Self::File(one), Self::File(other)) => Arc::ptr_eq(one, other),
             _ => std::mem::discriminant(self) == std::mem::discriminant(other),
         }
@@ -75,7 +79,7 @@ impl Mapping {
     }
 
     fn has_offsets(&self) -> bool {
-        matches!(self.object, Object::File(_) | Object::SharedMemory(_))
+        matches!(self.object, Object::File(_) | Object::SharedMemory(_) | Object::Segment(_))
     }
 
     pub fn offset_at(&self, address: GuestAddr) -> u64 {

@@ -5,12 +5,14 @@
 //! may lie about what it did: the map is what the guest is *told*, and no safety rests on it.
 
 mod advice;
+mod attach;
 mod heap;
 mod map;
 mod mapping;
 mod mmap;
 mod patches;
 mod remap;
+mod segment;
 mod stack;
 
 use std::sync::Arc;
@@ -24,6 +26,7 @@ pub(crate) use patches::TrapCounts;
 use ravelin_abi::memory::Prot;
 use ravelin_abi::{GuestAddr, GuestRange, Result};
 use ravelin_platform::{AddressSpace, Change, Context, Resident};
+pub use segment::{Segment, Segments};
 
 use crate::CurrentTask;
 use crate::sync::{Mutex, MutexGuard, RwLock, rank};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ravelin_abi::fs::FdFlags;
 use ravelin_abi::process::Caps;
 use ravelin_abi::socket::{ControlHeader, MAX_RIGHTS, PeerCredentials};
-use ravelin_abi::{Errno, Fd, GuestAddr, Result, net};
+use ravelin_abi::{Errno, Fd, GuestAddr, Plain, Result, net};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::CurrentTask;
@@ -21,9 +21,21 @@ const MAX_LEN: u64 = 128 << 10;
 pub struct Ancillary {
     pub(super) files: Vec<Arc<File>>,
     pub(super) credentials: Option<PeerCredentials>,
+    pub(super) notes: Vec<Note>,
+}
+
+/// A control message that is nothing but its bytes.
+pub(super) struct Note {
+    pub level: u32,
+    pub kind: u32,
+    pub data: Vec<u8>,
 }
 
 impl Ancillary {
+    pub(super) fn note(&mut self, level: u32, kind: u32, value: impl Plain) {
+        self.notes.push(Note { level, kind, data: value.as_bytes().into() });
+    }
+
     /// Reads the control messages of a send.
     pub fn read(task: &CurrentTask, addr: GuestAddr, len: u64) -> Result<Self> {
         if len >= MAX_LEN {
@@ -38,7 +50,7 @@ impl Ancillary {
                 (net::SOL_SOCKET, net::SCM_RIGHTS) => ancillary.add_files(task, data)?,
                 (net::SOL_SOCKET, net::SCM_CREDENTIALS) => ancillary.claim(task, data)?,
                 (net::SOL_SOCKET, _) => return Err(Errno::EINVAL),
-                _ => {}
+                (level, kind) => ancillary.notes.push(Note { level, kind, data: data.into() }),
             }
             rest = rest.get(len.next_multiple_of(ControlHeader::ALIGNMENT)..).unwrap_or_default();
         }
@@ -85,20 +97,21 @@ impl Ancillary {
         room: u64,
         flags: FdFlags,
     ) -> Result<(usize, bool)> {
-        if self.files.is_empty() && self.credentials.is_none() {
+        if self.files.is_empty() && self.credentials.is_none() && self.notes.is_empty() {
             return Ok((0, false));
         }
         let room = task.writable_len(addr, room.min(MAX_LEN) as usize);
         let mut out = Writer { bytes: Vec::new(), room, is_cut: false };
+        self.notes.iter().for_each(|note| out.put(note.level, note.kind, &note.data));
         if let Some(credentials) = self.credentials {
-            out.put(net::SCM_CREDENTIALS, credentials.as_bytes());
+            out.put(net::SOL_SOCKET, net::SCM_CREDENTIALS, credentials.as_bytes());
         }
         let (count, table) = (self.files.len(), task.files());
         let fitting = self.files.into_iter().take(out.data_room().unwrap_or(0) / size_of::<Fd>());
         let fds: Vec<Fd> =
             fitting.map_while(|file| table.install(task, file, flags).ok()).collect();
         if !fds.is_empty() {
-            out.put(net::SCM_RIGHTS, fds.as_bytes());
+            out.put(net::SOL_SOCKET, net::SCM_RIGHTS, fds.as_bytes());
         }
         task.write_bytes(addr, &out.bytes)?;
         Ok((out.bytes.len(), out.is_cut || fds.len() < count))
@@ -117,12 +130,12 @@ impl Writer {
         (self.room - self.bytes.len()).checked_sub(HEADER_LEN)
     }
 
-    fn put(&mut self, kind: u32, data: &[u8]) {
+    fn put(&mut self, level: u32, kind: u32, data: &[u8]) {
         self.is_cut |= self.data_room() < Some(data.len());
         let Some(room) = self.data_room() else { return };
         let data = &data[..data.len().min(room)];
         let len = (HEADER_LEN + data.len()) as u64;
-        self.bytes.extend(ControlHeader { len, level: net::SOL_SOCKET, kind }.as_bytes());
+        self.bytes.extend(ControlHeader { len, level, kind }.as_bytes());
         self.bytes.extend(data);
         self.bytes
             .resize(self.bytes.len().next_multiple_of(ControlHeader::ALIGNMENT).min(self.room), 0);

@@ -6,22 +6,27 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 
 use ravelin_abi::poll::Events;
 use ravelin_abi::socket::{Shutdown, SocketType};
 use ravelin_abi::{Errno, Result};
 
+use super::budget::{Budget, Counter, Place, RESERVE};
 use super::options::Options;
 use super::queue::{Delivery, Queue, Request};
 use super::unix::Identity;
+use super::urgent::Mark;
 use super::{Address, Kind};
+use crate::CurrentTask;
 use crate::sync::{Mutex, MutexGuard, rank};
 use crate::wait::WaitQueue;
 
 /// What a segment costs beyond its bytes.
 const OVERHEAD: usize = 256;
+/// How much less than the send buffer the largest message is.
+const MESSAGE_MARGIN: usize = 32;
 
 pub const CAN_SEND: Events = Events::WRITABLE.union(Events::WRBAND);
 
@@ -31,11 +36,19 @@ pub struct Endpoint {
     pub waiters: WaitQueue,
     state: Mutex<State, { rank::BUFFER }>,
     charged: AtomicUsize,
+    /// Whether a sender waits, for want of budget, until nothing is charged.
+    is_starved: AtomicBool,
+    place: OnceLock<Place>,
+    /// The inode number of its socket, once that has a file.
+    pub inode: OnceLock<u64>,
+    /// All that it has ever been charged for.
+    pub sent: Counter,
 }
 
 #[derive(Default)]
 pub struct State {
     pub queue: Queue,
+    pub mark: Option<Mark>,
     /// There while it listens.
     pub backlog: Option<Backlog>,
     pub peer: Option<Arc<Endpoint>>,
@@ -110,6 +123,7 @@ impl State {
         let has_ended = self.shutdown.contains(Shutdown::READ);
         let mut ready = Events::empty();
         ready.set(Events::READABLE, !self.queue.is_empty() || has_callers || has_ended);
+        ready.set(Events::PRI, self.has_urgent_byte());
         ready.set(Events::RDHUP, has_ended);
         ready.set(Events::HUP, self.shutdown.is_all());
         ready.set(Events::ERR, self.error.is_some());
@@ -120,7 +134,39 @@ impl State {
 impl Endpoint {
     pub fn new(kind: Kind, options: Options, state: State) -> Arc<Self> {
         let (options, state) = (Mutex::new(options), Mutex::new(state));
-        Arc::new(Self { kind, options, waiters: WaitQueue::default(), state, charged: 0.into() })
+        Arc::new(Self {
+            kind,
+            options,
+            waiters: WaitQueue::default(),
+            state,
+            charged: 0.into(),
+            is_starved: false.into(),
+            place: OnceLock::new(),
+            inode: OnceLock::new(),
+            sent: Counter::default(),
+        })
+    }
+
+    /// Counts this and its charges against the sandbox's budget. It comes before the first charge.
+    pub fn enrol(&self, task: &CurrentTask) -> Result<()> {
+        if self.place.get().is_none() {
+            let _ = self.place.set(task.kernel().network().budget.admit()?);
+        }
+        Ok(())
+    }
+
+    fn budget(&self) -> Option<&Budget> {
+        self.place.get().map(|place| &*place.0)
+    }
+
+    /// Whether the sandbox's queues are so full that this has only its reserve.
+    pub fn is_rationed(&self) -> bool {
+        self.budget().is_some_and(Budget::is_spent)
+    }
+
+    /// Zero while it has no file.
+    pub fn inode(&self) -> u64 {
+        self.inode.get().map_or(0, |number| *number)
     }
 
     #[track_caller]
@@ -140,13 +186,16 @@ impl Endpoint {
     }
 
     pub fn receive(&self, request: Request) -> Result<Delivery> {
-        let by_sender = self.options.lock().passes_credentials;
+        let Options { passes_credentials: by_sender, keeps_urgent_inline, .. } =
+            *self.options.lock();
         let mut state = self.lock();
         let has_ended = state.shutdown.contains(Shutdown::READ);
         let delivery = if !self.is_stream() {
             state.take_error()?;
             state.announce_room();
             state.queue.take_message(request)
+        } else if state.mark.is_some() {
+            state.take_around_mark(request, keeps_urgent_inline)
         } else if state.queue.len() >= request.minimum || has_ended {
             state.queue.take_bytes(request, by_sender)
         } else {
@@ -178,13 +227,50 @@ impl Endpoint {
     pub fn charge(self: &Arc<Self>, bytes: &[u8]) -> Charge {
         let cost = bytes.len() + OVERHEAD;
         self.charged.fetch_add(cost, Ordering::SeqCst);
-        Charge { payer: self.clone(), cost }
+        self.sent.add(bytes.len());
+        let budget = self.budget().inspect(|budget| budget.spend(cost));
+        budget.filter(|_| self.kind.is_internet()).inspect(|it| it.loopback.add(bytes.len()));
+        Charge { payer: self.clone(), cost, is_budgeted: budget.is_some() }
     }
 
     /// How many more bytes may be sent. Fails with `EAGAIN` if none.
     pub fn send_room(&self) -> Result<usize> {
-        let room = self.options.lock().send_buffer.saturating_sub(self.charged());
+        let room = match self.is_rationed() {
+            true if self.has_reserve() => RESERVE,
+            true => 0,
+            false => self.options.lock().send_buffer.saturating_sub(self.charged()),
+        };
         if room > 0 { Ok(room) } else { Err(Errno::EAGAIN) }
+    }
+
+    /// Whether nothing is charged. If something is, waiters hear when that ends.
+    fn has_reserve(&self) -> bool {
+        self.charged() == 0 || {
+            self.is_starved.store(true, Ordering::SeqCst);
+            self.charged() == 0
+        }
+    }
+
+    /// Fails if a message of this length cannot be sent, however long the sender waits.
+    pub fn check_message_len(&self, len: usize) -> Result<()> {
+        match len {
+            _ if len > self.options.lock().send_buffer - MESSAGE_MARGIN => Err(Errno::EMSGSIZE),
+            _ if len > RESERVE && self.is_rationed() => Err(Errno::ENOBUFS),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether `len` bytes can be queued here at this endpoint's own expense.
+    pub fn has_receive_room(&self, len: usize) -> bool {
+        match self.is_rationed() {
+            true => self.charged() + len <= RESERVE,
+            false => self.charged() < self.options.lock().receive_buffer,
+        }
+    }
+
+    /// What the peer has yet to take. Between Internet sockets, all that is sent has arrived.
+    pub fn unsent_len(&self) -> usize {
+        if self.kind.family == ravelin_abi::net::AF_UNIX { self.charged() } else { 0 }
     }
 
     /// A sender is woken only when most of its buffer is free, so that it sends in large pieces.
@@ -193,7 +279,7 @@ impl Endpoint {
     }
 
     pub fn is_writable(&self) -> bool {
-        self.charged() <= self.wake_level()
+        self.charged() <= self.wake_level() && (!self.is_rationed() || self.has_reserve())
     }
 }
 
@@ -201,6 +287,7 @@ impl Endpoint {
 pub struct Charge {
     payer: Arc<Endpoint>,
     cost: usize,
+    is_budgeted: bool,
 }
 
 impl Charge {
@@ -213,7 +300,10 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         let before = self.payer.charged.fetch_sub(self.cost, Ordering::SeqCst);
-        if (before - self.cost..before).contains(&self.payer.wake_level()) {
+        self.payer.budget().filter(|_| self.is_budgeted).inspect(|it| it.refund(self.cost));
+        let ends_hunger =
+            before == self.cost && self.payer.is_starved.swap(false, Ordering::SeqCst);
+        if ends_hunger || (before - self.cost..before).contains(&self.payer.wake_level()) {
             self.payer.waiters.notify(CAN_SEND);
         }
     }

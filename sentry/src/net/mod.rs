@@ -9,9 +9,13 @@
 //! There are no packets: a send puts bytes straight on the receiver's queue. No thread holds the
 //! locks of two endpoints, and nothing that can hold an open file is dropped under any lock.
 
+mod budget;
+mod census;
 mod control;
 mod endpoint;
 mod inet;
+mod interface;
+mod netlink;
 mod options;
 mod protocol;
 mod queue;
@@ -19,10 +23,14 @@ mod rights;
 mod socket;
 mod transfer;
 mod unix;
+mod urgent;
 
 use std::sync::Arc;
 
+pub use budget::Traffic;
+pub use census::Summary;
 pub use control::Ancillary;
+pub use interface::{Interface, LOOPBACK, Prefix};
 pub use protocol::Address;
 use ravelin_abi::fs::OpenFlags;
 use ravelin_abi::socket::SocketType;
@@ -38,6 +46,9 @@ use unix::Unix;
 #[derive(Default)]
 pub struct Network {
     abstract_names: Arc<unix::AbstractNames>,
+    budget: Arc<budget::Budget>,
+    census: Arc<census::Census>,
+    netlink_ports: Arc<netlink::Ports>,
     in_flight: Arc<rights::InFlight>,
     tcp_ports: Arc<inet::Ports>,
     udp_ports: Arc<inet::Ports>,
@@ -51,12 +62,30 @@ pub struct Kind {
     pub protocol: u32,
 }
 
+impl Kind {
+    pub fn is_internet(self) -> bool {
+        matches!(self.family, net::AF_INET | net::AF_INET6)
+    }
+
+    pub fn is_tcp(self) -> bool {
+        self.is_internet() && self.style == SocketType::Stream
+    }
+}
+
+impl Network {
+    pub fn socket_count(&self) -> usize {
+        self.budget.sockets()
+    }
+}
+
 pub fn open(task: &CurrentTask, kind: Kind, flags: OpenFlags) -> Result<Arc<File>> {
     let socket = match kind.family {
         net::AF_UNIX => Socket::new(Unix::new(task, kind)?),
         net::AF_INET | net::AF_INET6 => inet::open(task, kind)?,
+        net::AF_NETLINK => netlink::open(task, kind)?,
         _ => return Err(Errno::EAFNOSUPPORT),
     };
+    socket.endpoint().enrol(task)?;
     Ok(socket.into_file(task, flags))
 }
 

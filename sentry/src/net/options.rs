@@ -19,8 +19,11 @@ const MIN_SEND_BUFFER: usize = 4608;
 const MIN_RECEIVE_BUFFER: usize = 2304;
 
 /// Switches that are remembered, but that mean nothing without a wire.
-const IDLE_SWITCHES: [u32; 6] =
-    [SO_DEBUG, SO_DONTROUTE, SO_BROADCAST, SO_KEEPALIVE, SO_OOBINLINE, SO_NO_CHECK];
+const IDLE_SWITCHES: [u32; 5] = [SO_DEBUG, SO_DONTROUTE, SO_BROADCAST, SO_KEEPALIVE, SO_NO_CHECK];
+
+/// Each of these options is also the type of the control message that it asks for.
+const TIMESTAMPS: [u32; 4] =
+    [SO_TIMESTAMP_OLD, SO_TIMESTAMP_NEW, SO_TIMESTAMPNS_OLD, SO_TIMESTAMPNS_NEW];
 
 #[derive(Clone, Copy)]
 pub struct Options {
@@ -34,6 +37,9 @@ pub struct Options {
     pub reuses_address: bool,
     pub reuses_port: bool,
     pub passes_credentials: bool,
+    pub keeps_urgent_inline: bool,
+    /// Which of [`TIMESTAMPS`] is on.
+    pub timestamp: Option<u32>,
     priority: i32,
     /// One bit for each of [`IDLE_SWITCHES`], at its number.
     switches: u32,
@@ -51,6 +57,8 @@ impl Default for Options {
             reuses_address: false,
             reuses_port: false,
             passes_credentials: false,
+            keeps_urgent_inline: false,
+            timestamp: None,
             priority: 0,
             switches: 0,
         }
@@ -87,6 +95,8 @@ impl Endpoint {
             SO_REUSEADDR => options.reuses_address.into(),
             SO_REUSEPORT => options.reuses_port.into(),
             SO_PASSCRED => options.passes_credentials.into(),
+            SO_OOBINLINE => options.keeps_urgent_inline.into(),
+            _ if TIMESTAMPS.contains(&name) => (options.timestamp == Some(name)).into(),
             SO_PRIORITY => options.priority as u32,
             _ if IDLE_SWITCHES.contains(&name) => options.switches >> name & 1,
             _ => return None,
@@ -117,6 +127,8 @@ impl Endpoint {
             SO_REUSEADDR => options.reuses_address = number != 0,
             SO_REUSEPORT => options.reuses_port = number != 0,
             SO_PASSCRED => options.passes_credentials = number != 0,
+            SO_OOBINLINE => options.keeps_urgent_inline = number != 0,
+            _ if TIMESTAMPS.contains(&name) => options.timestamp = (number != 0).then_some(name),
             SO_PRIORITY => options.priority = number,
             _ if IDLE_SWITCHES.contains(&name) => {
                 options.switches = options.switches & !(1 << name) | u32::from(number != 0) << name;

@@ -7,7 +7,7 @@ use ravelin_abi::socket::Shutdown;
 use ravelin_abi::{Errno, Result};
 
 use super::endpoint::Endpoint;
-use super::queue::{Delivery, Request};
+use super::queue::{Delivery, Envelope, Request};
 use super::{Ancillary, Socket};
 use crate::CurrentTask;
 
@@ -49,6 +49,14 @@ pub trait Protocol: Send + Sync + 'static {
 
     /// Takes all of a message, or some of a stream.
     fn send(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize>;
+
+    /// Sends the one byte of `MSG_OOB`.
+    fn send_urgent(&self, task: &CurrentTask, byte: u8) -> Result<usize> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Adds the control messages that the socket has asked for, of what came in `envelope`.
+    fn annotate(&self, envelope: &Envelope, ancillary: &mut Ancillary) {}
 
     fn receive(&self, request: Request) -> Result<Delivery> {
         self.endpoint().receive(request)

@@ -3,12 +3,17 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ravelin_abi::socket::PeerCredentials;
 
 use super::Address;
-use super::endpoint::Charge;
+use super::budget::Traffic;
+use super::endpoint::{Charge, Endpoint};
+use super::inet::Packet;
 use super::rights::Parcel;
+use crate::CurrentTask;
+use crate::time::Clock;
 
 /// Small writes to a stream share a segment up to this size.
 const MERGE_LIMIT: usize = 4096;
@@ -19,6 +24,18 @@ pub struct Envelope {
     pub from: Option<Address>,
     pub credentials: Option<PeerCredentials>,
     pub rights: Option<Arc<Parcel>>,
+    /// When a message arrived, since 1970.
+    pub time: Option<Duration>,
+    pub packet: Option<Box<Packet>>,
+}
+
+impl Envelope {
+    /// One that has the time, if `receiver` wants to know it.
+    pub fn stamped(task: &CurrentTask, receiver: &Endpoint) -> Self {
+        let is_wanted = !receiver.is_stream() && receiver.options.lock().timestamp.is_some();
+        let time = is_wanted.then(|| task.kernel().clocks().read(Clock::Realtime));
+        Self { time, ..Self::default() }
+    }
 }
 
 /// What a receiver asks for.
@@ -63,9 +80,21 @@ impl Segment {
 pub struct Queue {
     segments: VecDeque<Segment>,
     len: usize,
+    received: Traffic,
 }
 
 impl Queue {
+    /// All that has ever been on it.
+    pub fn received(&self) -> Traffic {
+        self.received
+    }
+
+    fn count(&mut self, segment: &Segment) {
+        self.len += segment.bytes.len();
+        self.received.bytes += segment.bytes.len() as u64;
+        self.received.packets += 1;
+    }
+
     /// How many bytes there are in all.
     pub fn len(&self) -> usize {
         self.len
@@ -84,12 +113,13 @@ impl Queue {
     }
 
     pub fn push_message(&mut self, segment: Segment) {
-        self.len += segment.bytes.len();
+        self.count(&segment);
         self.segments.push_back(segment);
     }
 
     /// Adds to a stream, which has only one sender.
     pub fn push_bytes(&mut self, segment: Segment) {
+        self.count(&segment);
         match self.segments.back_mut() {
             Some(last)
                 if last.bytes.len() + segment.bytes.len() <= MERGE_LIMIT
@@ -97,11 +127,10 @@ impl Queue {
                     && last.envelope.rights.is_none()
                     && segment.envelope.rights.is_none() =>
             {
-                self.len += segment.bytes.len();
                 last.bytes.extend(&segment.bytes);
                 last.charge.absorb(segment.charge);
             }
-            _ => self.push_message(segment),
+            _ => self.segments.push_back(segment),
         }
     }
 
@@ -158,7 +187,6 @@ mod tests {
     use ravelin_abi::socket::SocketType;
     use ravelin_abi::{Gid, Tid, Uid, net};
 
-    use super::super::endpoint::Endpoint;
     use super::super::{Kind, options::Options};
     use super::*;
 

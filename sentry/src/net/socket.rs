@@ -1,6 +1,6 @@
 //! A socket as an open file.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ravelin_abi::fs::OpenFlags;
@@ -8,10 +8,12 @@ use ravelin_abi::poll::Events;
 use ravelin_abi::socket::{MAX_BACKLOG, Shutdown, SocketType};
 use ravelin_abi::{Errno, GuestAddr, Result, ioctl, net};
 
+use super::census::Listing;
 use super::endpoint::Endpoint;
+use super::options::encode;
 use super::protocol::{Outgoing, Protocol};
 use super::queue::Request;
-use super::{Address, Ancillary};
+use super::{Address, Ancillary, interface};
 use crate::CurrentTask;
 use crate::vfs::{Anonymous, File, FileOps, Shape};
 use crate::wait::Watcher;
@@ -19,11 +21,12 @@ use crate::wait::Watcher;
 /// The methods that may wait take the socket's own `file`, for its flags.
 pub struct Socket {
     pub(super) protocol: Box<dyn Protocol>,
+    listing: OnceLock<Listing>,
 }
 
 impl Socket {
     pub(super) fn new(protocol: impl Protocol) -> Self {
-        Self { protocol: Box::new(protocol) }
+        Self { protocol: Box::new(protocol), listing: OnceLock::new() }
     }
 
     pub fn of(file: &File) -> Result<&Self> {
@@ -31,7 +34,13 @@ impl Socket {
     }
 
     pub fn into_file(self, task: &CurrentTask, flags: OpenFlags) -> Arc<File> {
-        File::anonymous(task, Anonymous::Socket, flags | OpenFlags::RDWR, self)
+        let file = File::anonymous(task, Anonymous::Socket, flags | OpenFlags::RDWR, self);
+        if let Ok(socket) = Self::of(&file) {
+            let (census, owner) = (&task.kernel().network().census, task.credentials().uid.fs);
+            socket.endpoint().inode.get_or_init(|| file.id().number);
+            socket.listing.get_or_init(|| census.add(&file, owner));
+        }
+        file
     }
 
     pub(super) fn endpoint(&self) -> &Arc<Endpoint> {
@@ -60,6 +69,7 @@ impl Socket {
     /// Gives the next connection, and where it comes from.
     pub fn accept(&self, task: &CurrentTask, file: &File) -> Result<(Self, Address)> {
         let accepted = file.block_on(task, Events::READABLE, || self.protocol.accept())?;
+        accepted.endpoint().enrol(task)?;
         let origin = accepted.protocol.origin().map_err(|_| Errno::ECONNABORTED)?;
         Ok((accepted, origin))
     }
@@ -77,6 +87,9 @@ impl Socket {
     }
 
     pub fn option(&self, level: u32, name: u32) -> Result<Vec<u8>> {
+        if (level, name) == (net::SOL_TCP, net::TCP_INFO) && self.endpoint().kind.is_tcp() {
+            return Ok(encode(self.summary().tcp_info()));
+        }
         let common = (level == net::SOL_SOCKET).then(|| self.endpoint().option(name)).flatten();
         common.map_or_else(|| self.protocol.option(level, name), Ok)
     }
@@ -100,11 +113,13 @@ impl Socket {
     }
 
     fn unread_len(&self) -> Result<usize> {
+        let is_inline = self.endpoint().options.lock().keeps_urgent_inline;
         let state = self.endpoint().lock();
         match self.endpoint().kind.style {
             _ if state.backlog.is_some() => Err(Errno::EINVAL),
             SocketType::Datagram => Ok(state.queue.next_message_len()),
-            _ => Ok(state.queue.len()),
+            _ if is_inline => Ok(state.queue.len()),
+            _ => Ok(state.ordinary_len(true)),
         }
     }
 }
@@ -142,15 +157,16 @@ impl FileOps for Socket {
         if direction == Events::READABLE { options.receive_timeout } else { options.send_timeout }
     }
 
-    fn ioctl(&self, task: &CurrentTask, _: &File, request: u32, arg: GuestAddr) -> Result<u64> {
+    fn ioctl(&self, task: &CurrentTask, file: &File, request: u32, arg: GuestAddr) -> Result<u64> {
         let answer = match request {
             ioctl::FIONREAD => self.unread_len()?,
-            // Between Internet sockets, all that is sent has arrived.
-            ioctl::TIOCOUTQ if self.endpoint().kind.family != net::AF_UNIX => 0,
-            ioctl::TIOCOUTQ => self.endpoint().charged(),
-            // There is never urgent data, so never a mark.
-            ioctl::SIOCATMARK => 0,
-            _ => return Err(Errno::ENOTTY),
+            ioctl::TIOCOUTQ => self.endpoint().unsent_len(),
+            ioctl::SIOCATMARK => self.endpoint().lock().is_at_mark().into(),
+            ioctl::FIOGETOWN | ioctl::SIOCGPGRP => file.signal_owner_number(task) as usize,
+            ioctl::FIOSETOWN | ioctl::SIOCSPGRP => {
+                return file.set_signal_owner_number(task, task.read(arg.into())?).map(|()| 0);
+            }
+            _ => return interface::ioctl(task, request, arg).map(|()| 0),
         };
         task.write(arg.into(), &(answer as u32)).map(|()| 0)
     }

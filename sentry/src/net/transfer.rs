@@ -3,6 +3,7 @@
 use ravelin_abi::poll::Events;
 use ravelin_abi::signal::Signal;
 use ravelin_abi::socket::{MessageFlags, PeerCredentials};
+use ravelin_abi::time::{Timespec, Timeval};
 use ravelin_abi::{Errno, Result, net};
 
 use super::protocol::Outgoing;
@@ -37,7 +38,8 @@ impl Socket {
         flags: MessageFlags,
     ) -> Result<usize> {
         let is_stream = self.endpoint().is_stream();
-        if flags.contains(MessageFlags::OOB) {
+        let is_urgent = flags.contains(MessageFlags::OOB);
+        if is_urgent && !self.endpoint().kind.is_tcp() {
             return Err(Errno::EOPNOTSUPP);
         }
         if !is_stream && buffers.len() > MAX_MESSAGE {
@@ -50,8 +52,13 @@ impl Socket {
             }
             let mut bytes = &*chunk;
             loop {
-                let outgoing = Outgoing { bytes, to, ancillary: &ancillary };
-                let attempt = || self.protocol.send(task, outgoing);
+                // Only the very last byte is urgent.
+                let ordinary = bytes.len().saturating_sub((is_urgent && buffers.is_empty()).into());
+                let outgoing = Outgoing { bytes: &bytes[..ordinary], to, ancillary: &ancillary };
+                let attempt = || match *bytes {
+                    [byte] if ordinary == 0 => self.protocol.send_urgent(task, byte),
+                    _ => self.protocol.send(task, outgoing),
+                };
                 let len = persist(task, file, Events::WRITABLE, flags, attempt)?;
                 // Descriptors travel with the first bytes only.
                 ancillary.files.clear();
@@ -90,7 +97,13 @@ impl Socket {
         let endpoint = self.endpoint();
         let (is_stream, is_unix) = (endpoint.is_stream(), endpoint.kind.family == net::AF_UNIX);
         if flags.contains(MessageFlags::OOB) {
-            return Err(if is_stream { Errno::EINVAL } else { Errno::EOPNOTSUPP });
+            if !is_stream {
+                return Err(Errno::EOPNOTSUPP);
+            }
+            let byte = [endpoint.receive_urgent(flags.contains(MessageFlags::PEEK))?];
+            let len = buffers.len().min(1);
+            buffers.scatter(task, &byte[..len])?;
+            return Ok(Receipt { len, is_cut: len == 0, ..Receipt::default() });
         }
         if flags.contains(MessageFlags::ERRQUEUE) && !is_unix {
             return Err(Errno::EAGAIN);
@@ -128,7 +141,7 @@ impl Socket {
             receipt.is_cut = delivery.full_len > len;
             receipt.len +=
                 if flags.contains(MessageFlags::TRUNC) { delivery.full_len } else { len };
-            self.open_envelope(delivery.envelope, &mut receipt);
+            self.open_envelope(task, delivery.envelope, &mut receipt);
             let is_full = buffers.is_empty() || (discards && receipt.len == buffers.len());
             if !wants_all || peek || len == 0 || is_full || !receipt.ancillary.files.is_empty() {
                 return Ok(receipt);
@@ -136,8 +149,21 @@ impl Socket {
         }
     }
 
-    fn open_envelope(&self, envelope: Envelope, receipt: &mut Receipt) {
+    fn open_envelope(&self, task: &CurrentTask, envelope: Envelope, receipt: &mut Receipt) {
         let endpoint = self.endpoint();
+        if !endpoint.is_stream() {
+            // A message that came before anyone asked has the time at which it is received.
+            let time = envelope.time.or_else(|| Envelope::stamped(task, endpoint).time);
+            let (option, notes) = (endpoint.options.lock().timestamp, &mut receipt.ancillary);
+            match option.zip(time) {
+                Some((kind @ (net::SO_TIMESTAMP_OLD | net::SO_TIMESTAMP_NEW), time)) => {
+                    notes.note(net::SOL_SOCKET, kind, Timeval::from(time));
+                }
+                Some((kind, time)) => notes.note(net::SOL_SOCKET, kind, Timespec::from(time)),
+                None => {}
+            }
+            self.protocol.annotate(&envelope, notes);
+        }
         receipt.from = receipt.from.take().or(envelope.from);
         receipt.ancillary.files = envelope.rights.map_or(Vec::new(), |parcel| parcel.files());
         if endpoint.kind.family == net::AF_UNIX && endpoint.options.lock().passes_credentials {

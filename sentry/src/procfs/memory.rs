@@ -51,6 +51,10 @@ fn identify(
     let (number, name) = match &mapping.object {
         Object::File(file) => return (file.inode().id(), file.location().path(it.reader)),
         Object::SharedMemory(number) => (*number, "/dev/zero (deleted)"),
+        Object::Segment(segment) => {
+            let id = FileId { number: segment.id as u64, ..FileId::default() };
+            return (id, format!("/SYSV{:08x} (deleted)", segment.key()).into());
+        }
         Object::Vdso => (0, "[vdso]"),
         Object::Trampolines => (0, "[anon:ravelin]"),
         Object::Anonymous if range.contains(image.stack) => (0, "[stack]"),

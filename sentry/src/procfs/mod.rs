@@ -9,6 +9,7 @@ mod entry;
 mod machine;
 mod memory;
 mod mounts;
+mod network;
 mod node;
 mod process;
 mod status;
@@ -33,10 +34,12 @@ static PROC: Entry = Entry::folder(
         Entry::global("loadavg", machine::loadavg),
         Entry::global("meminfo", machine::meminfo),
         Entry::link("mounts", |_| "self/mounts".into()),
+        Entry::link("net", |_| "self/net".into()),
         Entry::link("self", |reader| reader.process().pid().to_string()),
         Entry::global("stat", machine::stat),
         Entry::fixed("swaps", "Filename\t\t\t\tType\t\tSize\t\tUsed\t\tPriority\n"),
         Entry::folder("sys", sysctl::ENTRIES),
+        Entry::folder("sysvipc", &[Entry::global("shm", machine::segments)]),
         Entry::link("thread-self", |it| format!("{}/task/{}", it.process().pid(), it.tid())),
         Entry::global("uptime", machine::uptime),
         Entry::global("version", machine::version),

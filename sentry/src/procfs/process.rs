@@ -8,7 +8,7 @@ use ravelin_abi::{Errno, Result, Tid};
 
 use super::entry::{Entry, Numbered, Scope, Subject};
 use super::text::Text;
-use super::{descriptors, memory, mounts, status};
+use super::{descriptors, memory, mounts, network, status};
 use crate::CurrentTask;
 use crate::vfs::Location;
 
@@ -29,6 +29,7 @@ const ENTRIES: &[Entry] = &[
     Entry::of_task("maps", memory::maps).private(0o444),
     Entry::of_task("mountinfo", mounts::mountinfo),
     Entry::of_task("mounts", mounts::mounts),
+    network::NET,
     Entry::of_task("oom_score_adj", oom_score_adj).writable(set_oom_score_adj),
     Entry::magic("root", |it| it.task.fs().ok_or(Errno::ENOENT)?.root()),
     Entry::of_task("stat", status::stat),

@@ -5,12 +5,13 @@ use ravelin_abi::Result;
 use super::entry::Entry;
 use super::text::Text;
 use crate::Kernel;
+use crate::mm::Segments;
 use crate::task::Tasks;
 
 pub const ENTRIES: &[Entry] = &[
     Entry::folder("fs", FS),
     Entry::folder("kernel", KERNEL),
-    Entry::folder("net", &[Entry::folder("core", &[Entry::number("somaxconn", 4096)])]),
+    Entry::folder("net", super::network::SETTINGS),
     Entry::folder("vm", VM),
 ];
 
@@ -39,6 +40,9 @@ const KERNEL: &[Entry] = &[
     Entry::number("overflowuid", 65534),
     Entry::number("pid_max", Tasks::ID_LIMIT as u64),
     Entry::folder("random", &[Entry::global("boot_id", boot_id), Entry::global("uuid", uuid)]),
+    Entry::number("shmall", Segments::LIMITS.max_pages),
+    Entry::number("shmmax", Segments::LIMITS.max_size),
+    Entry::number("shmmni", Segments::LIMITS.max_count),
     Entry::number("threads-max", Tasks::ID_LIMIT as u64),
     Entry::global("version", |_, out| line(out, Kernel::VERSION.as_bytes())),
 ];

@@ -1,4 +1,4 @@
-//! `/sys`: only the lists of processors, from which the C library and runtimes count them.
+//! `/sys`: only the network interfaces, and the lists from which runtimes count processors.
 
 use ravelin_abi::Result;
 
@@ -6,8 +6,13 @@ use super::entry::{Entry, Numbered, Scope};
 use super::text::Text;
 use crate::{CurrentTask, Kernel};
 
-pub static ROOT: Entry =
-    Entry::folder("", &[Entry::folder("devices", &[Entry::folder("system", &[CPU])])]);
+pub static ROOT: Entry = Entry::folder(
+    "",
+    &[
+        Entry::folder("class", &[super::network::CLASS]),
+        Entry::folder("devices", &[Entry::folder("system", &[CPU])]),
+    ],
+);
 
 const CPU: Entry = Entry::folder(
     "cpu",

@@ -4,12 +4,13 @@ use std::any::Any;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use ravelin_abi::fs::{InotifyMask, MountFlags, OpenFlags, Seals, SignalOwner, Whence};
+use ravelin_abi::fs::{InotifyMask, MountFlags, OpenFlags, Seals, Whence};
 use ravelin_abi::memory::Prot;
 use ravelin_abi::poll::Events;
 use ravelin_abi::{Errno, Result};
 
 use super::inode::Claim;
+use super::io_signal::IoSignal;
 use super::{Attributes, Backing, FileId, FileOps, Inode, Location, Shape};
 use crate::CurrentTask;
 use crate::sync::{Mutex, rank};
@@ -23,8 +24,7 @@ pub struct File {
     pub(super) position: Mutex<u64, { rank::FILE_POSITION }>,
     ops: Box<dyn FileOps>,
     closing: OnceLock<WaitQueue>,
-    /// What `F_SETOWN` and `F_SETSIG` have set.
-    pub io_signal: Mutex<(SignalOwner, u32)>,
+    pub(super) io_signal: OnceLock<Box<IoSignal>>,
     _claim: Option<Claim>,
 }
 
@@ -100,13 +100,10 @@ impl File {
         };
     }
 
-    /// `F_SETFL`, which ignores the flags that cannot change.
+    /// `F_SETFL`, which ignores the flags that cannot change. `ASYNC` is for [`Self::set_async`].
     pub fn set_status_flags(&self, task: &CurrentTask, flags: OpenFlags) -> Result<()> {
-        let settable = OpenFlags::APPEND
-            | OpenFlags::NONBLOCK
-            | OpenFlags::ASYNC
-            | OpenFlags::DIRECT
-            | OpenFlags::NOATIME;
+        let settable =
+            OpenFlags::APPEND | OpenFlags::NONBLOCK | OpenFlags::DIRECT | OpenFlags::NOATIME;
         let hides_access = (flags - self.flags()).contains(OpenFlags::NOATIME);
         if hides_access && !self.attributes(task)?.is_owned_by(&task.credentials()) {
             return Err(Errno::EPERM);
@@ -244,6 +241,9 @@ impl File {
 
 impl Drop for File {
     fn drop(&mut self) {
+        if let Some(signal) = self.io_signal.get_mut() {
+            signal.stop();
+        }
         self.inode().release_locks((&*self).into());
         match self.flags() {
             flags if flags.contains(OpenFlags::PATH) => {}

@@ -24,6 +24,7 @@ mod file;
 mod file_ops;
 mod inode;
 mod inotify;
+mod io_signal;
 mod location;
 mod locks;
 mod mount;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::{FdFlags, Flock, OpenFlags, Seals, SignalOwner};
+use ravelin_abi::fs::{FdFlags, Flock, OpenFlags, Seals};
 use ravelin_abi::signal::Signal;
-use ravelin_abi::{PAGE_SIZE, Tid, ioctl};
+use ravelin_abi::{PAGE_SIZE, ioctl};
 use ravelin_sentry::vfs::{Descriptor, File, LockKind, LockOwner};
 
 use crate::prelude::*;
@@ -21,7 +21,12 @@ pub fn fcntl(task: &CurrentTask, fd: Fd, command: u32, arg: GuestAddr) -> Result
         raw::F_SETFD => files.set_flags(fd, FdFlags::from_bits_truncate(number)),
         raw::F_GETFL => return Ok(file.flags().bits().into()),
         _ if file.flags().contains(OpenFlags::PATH) => Err(Errno::EBADF),
-        raw::F_SETFL => file.set_status_flags(task, OpenFlags::from_bits_truncate(number)),
+        raw::F_SETFL => {
+            let flags = OpenFlags::from_bits_truncate(number);
+            file.set_status_flags(task, flags)?;
+            let is_async = flags.contains(OpenFlags::ASYNC);
+            if file.can_signal() { file.set_async(task, fd, is_async) } else { Ok(()) }
+        }
         raw::F_GETLK => test_lock(task, &file, (&*files).into(), arg.into()),
         raw::F_OFD_GETLK => test_lock(task, &file, (&*file).into(), arg.into()),
         raw::F_SETLK | raw::F_SETLKW => {
@@ -75,39 +80,18 @@ fn set_posix_lock(
 
 /// The commands that say who gets which signal when a file becomes ready.
 fn control_signals(task: &CurrentTask, file: &File, command: u32, arg: GuestAddr) -> Result<u64> {
-    let ((owner, signal), number) = (*file.io_signal.lock(), arg.0 as i32);
+    let number = arg.0 as i32;
     match command {
-        raw::F_GETOWN if owner.kind == raw::F_OWNER_PGRP => return Ok(-owner.id.0 as u64),
-        raw::F_GETOWN => return Ok(owner.id.0 as u64),
-        raw::F_GETOWN_EX => task.write(arg.into(), &owner)?,
-        raw::F_GETSIG => return Ok(signal.into()),
-        raw::F_SETOWN => {
-            let kind = if number < 0 { raw::F_OWNER_PGRP } else { raw::F_OWNER_PID };
-            set_owner(
-                task,
-                file,
-                SignalOwner { kind, id: Tid(number.checked_abs().ok_or(Errno::EINVAL)?) },
-            )?;
-        }
-        raw::F_SETOWN_EX => set_owner(task, file, task.read(arg.into())?)?,
-        raw::F_SETSIG if number == 0 || Signal::new(number).is_ok() => {
-            file.io_signal.lock().1 = number as u32
-        }
+        raw::F_GETOWN => return Ok(file.signal_owner_number(task) as u64),
+        raw::F_GETOWN_EX => task.write(arg.into(), &file.signal_owner(task))?,
+        raw::F_GETSIG => return Ok(file.io_signal().map_or(0, |signal| signal.number() as u64)),
+        raw::F_SETOWN => file.set_signal_owner_number(task, number)?,
+        raw::F_SETOWN_EX => file.set_signal_owner(task, task.read(arg.into())?)?,
+        raw::F_SETSIG if number == 0 => file.set_io_signal(task, None),
+        raw::F_SETSIG => file.set_io_signal(task, Some(Signal::new(number)?)),
         _ => return Err(Errno::EINVAL),
     }
     Ok(0)
-}
-
-fn set_owner(task: &CurrentTask, file: &File, owner: SignalOwner) -> Result<()> {
-    let tasks = task.kernel().tasks();
-    if owner.kind > raw::F_OWNER_PGRP {
-        return Err(Errno::EINVAL);
-    }
-    if owner.id.0 != 0 && tasks.process(owner.id).is_none() && tasks.group(owner.id).is_none() {
-        return Err(Errno::ESRCH);
-    }
-    file.io_signal.lock().0 = owner;
-    Ok(())
 }
 
 pub fn flock(task: &CurrentTask, fd: Fd, operation: u32) -> Result<()> {
@@ -128,7 +112,7 @@ pub fn ioctl(task: &CurrentTask, fd: Fd, request: u32, arg: GuestAddr) -> Result
             task.files().set_flags(fd, FdFlags::close_on_exec(request == ioctl::FIOCLEX))?
         }
         ioctl::FIONBIO => file.set_flag(OpenFlags::NONBLOCK, is_on()?),
-        ioctl::FIOASYNC => file.set_flag(OpenFlags::ASYNC, is_on()?),
+        ioctl::FIOASYNC => file.set_async(task, fd, is_on()?)?,
         ioctl::FIGETBSZ => task.write(arg.into(), &(PAGE_SIZE as i32))?,
         ioctl::FIONREAD if inode.is_regular() => {
             task.write(arg.into(), &(file.size(task)?.wrapping_sub(file.position()) as i32))?;

@@ -157,6 +157,7 @@ fn receive_message(
     let fd_flags = FdFlags::close_on_exec(!outcome.is_empty());
     let (control_len, control_is_cut) =
         receipt.ancillary.deliver(task, header.control, header.control_len, fd_flags)?;
+    outcome |= flags & MessageFlags::OOB;
     outcome.set(MessageFlags::TRUNC, receipt.is_cut);
     outcome.set(MessageFlags::CTRUNC, control_is_cut);
     task.write(field(message, offset_of!(MessageHeader, control_len)), &control_len)?;

@@ -21,7 +21,7 @@ use crate::sync::{Mutex, MutexGuard, rank};
 use crate::time::Instant;
 use crate::user::UserPtr;
 use crate::vfs::{File, FileOps, Shape};
-use crate::wait::{Wake, Watcher};
+use crate::wait::{Manner, Wake, Watcher};
 pub use nesting::Nesting;
 use ready::{Item, Key, ReadyList};
 
@@ -149,13 +149,22 @@ impl Epoll {
         // An edge that is taken is gone, so take no more than can be delivered.
         let len = most.min(MAX_ITEMS) * size_of::<EpollEvent>();
         let room = task.writable_len(array.addr(), len) / size_of::<EpollEvent>();
-        let subscribe = |watcher: &mut Watcher| watcher.watch(&self.ready.waiters);
+        let mut sleeping = None;
+        let subscribe = |watcher: &mut Watcher| {
+            watcher.watch(&self.ready.waiters);
+            sleeping = Some(self.ready.sleepers.clone());
+        };
         let outcome = task.block_on(deadline, subscribe, || match self.collect(task, room) {
             _ if room == 0 && !self.readiness(task).is_empty() => Err(Errno::EFAULT),
             events if !events.is_empty() => Ok(events),
             _ if deadline.is_some_and(|it| it <= task.kernel().clocks().now()) => Ok(Vec::new()),
             _ => Err(Errno::EAGAIN),
         });
+        // An exclusive event may have been left to this thread just as it gave up.
+        let outcome = match sleeping.map(drop).and(outcome.as_ref().err()) {
+            Some(&error) => Some(self.collect(task, room)).filter(|it| !it.is_empty()).ok_or(error),
+            None => outcome,
+        };
         match outcome {
             Ok(events) => task.write_array(array, &events).map(|()| events.len()),
             Err(Errno::ETIMEDOUT) => Ok(0),
@@ -189,7 +198,9 @@ impl Epoll {
 impl Watch {
     /// Subscribes anew. A file that is ready already counts as an edge.
     fn arm(&mut self, task: &CurrentTask, file: &File) {
-        let mut subscription = Watcher::new(self.item.clone(), self.interest.events);
+        let is_exclusive = self.interest.mode.contains(EpollMode::EXCLUSIVE);
+        let manner = if is_exclusive { Manner::Exclusively } else { Manner::Always };
+        let mut subscription = Watcher::new(self.item.clone(), self.interest.events).woken(manner);
         file.watch(task, &mut subscription);
         self.subscription = Some(subscription);
         if let Some(ready) = self.poll(task) {

@@ -38,6 +38,8 @@ pub struct Item {
 pub struct ReadyList {
     state: Mutex<State>,
     pub waiters: WaitQueue,
+    /// Each thread that sleeps in `epoll_wait` holds a clone.
+    pub sleepers: Arc<()>,
 }
 
 #[derive(Default)]
@@ -88,6 +90,12 @@ impl ReadyList {
 }
 
 impl Wake for Item {
+    fn is_idle(&self) -> bool {
+        self.list.upgrade().is_some_and(|list| {
+            Arc::strong_count(&list.sleepers) > 1 && list.state.lock().by_place.is_empty()
+        })
+    }
+
     fn wake(&self, _events: Events) {
         let (Some(list), Some(this)) = (self.list.upgrade(), self.this.upgrade()) else { return };
         if self.file.strong_count() == 0 {

@@ -2,8 +2,9 @@
 //!
 //! Inside the kernel an IPv4 address is always an IPv4 address, whichever family of socket has it.
 
-mod address;
+pub mod address;
 mod options;
+mod packet;
 mod ports;
 mod tcp;
 mod udp;
@@ -11,6 +12,7 @@ mod udp;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+pub use packet::Packet;
 pub use ports::Ports;
 use ravelin_abi::process::Caps;
 use ravelin_abi::socket::SocketType;
@@ -68,7 +70,11 @@ impl Addressing {
         if self.lease.is_some() || (wanted.is_ipv4() && self.settings.is_v6_only()) {
             return Err(Errno::EINVAL);
         }
-        self.take_port(task, endpoint, wanted).map(drop)
+        self.take_port(task, endpoint, wanted)?;
+        if wanted.is_ipv6() && !wanted.ip().is_unspecified() {
+            self.settings.give_up_ipv4();
+        }
+        Ok(())
     }
 
     /// The hold on the socket's port. One that has none gets any.

@@ -20,7 +20,11 @@ enum Values {
     HopLimit,
     /// Only the low byte counts.
     Byte,
+    /// One of [`ALGORITHMS`], by name.
+    Algorithm,
 }
+
+const ALGORITHMS: [&[u8]; 2] = [b"cubic", b"reno"];
 
 /// The default and the values of an option that a socket of this kind has.
 fn describe(kind: Kind, level: u32, name: u32) -> Result<(i32, Values)> {
@@ -38,6 +42,9 @@ fn describe(kind: Kind, level: u32, name: u32) -> Result<(i32, Values)> {
         (SOL_IP, IP_MULTICAST_LOOP) | (SOL_IPV6, IPV6_MULTICAST_LOOP) => (1, Values::Switch),
         (SOL_IP, IP_MTU_DISCOVER) | (SOL_IPV6, IPV6_MTU_DISCOVER) => (1, Values::Range(0..=5)),
         (SOL_IP, IP_RECVERR) | (SOL_IPV6, IPV6_RECVERR | IPV6_V6ONLY) => (0, Values::Switch),
+        (SOL_IP, IP_PKTINFO | IP_RECVTTL | IP_RECVTOS | IP_BIND_ADDRESS_NO_PORT)
+        | (SOL_IPV6, IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT | IPV6_RECVTCLASS) => (0, Values::Switch),
+        (SOL_TCP, TCP_CONGESTION) => (0, Values::Algorithm),
         (SOL_TCP, TCP_NODELAY | TCP_CORK) => (0, Values::Switch),
         (SOL_TCP, TCP_QUICKACK) => (1, Values::Switch),
         (SOL_TCP, TCP_MAXSEG) => (536, Values::Range(0..=32767)),
@@ -58,12 +65,20 @@ fn describe(kind: Kind, level: u32, name: u32) -> Result<(i32, Values)> {
 pub struct Settings(BTreeMap<(u32, u32), i32>);
 
 impl Settings {
-    fn is_on(&self, level: u32, name: u32) -> bool {
-        self.0.get(&(level, name)).is_some_and(|&value| value != 0)
+    pub fn value(&self, level: u32, name: u32) -> Option<i32> {
+        self.0.get(&(level, name)).copied()
+    }
+
+    pub fn is_on(&self, level: u32, name: u32) -> bool {
+        self.value(level, name).is_some_and(|value| value != 0)
     }
 
     pub fn is_v6_only(&self) -> bool {
         self.is_on(SOL_IPV6, IPV6_V6ONLY)
+    }
+
+    pub fn give_up_ipv4(&mut self) {
+        self.0.insert((SOL_IPV6, IPV6_V6ONLY), 1);
     }
 
     /// Whether a UDP socket hears of refusals even if it is not connected.
@@ -72,8 +87,16 @@ impl Settings {
     }
 
     pub fn get(&self, kind: Kind, level: u32, name: u32) -> Result<Vec<u8>> {
-        let (default, _) = describe(kind, level, name)?;
-        Ok(encode(self.0.get(&(level, name)).copied().unwrap_or(default)))
+        // No connection has options in its IP headers, which sshd checks.
+        if (level, name) == (SOL_IP, IP_OPTIONS) {
+            return Ok(Vec::new());
+        }
+        let (default, values) = describe(kind, level, name)?;
+        let value = self.value(level, name).unwrap_or(default);
+        match values {
+            Values::Algorithm => Ok([ALGORITHMS[value as usize], &[0; 16]].concat()[..16].into()),
+            _ => Ok(encode(value)),
+        }
     }
 }
 
@@ -87,13 +110,17 @@ impl super::Addressing {
     ) -> Result<()> {
         let (default, values) = describe(kind, level, name)?;
         let number = match value {
+            _ if matches!(values, Values::Algorithm) => {
+                let name = value.split(|&byte| byte == 0).next();
+                ALGORITHMS.iter().position(|&it| Some(it) == name).ok_or(Errno::ENOENT)? as i32
+            }
             [byte] if level == SOL_IP => i32::from(*byte),
             _ => decode(value)?,
         };
         let number = match (values, number) {
             _ if (level, name) == (SOL_IPV6, IPV6_V6ONLY) && self.lease.is_some() => None,
             (Values::Switch, _) => Some((number != 0).into()),
-            (Values::Byte, _) => Some(number & 0xff),
+            (Values::Byte | Values::Algorithm, _) => Some(number & 0xff),
             (Values::HopLimit, -1) => Some(default),
             (Values::HopLimit, _) => u8::try_from(number).ok().map(i32::from),
             (Values::Range(range), _) => range.contains(&number).then_some(number),

@@ -12,7 +12,7 @@ use ravelin_abi::{Errno, Result, net};
 
 use super::{Addressing, address};
 use crate::CurrentTask;
-use crate::net::endpoint::{Endpoint, State};
+use crate::net::endpoint::{Backlog, Endpoint, State};
 use crate::net::options::Options;
 use crate::net::protocol::{Outgoing, Protocol};
 use crate::net::queue::{Delivery, Envelope, Request, Segment};
@@ -57,34 +57,37 @@ impl Tcp {
         addressing.remote = Some(target);
         let source = addressing.local;
         let listener = addressing.ports.find(source, target, true);
-        if listener.and_then(|listener| self.join_backlog(&listener, source, target)).is_none() {
+        let joined = listener.map(|listener| self.join_backlog(task, &listener, source, target));
+        if joined.transpose().inspect_err(|_| addressing.forget_peer())? != Some(true) {
             self.endpoint.update(|state| break_off(state, Errno::ECONNREFUSED));
         }
         Ok(())
     }
 
-    /// Makes the other end of a connection. `None` if `listener` has stopped listening.
+    /// Makes the other end of a connection. Gives false if `listener` has stopped listening.
     fn join_backlog(
         &self,
+        task: &CurrentTask,
         listener: &Endpoint,
         source: SocketAddr,
         target: SocketAddr,
-    ) -> Option<()> {
+    ) -> Result<bool> {
         let mut accepted = State::with_peer(&self.endpoint);
         accepted.ends = Some((target, source));
         let accepted = Endpoint::new(listener.kind, *listener.options.lock(), accepted);
+        accepted.enrol(task).map_err(|_| Errno::ENOBUFS)?;
         let mut own = State::with_peer(&accepted);
         own.is_connecting = true;
         *self.endpoint.lock() = own;
 
         let mut state = listener.lock();
-        let overflow = &mut state.backlog.as_mut()?.overflow;
+        let Some(Backlog { overflow, .. }) = &mut state.backlog else { return Ok(false) };
         // A caller that has given up no longer holds its peer.
         overflow.retain(|waiting| Arc::strong_count(waiting) > 1);
         overflow.push_back(accepted);
         drop(state);
         admit(listener);
-        Some(())
+        Ok(true)
     }
 
     fn finish_call(&self, setup: &mut Setup) -> Result<()> {
@@ -100,6 +103,40 @@ impl Tcp {
         (setup.call, state.shutdown) = (Call::None, Shutdown::empty());
         setup.addressing.forget_peer();
         state.take_error().and(Err(Errno::ECONNABORTED))
+    }
+
+    /// Puts `bytes` on the peer's queue. If `is_urgent`, there is just one.
+    fn transmit(&self, bytes: &[u8], is_urgent: bool) -> Result<usize> {
+        let mut own = self.endpoint.lock();
+        own.check_can_send()?;
+        if own.is_connecting {
+            return Err(Errno::EAGAIN);
+        }
+        let peer = own.peer.clone().ok_or(Errno::EPIPE)?;
+        drop(own);
+        if bytes.is_empty() {
+            return Ok(0);
+        }
+        let bytes = &bytes[..bytes.len().min(self.endpoint.send_room()?)];
+        let segment = Segment::new(bytes, Envelope::default(), self.endpoint.charge(bytes));
+        let mut state = peer.lock();
+        if state.is_connected_to(&self.endpoint) {
+            if is_urgent {
+                let is_inline = peer.options.lock().keeps_urgent_inline;
+                state.mark_urgent(bytes[0], is_inline);
+            }
+            state.queue.push_bytes(segment);
+            drop(state);
+            if is_urgent {
+                peer.waiters.notify(Events::PRI);
+            }
+            peer.waiters.notify(Events::READABLE);
+        } else {
+            // The first send to a peer that has closed succeeds, and is answered with a reset.
+            drop(state);
+            self.endpoint.update(|own| break_off(own, Errno::EPIPE));
+        }
+        Ok(bytes.len())
     }
 
     /// Ends any connection or listening at once, and leaves the socket fit to start again.
@@ -182,29 +219,11 @@ impl Protocol for Tcp {
     }
 
     fn send(&self, _task: &CurrentTask, Outgoing { bytes, .. }: Outgoing) -> Result<usize> {
-        let mut own = self.endpoint.lock();
-        own.check_can_send()?;
-        if own.is_connecting {
-            return Err(Errno::EAGAIN);
-        }
-        let peer = own.peer.clone().ok_or(Errno::EPIPE)?;
-        drop(own);
-        if bytes.is_empty() {
-            return Ok(0);
-        }
-        let bytes = &bytes[..bytes.len().min(self.endpoint.send_room()?)];
-        let segment = Segment::new(bytes, Envelope::default(), self.endpoint.charge(bytes));
-        let mut state = peer.lock();
-        if state.is_connected_to(&self.endpoint) {
-            state.queue.push_bytes(segment);
-            drop(state);
-            peer.waiters.notify(Events::READABLE);
-        } else {
-            // The first send to a peer that has closed succeeds, and is answered with a reset.
-            drop(state);
-            self.endpoint.update(|own| break_off(own, Errno::EPIPE));
-        }
-        Ok(bytes.len())
+        self.transmit(bytes, false)
+    }
+
+    fn send_urgent(&self, _task: &CurrentTask, byte: u8) -> Result<usize> {
+        self.transmit(&[byte], true)
     }
 
     fn receive(&self, request: Request) -> Result<Delivery> {
@@ -250,13 +269,14 @@ impl Protocol for Tcp {
     }
 
     fn readiness(&self) -> Events {
-        let low_water = self.endpoint.options.lock().low_water;
+        let Options { low_water, keeps_urgent_inline, .. } = *self.endpoint.options.lock();
         let state = self.endpoint.lock();
         let mut ready = state.readiness();
         if state.backlog.is_some() || state.is_connecting {
             return ready;
         }
-        if state.queue.len() < low_water && !ready.contains(Events::RDHUP) {
+        let len = if keeps_urgent_inline { state.queue.len() } else { state.ordinary_len(false) };
+        if len < low_water && !ready.contains(Events::RDHUP) {
             ready -= Events::READABLE;
         }
         if state.peer.is_none() {

@@ -7,13 +7,13 @@ use ravelin_abi::poll::Events;
 use ravelin_abi::socket::Shutdown;
 use ravelin_abi::{Errno, Result, net};
 
-use super::{Addressing, address};
+use super::{Addressing, Packet, address};
 use crate::CurrentTask;
 use crate::net::endpoint::{CAN_SEND, Endpoint, State};
 use crate::net::options::Options;
 use crate::net::protocol::{Outgoing, Protocol};
 use crate::net::queue::{Envelope, Segment};
-use crate::net::{Address, Kind, Socket};
+use crate::net::{Address, Ancillary, Kind, Socket};
 use crate::sync::{Mutex, rank};
 
 /// What fits in a packet, less the headers.
@@ -68,7 +68,11 @@ impl Protocol for Udp {
         Ok(())
     }
 
-    fn send(&self, task: &CurrentTask, Outgoing { bytes, to, .. }: Outgoing) -> Result<usize> {
+    fn send(
+        &self,
+        task: &CurrentTask,
+        Outgoing { bytes, to, ancillary }: Outgoing,
+    ) -> Result<usize> {
         let mut addressing = self.addressing.lock();
         let port = addressing.lease(task, &self.endpoint)?.address.port();
         let wanted = match to {
@@ -80,15 +84,22 @@ impl Protocol for Udp {
             return Err(Errno::EMSGSIZE);
         }
         self.endpoint.lock().check_can_send()?;
-        let source = SocketAddr::new(source, port);
+        let packet = Packet::new([source, target.ip()], &addressing.settings, ancillary)?;
+        let source = SocketAddr::new(packet.source, port);
         match addressing.ports.find(source, target, false) {
-            Some(receiver) => deliver(&receiver, source, bytes),
+            Some(receiver) => deliver(task, &receiver, source, packet, bytes),
             None if addressing.remote == Some(target) || addressing.settings.reports_errors() => {
                 self.endpoint.update(|state| state.error = Some(Errno::ECONNREFUSED));
             }
             None => {}
         }
         Ok(bytes.len())
+    }
+
+    fn annotate(&self, envelope: &Envelope, ancillary: &mut Ancillary) {
+        if let Some(packet) = &envelope.packet {
+            packet.describe(&self.addressing.lock().settings, ancillary);
+        }
     }
 
     fn shutdown(&self, how: Shutdown) -> Result<()> {
@@ -125,11 +136,18 @@ impl Drop for Udp {
 }
 
 /// Queues a datagram at the receiver's expense.
-fn deliver(receiver: &Arc<Endpoint>, source: SocketAddr, bytes: &[u8]) {
+fn deliver(
+    task: &CurrentTask,
+    receiver: &Arc<Endpoint>,
+    source: SocketAddr,
+    packet: Packet,
+    bytes: &[u8],
+) {
     let from = Some(address::encode(receiver.kind.family, source));
+    let envelope =
+        Envelope { from, packet: Some(packet.into()), ..Envelope::stamped(task, receiver) };
     let mut state = receiver.lock();
-    if !state.is_closed && receiver.charged() < receiver.options.lock().receive_buffer {
-        let envelope = Envelope { from, ..Envelope::default() };
+    if !state.is_closed && receiver.has_receive_room(bytes.len()) {
         state.queue.push_message(Segment::new(bytes, envelope, receiver.charge(bytes)));
         drop(state);
         receiver.waiters.notify(Events::READABLE);

@@ -58,6 +58,7 @@ impl Unix {
     pub fn pair(task: &CurrentTask, kind: Kind) -> Result<[Self; 2]> {
         let ends = [Self::new(task, kind)?, Self::new(task, kind)?];
         for (end, other) in ends.iter().zip(ends.iter().rev()) {
+            end.endpoint.enrol(task)?;
             let mut state = end.endpoint.lock();
             (state.peer, state.maker) = (Some(other.endpoint.clone()), Some(Identity::of(task)));
         }
@@ -99,6 +100,7 @@ impl Unix {
         }
         eligible?;
         let accepted = Endpoint::new(listener.kind, options, accepted);
+        accepted.enrol(task)?;
         backlog.pending.push_back(accepted.clone());
         drop(state);
         self.endpoint.update(|state| state.peer = Some(accepted));

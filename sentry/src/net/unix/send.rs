@@ -16,8 +16,6 @@ use crate::net::queue::{Envelope, Segment};
 /// How many datagrams may wait from sockets other than the peer: Linux's `max_dgram_qlen`, as
 /// systemd sets it.
 const MAX_DATAGRAMS: usize = 512;
-/// How much less than the send buffer the largest message is.
-const MESSAGE_MARGIN: usize = 32;
 /// A stream is sent in pieces of this size, or more where there is room. A send up to this size
 /// is never split, which programs that share a socket rely on.
 const PIECE: usize = 32 << 10;
@@ -39,7 +37,8 @@ impl Unix {
         if outgoing.bytes.is_empty() {
             return Ok(0);
         }
-        let len = outgoing.bytes.len().min(self.endpoint.send_room()?.max(PIECE));
+        let piece = if self.endpoint.is_rationed() { 0 } else { PIECE };
+        let len = outgoing.bytes.len().min(self.endpoint.send_room()?.max(piece));
         let segment =
             self.segment(task, Outgoing { bytes: &outgoing.bytes[..len], ..outgoing }, &peer)?;
         let mut state = peer.lock();
@@ -60,9 +59,7 @@ impl Unix {
             _ => None,
         };
         self.name_if_needed(task)?;
-        if outgoing.bytes.len() > self.endpoint.options.lock().send_buffer - MESSAGE_MARGIN {
-            return Err(Errno::EMSGSIZE);
-        }
+        self.endpoint.check_message_len(outgoing.bytes.len())?;
         self.endpoint.lock().check_can_send()?;
         self.endpoint.send_room()?;
         let receiver = match name {
@@ -126,6 +123,7 @@ impl Unix {
         let files = Some(&ancillary.files).filter(|files| !files.is_empty());
         let rights = files.map(|files| self.in_flight.pack(task, files, to)).transpose()?;
         let from = self.endpoint.lock().name.clone();
-        Ok(Segment::new(bytes, Envelope { from, credentials, rights }, self.endpoint.charge(bytes)))
+        let envelope = Envelope { from, credentials, rights, ..Envelope::stamped(task, to) };
+        Ok(Segment::new(bytes, envelope, self.endpoint.charge(bytes)))
     }
 }

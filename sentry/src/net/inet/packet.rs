@@ -1,0 +1,104 @@
+//! What the IP header of a datagram would say, and the control messages that set and tell it.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use ravelin_abi::net::*;
+use ravelin_abi::socket::{Inet4PacketInfo, Inet6PacketInfo};
+use ravelin_abi::{Errno, Result};
+
+use super::options::Settings;
+use crate::net::options::decode;
+use crate::net::{Ancillary, LOOPBACK};
+
+#[derive(Clone, Copy)]
+pub struct Packet {
+    pub source: IpAddr,
+    target: IpAddr,
+    hops: u8,
+    class: u8,
+}
+
+impl Packet {
+    /// The header that a socket's options give, as changed by the control messages of one send.
+    pub(super) fn new(
+        [source, target]: [IpAddr; 2],
+        settings: &Settings,
+        ancillary: &Ancillary,
+    ) -> Result<Self> {
+        let (level, hops, class) = match target {
+            IpAddr::V4(_) => (SOL_IP, IP_TTL, IP_TOS),
+            IpAddr::V6(_) => (SOL_IPV6, IPV6_UNICAST_HOPS, IPV6_TCLASS),
+        };
+        let [hops, class] = [(hops, 64), (class, 0)]
+            .map(|(name, default)| settings.value(level, name).unwrap_or(default) as u8);
+        let mut packet = Self { source, target, hops, class };
+        for note in &ancillary.notes {
+            let byte = || match decode::<i32>(&note.data)? {
+                -1 if note.level == SOL_IPV6 => Ok(None),
+                number => u8::try_from(number).map(Some).map_err(|_| Errno::EINVAL),
+            };
+            match (note.level, note.kind) {
+                (SOL_IPV6, IPV6_PKTINFO) => {
+                    let address = decode::<Inet6PacketInfo>(&note.data)?.address;
+                    packet.send_from(Ipv6Addr::from(address).to_canonical())?;
+                }
+                _ if note.level != level => {}
+                (SOL_IP, IP_PKTINFO) => {
+                    packet.send_from(decode::<Inet4PacketInfo>(&note.data)?.local.into())?;
+                }
+                (SOL_IP, IP_TOS) if note.data.len() == 1 => packet.class = note.data[0],
+                (SOL_IP, IP_TOS) | (SOL_IPV6, IPV6_TCLASS) => {
+                    packet.class = byte()?.unwrap_or(class)
+                }
+                (SOL_IP, IP_TTL) | (SOL_IPV6, IPV6_HOPLIMIT) => {
+                    packet.hops = byte()?.unwrap_or(hops)
+                }
+                _ => return Err(Errno::EINVAL),
+            }
+        }
+        Ok(packet)
+    }
+
+    fn send_from(&mut self, source: IpAddr) -> Result<()> {
+        match source {
+            _ if source.is_unspecified() => {}
+            _ if source.is_loopback() && source.is_ipv4() == self.target.is_ipv4() => {
+                self.source = source
+            }
+            IpAddr::V4(_) => return Err(Errno::ENETUNREACH),
+            IpAddr::V6(_) => return Err(Errno::EINVAL),
+        }
+        Ok(())
+    }
+
+    /// Adds the control messages that a receiver with these settings has asked for.
+    pub(super) fn describe(self, settings: &Settings, out: &mut Ancillary) {
+        let (interface, hops) = (LOOPBACK.index, i32::from(self.hops));
+        let address = match self.target {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        };
+        if settings.is_on(SOL_IPV6, IPV6_RECVPKTINFO) {
+            out.note(SOL_IPV6, IPV6_PKTINFO, Inet6PacketInfo { address, interface });
+        }
+        if let IpAddr::V4(ip) = self.target {
+            if settings.is_on(SOL_IP, IP_PKTINFO) {
+                let (local, target) = (ip.octets(), ip.octets());
+                out.note(SOL_IP, IP_PKTINFO, Inet4PacketInfo { interface, local, target });
+            }
+            if settings.is_on(SOL_IP, IP_RECVTTL) {
+                out.note(SOL_IP, IP_TTL, hops);
+            }
+            if settings.is_on(SOL_IP, IP_RECVTOS) {
+                out.note(SOL_IP, IP_TOS, self.class);
+            }
+        } else {
+            if settings.is_on(SOL_IPV6, IPV6_RECVHOPLIMIT) {
+                out.note(SOL_IPV6, IPV6_HOPLIMIT, hops);
+            }
+            if settings.is_on(SOL_IPV6, IPV6_RECVTCLASS) {
+                out.note(SOL_IPV6, IPV6_TCLASS, i32::from(self.class));
+            }
+        }
+    }
+}

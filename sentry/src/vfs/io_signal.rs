@@ -1,0 +1,170 @@
+//! Signal-driven I/O: `O_ASYNC`, `F_SETOWN` and `F_SETSIG` in fcntl(2), and `SIGURG`.
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::{FileType, OpenFlags, SignalOwner};
+use ravelin_abi::poll::Events;
+use ravelin_abi::signal::{SigInfo, Signal};
+use ravelin_abi::{Errno, Fd, Result, Tid, Uid, raw};
+
+use super::{File, Inotify};
+use crate::CurrentTask;
+use crate::sync::Mutex;
+use crate::task::{Selector, Task, Tasks};
+use crate::wait::{Manner, Wake, Watcher};
+
+/// What a file has once anything about its signals is set.
+pub(super) struct IoSignal {
+    sender: Arc<Sender>,
+    subscription: Mutex<Option<Watcher>>,
+}
+
+struct Sender {
+    tasks: Tasks,
+    settings: Mutex<Settings>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Settings {
+    owner: SignalOwner,
+    /// The real and effective user who named the owner, and with whose rights signals are sent.
+    user: Option<(Uid, Uid)>,
+    /// Without one it is a plain `SIGIO`, which says nothing of its cause.
+    signal: Option<Signal>,
+    /// The descriptor through which `O_ASYNC` was set, while it is.
+    fd: Option<Fd>,
+}
+
+impl IoSignal {
+    /// Comes before the close, which would otherwise signal the file's own owner.
+    pub(super) fn stop(&mut self) {
+        *self.subscription.get_mut() = None;
+    }
+}
+
+impl File {
+    /// Whether `O_ASYNC` means anything to it.
+    pub fn can_signal(&self) -> bool {
+        let is_anonymous = self.inode().kind() == FileType::Anonymous;
+        self.can_wait() && (!is_anonymous || self.downcast::<Inotify>().is_some())
+    }
+
+    pub fn set_async(&self, task: &CurrentTask, fd: Fd, on: bool) -> Result<()> {
+        if on == self.flags().contains(OpenFlags::ASYNC) {
+            return Ok(());
+        }
+        if !self.can_signal() {
+            return Err(Errno::ENOTTY);
+        }
+        self.set_flag(OpenFlags::ASYNC, on);
+        self.change_signals(task, |settings| settings.fd = on.then_some(fd));
+        Ok(())
+    }
+
+    /// Its id is zero if there is none, or it has gone.
+    pub fn signal_owner(&self, task: &CurrentTask) -> SignalOwner {
+        let owner = self.signal_settings().owner;
+        if exists(task, owner.id) { owner } else { SignalOwner { id: Tid(0), ..owner } }
+    }
+
+    pub fn set_signal_owner(&self, task: &CurrentTask, owner: SignalOwner) -> Result<()> {
+        if owner.kind > raw::F_OWNER_PGRP {
+            return Err(Errno::EINVAL);
+        }
+        if owner.id.0 != 0 && !exists(task, owner.id) {
+            return Err(Errno::ESRCH);
+        }
+        let uid = task.credentials().uid;
+        let user = Some((uid.real, uid.effective));
+        self.change_signals(task, |settings| (settings.owner, settings.user) = (owner, user));
+        Ok(())
+    }
+
+    /// The owner as `F_GETOWN` gives it: a process, or minus a process group.
+    pub fn signal_owner_number(&self, task: &CurrentTask) -> i32 {
+        let SignalOwner { kind, id } = self.signal_owner(task);
+        if kind == raw::F_OWNER_PGRP { -id.0 } else { id.0 }
+    }
+
+    pub fn set_signal_owner_number(&self, task: &CurrentTask, number: i32) -> Result<()> {
+        let kind = if number < 0 { raw::F_OWNER_PGRP } else { raw::F_OWNER_PID };
+        let id = Tid(number.checked_abs().ok_or(Errno::EINVAL)?);
+        self.set_signal_owner(task, SignalOwner { kind, id })
+    }
+
+    pub fn io_signal(&self) -> Option<Signal> {
+        self.signal_settings().signal
+    }
+
+    pub fn set_io_signal(&self, task: &CurrentTask, signal: Option<Signal>) {
+        self.change_signals(task, |settings| settings.signal = signal);
+    }
+
+    fn signal_settings(&self) -> Settings {
+        self.io_signal.get().map(|it| *it.sender.settings.lock()).unwrap_or_default()
+    }
+
+    fn change_signals(&self, task: &CurrentTask, change: impl FnOnce(&mut Settings)) {
+        let own = self.io_signal.get_or_init(|| {
+            let tasks = task.kernel().tasks().clone();
+            let sender = Arc::new(Sender { tasks, settings: Mutex::default() });
+            let subscription = self.can_signal().then(|| {
+                let mut interest = Events::PRI;
+                interest.set(Events::READABLE, self.flags().can_read());
+                interest.set(Events::WRITABLE, self.flags().can_write());
+                let mut watcher = Watcher::new(sender.clone(), interest).woken(Manner::Afterwards);
+                self.watch(task, &mut watcher);
+                watcher
+            });
+            Box::new(IoSignal { sender, subscription: Mutex::new(subscription) })
+        });
+        change(&mut own.sender.settings.lock());
+    }
+}
+
+fn exists(task: &CurrentTask, id: Tid) -> bool {
+    let tasks = task.kernel().tasks();
+    tasks.task(id).is_some() || tasks.group(id).is_some()
+}
+
+impl Wake for Sender {
+    fn wake(&self, events: Events) {
+        let settings = *self.settings.lock();
+        if events == Events::PRI {
+            self.send(settings, SigInfo::kernel(Signal::SIGURG));
+        }
+        let Some(fd) = settings.fd else { return };
+        let (code, band) = match events {
+            Events::PRI => (raw::POLL_PRI, Events::PRI | Events::RDBAND),
+            _ if events.contains(Events::IN) => (raw::POLL_IN, Events::READABLE),
+            _ if events.contains(Events::OUT) => (raw::POLL_OUT, Events::WRITABLE | Events::WRBAND),
+            _ => (raw::POLL_HUP, Events::HUP | Events::ERR),
+        };
+        let info = settings.signal.map(|it| SigInfo::poll(it, code as i32, band.bits(), fd));
+        self.send(settings, info.unwrap_or(SigInfo::kernel(Signal::SIGIO)));
+    }
+}
+
+impl Sender {
+    fn send(&self, Settings { owner, user, .. }: Settings, info: SigInfo) {
+        let Some((real, effective)) = user else { return };
+        let tree = self.tasks.read();
+        let send = |task: &Arc<Task>| {
+            let target = task.credentials().uid;
+            let is_allowed = effective == Uid::ROOT
+                || [real, effective].iter().any(|id| [target.real, target.saved].contains(id));
+            let thread = (owner.kind == raw::F_OWNER_TID).then_some(&**task);
+            // When the queue of signals is full, a plain `SIGIO` says that some were lost.
+            if is_allowed && tree.send(task.process(), thread, info).is_err() {
+                let _ = tree.send(task.process(), thread, SigInfo::kernel(Signal::SIGIO));
+            }
+        };
+        match owner.kind {
+            raw::F_OWNER_PGRP => {
+                let members = tree.select(Selector::Group(owner.id));
+                members.filter_map(|process| tree.task(process.pid())).for_each(send);
+            }
+            _ => tree.task(owner.id).into_iter().for_each(send),
+        }
+    }
+}
