@@ -19,6 +19,19 @@ pub fn write(file: &HostFile, offset: u64, bytes: &[u8]) -> Result<usize> {
     call(|| io::pwrite(file, bytes, offset))
 }
 
+/// Writes from the start of the file. A short write need not mean a full disk: the host also stops
+/// early when it is short of memory, and only the next call either goes on or says why not.
+pub fn write_all(file: &HostFile, bytes: &[u8]) -> Result<()> {
+    let mut done = 0;
+    while done < bytes.len() {
+        match write(file, done as u64, &bytes[done..])? {
+            0 => return Err(Errno::EIO),
+            count => done += count,
+        }
+    }
+    Ok(())
+}
+
 /// Appends in one step, even if the host does too. Returns where the bytes went, and how many.
 /// It moves the descriptor's own position, so the caller must be its only user.
 pub fn append(file: &HostFile, bytes: &[u8]) -> Result<(u64, usize)> {

@@ -225,9 +225,7 @@ impl Contents {
         let scratch = on_disk.flatten().map_or_else(|| gofer.memory(b"tmpfs"), Ok)?;
         let [read_write, read_only] =
             [scratch.read_write, scratch.read_only].map(|fd| Arc::new(HostFile::new(fd)));
-        if !bytes.is_empty() && host_io::write(&read_write, 0, bytes)? < bytes.len() {
-            return Err(Errno::ENOSPC);
-        }
+        host_io::write_all(&read_write, bytes)?;
         self.store = Store::Host { read_write, read_only, medium, was_mapped: false };
         self.charge.set(if medium == Medium::Memory { self.size as usize } else { 0 });
         Ok(())
