@@ -19,6 +19,9 @@ pub enum Order {
     Signal(i32),
     /// A signal for the command's process group, as from a terminal.
     SignalGroup(i32),
+    /// The launcher is about to stop, so the job must, whatever it makes of `SIGTSTP`.
+    Suspend,
+    Resume,
     /// The terminal's rows and columns, then its width and height in pixels.
     Resize([u16; 4]),
 }

@@ -106,11 +106,11 @@ impl Sandbox {
             (Event::Resized(_), Some(terminal)) => self.control.offer(&terminal.resize()),
             (Event::Resized(order) | Event::Relay(order), _) => self.control.offer(&order),
             (Event::Suspend, terminal) => {
-                self.control.offer(&signals::SUSPEND);
+                self.control.offer(&Order::Suspend);
                 terminal.iter().for_each(Terminal::restore);
                 signals::suspend();
                 terminal.iter().for_each(|terminal| self.control.offer(&terminal.resume()));
-                self.control.offer(&signals::RESUME);
+                self.control.offer(&Order::Resume);
             }
         }
         Ok(())

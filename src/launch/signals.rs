@@ -9,10 +9,6 @@ use ravelin_abi::signal as guest;
 
 use super::channel::Order;
 
-/// The launcher is about to stop, so the job must, whatever it makes of `SIGTSTP`.
-pub const SUSPEND: Order = Order::SignalGroup(libc::SIGSTOP);
-pub const RESUME: Order = Order::SignalGroup(libc::SIGCONT);
-
 /// These are about the launcher's own use of the terminal, or its own pipes.
 const NOT_CAUGHT: [Signal; 3] = [Signal::SIGTTIN, Signal::SIGTTOU, Signal::SIGPIPE];
 

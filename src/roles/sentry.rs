@@ -79,7 +79,10 @@ fn serve(boot: Boot, launcher: &Launcher, in_namespaces: bool) -> Verdict {
         prepare::open_streams(task, streams, &terminal)
             .map_err(|errno| format!("cannot open the standard streams: {errno}"))
     };
-    let status = kernel.run(spec.command, prepare, || launcher.write(&Report::Suspended));
+    let status = kernel.run(spec.command, prepare, || {
+        console.pause_input(true);
+        launcher.write(&Report::Suspended);
+    });
     console.finish();
     Ok(match status? {
         ExitStatus::Exited(code) => code,
@@ -104,6 +107,14 @@ impl Relay {
                 }
                 Order::SignalGroup(number) => {
                     Signal::new(number).into_iter().for_each(|it| self.kernel.signal_job(it));
+                }
+                Order::Suspend => {
+                    self.console.pause_input(true);
+                    self.kernel.signal_job(Signal::SIGSTOP);
+                }
+                Order::Resume => {
+                    self.console.pause_input(false);
+                    self.kernel.signal_job(Signal::SIGCONT);
                 }
                 Order::Resize(size) => self.console.resize(window(size)),
             }

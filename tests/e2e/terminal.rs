@@ -134,10 +134,10 @@ sandbox_tests! {
 
     fn stopping_the_command_gives_the_terminal_back_to_the_hosts_shell(site: &Site) {
         let job = r#""$0" do -- sh -c 'echo started; exec sed -u y/i/o/'"#;
-        let mut window = Window::open(site, &format!("set -m; {job}; echo status $?; read _; fg"));
+        let mut window = Window::open(site, &format!("set -m; {job}; echo status $?; read _; echo on we go; fg"));
         window.expect("started");
         window.press(CTRL_Z).expect("status 148");
-        window.press("\r").expect("y/i/o/");
+        window.press("\r").expect("on we go");
         window.press("ping\r").expect("pong");
         window.press(CTRL_C);
         window.close();

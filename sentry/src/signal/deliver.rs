@@ -1,8 +1,8 @@
 //! Acting on signals on the way back to the guest, and deciding whether a call restarts.
 
-use ravelin_abi::Errno;
 use ravelin_abi::arch::Sysno;
 use ravelin_abi::signal::{ActionFlags, SigAction, SigInfo, Signal};
+use ravelin_abi::{Errno, Result};
 
 use super::Phase;
 use super::actions::Effect;
@@ -84,7 +84,11 @@ impl CurrentTask {
     fn run_handler(&self, info: &SigInfo, action: &SigAction) {
         let (signal, mask) = (info.signal(), self.signal_mask());
         self.back_out_of_patch();
-        if self.push_frame(info, action, self.signals.saved_mask.get().unwrap_or(mask)).is_err() {
+        if is_bad_frame(self.push_frame(
+            info,
+            action,
+            self.signals.saved_mask.get().unwrap_or(mask),
+        )) {
             if signal == Signal::SIGSEGV {
                 self.process().signals.lock().actions.reset(signal);
             }
@@ -98,9 +102,14 @@ impl CurrentTask {
     /// rt_sigreturn(2). Gives the result register of the code that the handler interrupted.
     pub fn return_from_handler(&self) -> u64 {
         self.take_restart();
-        if self.pop_frame().is_err() {
+        if is_bad_frame(self.pop_frame()) {
             self.force_signal(SigInfo::kernel(Signal::SIGSEGV));
         }
         self.registers().result()
     }
+}
+
+/// A frame that fails because the host has killed the stub is not the guest's fault.
+fn is_bad_frame(outcome: Result<()>) -> bool {
+    outcome.is_err_and(|errno| errno != Errno::ESRCH)
 }

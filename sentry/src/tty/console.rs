@@ -82,6 +82,14 @@ impl Console {
         }
     }
 
+    /// Leaves what is typed to the caller's shell while the sandbox is a stopped job, or takes it again.
+    pub fn pause_input(&self, paused: bool) {
+        if let Some(terminal) = self.terminal.get() {
+            terminal.state.lock().input_paused = paused;
+            terminal.master_waiters.notify_all();
+        }
+    }
+
     /// Hangs up, and returns when all that the guest has written has reached the host.
     pub fn finish(&self) {
         self.terminal.get().inspect(|terminal| terminal.hang_up());
@@ -115,7 +123,12 @@ impl Relay {
     fn take_input(self) {
         let _watcher = self.watch(Events::WRITABLE);
         let mut buffer = [0; CHUNK];
-        while self.wait_until(|state| state.input_wanted && !state.hung_up) {
+        while self.wait_until(|state| state.input_wanted && !state.input_paused && !state.hung_up) {
+            // A read that waited here would take the next key even after a pause.
+            poll_host(&self.host, Events::IN, PollTimeout::NONE);
+            if self.terminal.state.lock().input_paused {
+                continue;
+            }
             let mut rest = match self.on_host(Events::IN, |mut host| host.read(&mut buffer)) {
                 Some(0) if !self.host_has_hung_up() => {
                     buffer[0] = self.terminal.state.lock().discipline.settings().char(raw::VEOF);

@@ -58,6 +58,8 @@ struct State {
     slaves: Option<usize>,
     /// A slave has asked for input at some time.
     input_wanted: bool,
+    /// Whether the host's terminal is back with the caller's shell for now.
+    input_paused: bool,
     /// The master has gone, for good.
     hung_up: bool,
     /// No slave can be opened before `unlockpt`.
