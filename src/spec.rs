@@ -1,8 +1,9 @@
 //! Everything that defines a sandbox, whichever front end asked for it.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use ravelin_gofer::{Grant, Policy};
+use ravelin_gofer::{Grant, Policy, net};
 use ravelin_sentry::task::Init;
 
 #[derive(Debug)]
@@ -17,9 +18,23 @@ pub struct SandboxSpec {
     pub mounts: Vec<Mount>,
     /// The host folder whose disk takes files that are too large to keep in RAM.
     pub spill: Option<PathBuf>,
+    pub network: Network,
     pub strace: bool,
     /// Whether to run even if the host cannot keep the Sentry from its other processes.
     pub allow_weak_confinement: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Network {
+    pub policy: net::Policy,
+    pub published: Vec<Publication>,
+}
+
+/// A TCP port of the host that leads to one of the sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Publication {
+    pub host: SocketAddr,
+    pub guest: u16,
 }
 
 /// Something that appears at a path in the sandbox.
@@ -47,6 +62,10 @@ pub enum Source {
     Home,
     /// A symlink, unless something has its name already.
     Symlink(PathBuf),
+    /// A file with these contents, in place of any file or symlink that has its name.
+    Text(String),
+    /// More text at the end of a regular file, if there is one.
+    Addition(String),
     /// Devices, with `pts` and `shm` below them. Always at `/dev`.
     Dev,
     Proc,

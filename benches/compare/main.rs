@@ -9,6 +9,7 @@
 
 mod report;
 mod target;
+mod throughput;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -48,7 +49,8 @@ struct Options {
     /// How often each target runs each row
     #[arg(long, default_value_t = 5)]
     rounds: usize,
-    /// Run only these rows: read, pread, stat, open, pipe, tcp, mmap, thread, fork, exec, start
+    /// Run only these rows: read, pread, stat, open, pipe, tcp, mmap, thread, fork, exec,
+    /// iperf3, start
     filters: Vec<String>,
     /// Passed by `cargo bench`, but not by `cargo test`
     #[arg(long, hide = true)]
@@ -85,7 +87,9 @@ fn main() -> ExitCode {
 }
 
 fn compare(options: &Options) -> io::Result<()> {
-    let is_row = |name: &str| name == "start" || SYSCALL_ROWS.iter().any(|row| row.0 == name);
+    let is_row = |name: &str| {
+        ["iperf3", "start"].contains(&name) || SYSCALL_ROWS.iter().any(|row| row.0 == name)
+    };
     if let Some(name) = options.filters.iter().find(|name| !is_row(name)) {
         return Err(io::Error::other(format!("no row is named {name}; --help lists them")));
     }
@@ -105,6 +109,17 @@ fn compare(options: &Options) -> io::Result<()> {
         );
     }
     table.finish();
+
+    if options.wants("iperf3") {
+        // gVisor cannot publish a port by itself.
+        let targets = &targets[..targets.len() - usize::from(options.runsc.is_some())];
+        let mut table = Table::new("Throughput, Gbit/s", targets);
+        for (title, reverse) in [("iperf3 through --publish, in", false), ("The same, out", true)] {
+            let measure = |target: &Target| throughput::measure(target, folder, reverse);
+            table.row(title, &alternate(targets, options.rounds, measure));
+        }
+        table.finish();
+    }
 
     if options.wants("start") {
         let targets = options.targets(Target::Bwrap)?;

@@ -42,7 +42,7 @@ impl Target {
     pub fn run(&self, folder: &Path, args: &[&str]) -> io::Result<Run> {
         // Files rather than pipes, which the remains of a crashed sandbox could hold open.
         let (output, errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
-        let mut command = self.command(folder, args);
+        let mut command = self.command(folder, &[], args);
         command.current_dir(folder).process_group(0);
         command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(errors.try_clone()?);
         let start = Instant::now();
@@ -56,7 +56,8 @@ impl Target {
         Ok(Run { elapsed: end - start, output: contents(output)? })
     }
 
-    fn command(&self, folder: &Path, args: &[&str]) -> Command {
+    /// `options` are for Ravelin alone.
+    pub fn command(&self, folder: &Path, options: &[&str], args: &[&str]) -> Command {
         let mut command;
         match self {
             Self::Native => command = Command::new("env"),
@@ -67,7 +68,7 @@ impl Target {
             }
             Self::Ravelin(platform) => {
                 command = Command::new(env!("CARGO_BIN_EXE_ravelin"));
-                command.args(["do", "--platform", platform, "--"]);
+                command.args(["do", "--platform", platform]).args(options).arg("--");
             }
             Self::Runsc(path) => {
                 command = Command::new(path);

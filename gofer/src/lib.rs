@@ -3,10 +3,11 @@
 //! The Sentry holds a [`Client`]. It names host files by a [`Handle`] and one path component, and
 //! is handed descriptors of regular files only, so data never crosses the socket and no directory
 //! descriptor ever does. The [`Server`] believes nothing that the Sentry says, and holds each
-//! request to its [`Policy`].
+//! request to its [`Policy`]. [`net`] does the same for sockets, in a process of its own.
 #![forbid(unsafe_code)]
 
 mod client;
+pub mod net;
 mod policy;
 mod protocol;
 mod server;

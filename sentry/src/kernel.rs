@@ -12,7 +12,7 @@ use crate::CurrentTask;
 use crate::dev::Devices;
 use crate::futex::Futexes;
 use crate::mm::Segments;
-use crate::net::Network;
+use crate::net::{Network, Outside};
 use crate::sync::Mutex;
 use crate::task::{Process, Task, Tasks, Workers};
 use crate::time::{Clocks, Timers};
@@ -35,6 +35,7 @@ pub struct Machine {
 pub struct KernelConfig {
     pub platform: Arc<dyn Platform>,
     pub gofer: ravelin_gofer::Client,
+    pub outside: Arc<Outside>,
     pub syscalls: SyscallHandler,
     pub machine: Machine,
     pub hostname: Vec<u8>,
@@ -85,7 +86,7 @@ impl Kernel {
             segments: Segments::default(),
             vfs: Vfs::new(config.gofer),
             devices: Devices::default(),
-            network: Network::default(),
+            network: Network::new(config.outside),
             missing_calls: Mutex::default(),
             hostname: Mutex::new(config.hostname),
             domain_name: Mutex::new(b"(none)".to_vec()),

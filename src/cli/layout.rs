@@ -115,6 +115,16 @@ impl Layout {
         }
         Ok(Self { mounts, home, notice })
     }
+
+    /// Changes a file for the sandbox alone, unless the user has chosen what is at `path`.
+    pub fn edit(&mut self, path: &str, edit: Source) {
+        let is_chosen = |mount: &Mount| {
+            matches!(mount.source, Source::Host(_)) && Path::new(path).starts_with(&mount.path)
+        };
+        if !self.mounts.iter().any(is_chosen) {
+            self.mounts.push(Mount::new(path, edit));
+        }
+    }
 }
 
 fn system_mounts(rootfs: Option<&Path>) -> Result<Vec<Mount>> {

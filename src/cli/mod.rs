@@ -1,6 +1,7 @@
 //! The command line. Scripts rely on its names, so they never change.
 
 mod layout;
+mod network;
 mod run_options;
 mod support;
 mod user;

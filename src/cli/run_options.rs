@@ -7,15 +7,18 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum, ValueHint};
 use ravelin_abi::{Gid, Uid};
+use ravelin_gofer::net::RESOLVER_IP;
 use ravelin_platform::Kind;
 use ravelin_sentry::task::Init;
 
 use super::layout::{Caller, Layout, MountOptions};
+use super::network::NetworkOptions;
 use super::user;
 use crate::failure::{Attempt, Failure, Result};
 use crate::launch::ignored_signals;
-use crate::spec::SandboxSpec;
+use crate::spec::{Network, SandboxSpec, Source};
 
+const HOSTNAME: &str = "ravelin";
 const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Args)]
@@ -50,6 +53,9 @@ pub struct RunOptions {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
+
+    #[command(flatten)]
+    network: NetworkOptions,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -66,15 +72,21 @@ impl RunOptions {
     pub fn into_spec(self) -> Result<SandboxSpec> {
         let cwd = env::current_dir().to("find the current folder")?;
         let caller = Caller { cwd, home: env::var_os("HOME").map(PathBuf::from) };
-        let Layout { mounts, home, notice } = Layout::new(&self.mounts, &caller)?;
+        let mut layout = Layout::new(&self.mounts, &caller)?;
         let (uid, gid) = match &self.user {
             Some(text) => user::resolve(text, self.mounts.root())?,
             None => (Uid::ROOT, Gid::ROOT),
         };
-        let env = self.environment(&home)?;
-        if let Some(notice) = notice.filter(|_| self.cwd.is_none()) {
+        let env = self.environment(&layout.home)?;
+        if let Some(notice) = layout.notice.take().filter(|_| self.cwd.is_none()) {
             crate::tell(&notice);
         }
+        let network = Network::from(self.network);
+        if !network.policy.allows_nothing() {
+            layout.edit("/etc/resolv.conf", Source::Text(format!("nameserver {RESOLVER_IP}\n")));
+        }
+        // Programs such as git look the machine's own name up, which must not count as a refusal.
+        layout.edit("/etc/hosts", Source::Addition(format!("\n127.0.1.1 {HOSTNAME}\n")));
         let args = self.command.into_iter().map(OsString::into_vec).collect();
         Ok(SandboxSpec {
             platform: match self.platform {
@@ -84,8 +96,9 @@ impl RunOptions {
             },
             command: Init { args, env, uid, gid, ignored: ignored_signals() },
             cwd: caller.cwd.join(self.cwd.unwrap_or_default()),
-            hostname: "ravelin".into(),
-            mounts,
+            hostname: HOSTNAME.into(),
+            mounts: layout.mounts,
+            network,
             spill: spill_folder(),
             strace: self.strace,
             allow_weak_confinement: self.allow_weak_confinement,

@@ -37,10 +37,22 @@ pub fn gofer(policy: &Policy) -> io::Result<()> {
     ruleset.and_then(RulesetCreated::restrict_self).map(drop).map_err(io::Error::other)
 }
 
+/// Denies everything but connecting.
+pub fn network_gofer() -> io::Result<()> {
+    deny(AccessNet::BindTcp.into())
+        .and_then(RulesetCreated::restrict_self)
+        .map(drop)
+        .map_err(io::Error::other)
+}
+
 fn deny_all() -> Result<RulesetCreated, RulesetError> {
+    deny(AccessNet::from_all(VERSION))
+}
+
+fn deny(network: BitFlags<AccessNet>) -> Result<RulesetCreated, RulesetError> {
     Ruleset::default()
         .handle_access(AccessFs::from_all(VERSION))?
-        .handle_access(AccessNet::from_all(VERSION))?
+        .handle_access(network)?
         .scope(Scope::from_all(VERSION))?
         .create()
 }

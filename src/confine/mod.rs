@@ -6,6 +6,8 @@
 //! | Capabilities | None | Of root's, only those over files that its grants need |
 //! | [`landlock`] | No file, no port, no process but its stubs | Its grants and nothing else |
 //! | [`seccomp`] | No call that takes a path or makes a socket | File calls only |
+//!
+//! The network gofer has no capability and no file, and can make only TCP and UDP clients.
 
 mod landlock;
 pub mod namespaces;
@@ -45,6 +47,12 @@ pub fn gofer(policy: &Policy) -> Result<()> {
     keep_capabilities(needed.collect())?;
     landlock::gofer(policy).to("confine the gofer with Landlock")?;
     seccomp::gofer(policy).install()
+}
+
+pub fn network_gofer() -> Result<()> {
+    keep_capabilities(CapabilitySet::empty())?;
+    landlock::network_gofer().to("confine the network gofer with Landlock")?;
+    seccomp::network_gofer().install()
 }
 
 /// Gives up all other capabilities, and every way to get them back.

@@ -90,12 +90,42 @@ const GOFER_WRITING: &[c_long] = &[
     SYS_utimensat,
 ];
 
+/// Client sockets, and a thread for each that it keeps.
+const NETWORK_GOFER: &[c_long] = &[
+    SYS_connect,
+    SYS_exit,
+    SYS_futex,
+    SYS_getsockname,
+    SYS_getsockopt,
+    SYS_poll,
+    SYS_ppoll,
+    SYS_read,
+    SYS_recvfrom,
+    SYS_rseq,
+    SYS_rt_sigprocmask,
+    SYS_sched_yield,
+    SYS_sendmsg,
+    SYS_sendto,
+    SYS_setsockopt,
+    SYS_shutdown,
+    SYS_socketpair,
+];
+
+/// What the Sentry may set on a host socket. None bears on where packets go.
+const SOCKET_OPTIONS: [(c_int, c_int); 6] = [
+    (SOL_SOCKET, SO_KEEPALIVE),
+    (SOL_SOCKET, SO_LINGER),
+    (SOL_TCP, TCP_KEEPCNT),
+    (SOL_TCP, TCP_KEEPIDLE),
+    (SOL_TCP, TCP_KEEPINTVL),
+    (SOL_TCP, TCP_NODELAY),
+];
+
 /// Allowed calls. One with rules is allowed if any of them matches.
 pub struct Allowlist(BTreeMap<c_long, Vec<SeccompRule>>);
 
 /// `platform` are the calls that the platform makes, and `handover` the socket on which it sends.
 pub fn sentry(platform: &[c_long], handover: Option<RawFd>) -> Allowlist {
-    let namespaces = CLONE_NEWCGROUP | super::namespaces::CHOICES[0];
     let requests = [
         FIONREAD,
         SECCOMP_IOCTL_NOTIF_RECV,
@@ -103,8 +133,11 @@ pub fn sentry(platform: &[c_long], handover: Option<RawFd>) -> Allowlist {
         SECCOMP_IOCTL_NOTIF_ID_VALID,
         SECCOMP_IOCTL_NOTIF_ADDFD,
     ];
+    // If it could close that socket, another could take its number, and be sent on with an address.
+    let closable = handover.map(|fd| rule([(0, SeccompCmpOp::Ne, fd)]));
     Allowlist::new(&[SENTRY, platform])
-        .with_bits(SYS_clone, 0, CLONE_THREAD | namespaces, CLONE_THREAD)
+        .with_threads()
+        .with_rules(SYS_close, closable)
         .with_values(SYS_fcntl, 1, [F_GETFD, F_GETFL, F_ADD_SEALS, F_GET_SEALS])
         .with_values(SYS_ioctl, 1, requests.map(|request| request as c_int))
         .with_values(SYS_prctl, 0, [PR_SET_NAME])
@@ -120,12 +153,46 @@ pub fn gofer(policy: &Policy) -> Allowlist {
     )
 }
 
+pub fn network_gofer() -> Allowlist {
+    let kinds = [AF_INET, AF_INET6]
+        .map(|family| rule([(0, SeccompCmpOp::Eq, family), (2, SeccompCmpOp::Eq, 0)]));
+    Allowlist::new(&[NETWORK_GOFER])
+        .with_threads()
+        .with_rules(SYS_socket, kinds)
+        .with_values(SYS_fcntl, 1, [F_GETFD])
+        .with_values(SYS_ioctl, 1, [FIONBIO as c_int])
+}
+
 impl Allowlist {
+    /// Adds what the Sentry needs to move bytes on host sockets, and to take them from `listeners`.
+    /// No call here takes an address.
+    pub fn with_sockets(self, listeners: impl IntoIterator<Item = RawFd>) -> Self {
+        let option =
+            |(level, name)| rule([(1, SeccompCmpOp::Eq, level), (2, SeccompCmpOp::Eq, name)]);
+        self.with_rules(SYS_ppoll, [])
+            .with_rules(SYS_recvfrom, [])
+            .with_values(SYS_accept4, 0, listeners)
+            .with_values(SYS_shutdown, 1, [SHUT_WR])
+            .with_rules(SYS_getsockopt, [option((SOL_SOCKET, SO_ERROR))])
+            .with_rules(SYS_setsockopt, SOCKET_OPTIONS.map(option))
+    }
+
     fn new(lists: &[&[c_long]]) -> Self {
         let calls = RUNTIME.iter().chain(lists.iter().copied().flatten());
         Self(calls.map(|&call| (call, Vec::new())).collect())
             .with_bits(SYS_mmap, 2, PROT_EXEC, 0)
             .with_bits(SYS_mprotect, 2, PROT_EXEC, 0)
+    }
+
+    fn with_threads(self) -> Self {
+        let namespaces = CLONE_NEWCGROUP | super::namespaces::CHOICES[0];
+        self.with_bits(SYS_clone, 0, CLONE_THREAD | namespaces, CLONE_THREAD)
+    }
+
+    /// Allows `call` if it matches one of `rules`, or always if there are none.
+    fn with_rules(mut self, call: c_long, rules: impl IntoIterator<Item = SeccompRule>) -> Self {
+        self.0.insert(call, rules.into_iter().collect());
+        self
     }
 
     /// Allows `call` only if its argument `index` has one of `values`.
@@ -137,16 +204,15 @@ impl Allowlist {
     ) -> Self {
         self.0.remove(&call);
         for value in values {
-            self.0.entry(call).or_default().push(rule(index, SeccompCmpOp::Eq, value));
+            self.0.entry(call).or_default().push(rule([(index, SeccompCmpOp::Eq, value)]));
         }
         self
     }
 
     /// Allows `call` only if the bits in `mask` of its argument `index` are `bits`.
-    fn with_bits(mut self, call: c_long, index: u8, mask: c_int, bits: c_int) -> Self {
+    fn with_bits(self, call: c_long, index: u8, mask: c_int, bits: c_int) -> Self {
         let compare = SeccompCmpOp::MaskedEq(mask.cast_unsigned().into());
-        self.0.insert(call, vec![rule(index, compare, bits)]);
-        self
+        self.with_rules(call, [rule([(index, compare, bits)])])
     }
 
     /// Applies to every thread of this process, for good.
@@ -163,9 +229,13 @@ impl Allowlist {
 }
 
 /// The host ignores the upper half of each argument that is tested here, so the filter must too.
-fn rule(index: u8, compare: SeccompCmpOp, value: c_int) -> SeccompRule {
-    SeccompCondition::new(index, SeccompCmpArgLen::Dword, compare, value.cast_unsigned().into())
-        .and_then(|condition| SeccompRule::new(vec![condition]))
+fn rule(tests: impl IntoIterator<Item = (u8, SeccompCmpOp, c_int)>) -> SeccompRule {
+    let conditions = tests.into_iter().map(|(index, compare, value)| {
+        SeccompCondition::new(index, SeccompCmpArgLen::Dword, compare, value.cast_unsigned().into())
+    });
+    conditions
+        .collect::<std::result::Result<_, _>>()
+        .and_then(SeccompRule::new)
         .expect("a syscall has six arguments")
 }
 
@@ -198,10 +268,34 @@ mod tests {
     }
 
     #[test]
+    fn the_sentry_cannot_aim_a_host_socket() {
+        let filter = || sentry(&[], Some(-2)).with_sockets([]);
+        let aiming = [SYS_connect, SYS_bind, SYS_listen, SYS_sendto, SYS_sendmsg, SYS_sendmmsg];
+        let renumbering = [SYS_dup2, SYS_dup3];
+        for call in aiming.into_iter().chain(renumbering).chain([SYS_socket, SYS_accept4]) {
+            assert!(stops(filter(), call, [-1; 3]), "{call}");
+        }
+        for (level, name) in [(SOL_IP, IP_OPTIONS), (SOL_IPV6, IPV6_RTHDR), (SOL_IP, TCP_NODELAY)] {
+            assert!(stops(filter(), SYS_setsockopt, [-1, level, name]), "{level} {name}");
+        }
+        assert!(!stops(filter(), SYS_setsockopt, [-1, SOL_TCP, TCP_NODELAY]));
+    }
+
+    #[test]
+    fn the_network_gofer_can_open_no_file_and_take_no_caller() {
+        for call in [SYS_openat, SYS_execve, SYS_bind, SYS_listen, SYS_accept4] {
+            assert!(stops(network_gofer(), call, [-1; 3]), "{call}");
+        }
+        assert!(stops(network_gofer(), SYS_socket, [AF_UNIX, -1, 0]));
+        assert!(!stops(network_gofer(), SYS_socket, [AF_INET, -1, 0]));
+    }
+
+    #[test]
     fn a_platform_does_not_widen_the_calls_whose_arguments_are_checked() {
         const HANDOVER: RawFd = -2;
         for (call, allowed, denied) in [
             (SYS_clone, [CLONE_THREAD, 0, 0], [CLONE_SIGHAND, 0, 0]),
+            (SYS_close, [-1, 0, 0], [HANDOVER, 0, 0]),
             (SYS_fcntl, [-1, F_GETFL, 0], [-1, F_SETOWN, 0]),
             (SYS_ioctl, [-1, FIONREAD as c_int, 0], [-1, TIOCSTI as c_int, 0]),
             (SYS_mmap, [0, 0, PROT_READ], [0, 0, PROT_EXEC]),

@@ -7,6 +7,7 @@
 pub mod channel;
 mod machine;
 mod meter;
+mod network;
 mod process;
 mod signals;
 mod streams;
@@ -22,6 +23,7 @@ use rustix::io::retry_on_intr;
 use self::channel::{Channel, Order, Report, Verdict};
 use self::meter::Census;
 pub use self::meter::RemoteMeter;
+pub use self::network::Sockets;
 use self::process::Child;
 pub use self::process::{exit, wipe_environment};
 pub use self::signals::ignored_signals;
@@ -40,6 +42,7 @@ pub fn run(spec: SandboxSpec, log: Option<RawFd>) -> Verdict {
     let signals = Signals::catch().to("catch signals")?;
     let reports = || log.into_iter().chain([libc::STDERR_FILENO]);
 
+    let (network, network_gofer) = network::open(&spec.network, reports())?;
     let (gofer_socket, served) = channel::socket_pair()?;
     let keep = reports().chain([served.as_raw_fd()]).collect();
     let gofer = Child::spawn(&[], keep, |_| roles::gofer::run(&spec.policy(), served));
@@ -50,10 +53,12 @@ pub fn run(spec: SandboxSpec, log: Option<RawFd>) -> Verdict {
     let (control, launcher) = Channel::pair()?;
     let (questions, meter) = Channel::pair()?;
     let sockets = [gofer_socket.as_fd(), launcher.as_fd(), meter.as_fd()].map(|fd| fd.as_raw_fd());
-    let keep = reports().chain(sockets).chain(streams.descriptors()).collect();
+    let keep = reports().chain(sockets).chain(streams.descriptors());
+    let keep = keep.chain(network.descriptors()).collect();
     let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     let (gofer_client, meter) = (Client::new(gofer_socket, owner), RemoteMeter::new(meter));
-    let boot = Boot { spec, machine: machine::describe(), streams, gofer: gofer_client, meter };
+    let machine = machine::describe();
+    let boot = Boot { spec, machine, streams, gofer: gofer_client, sockets: network, meter };
     let sentry = Child::spawn(&namespaces::CHOICES, keep, |in_namespaces| {
         roles::sentry::run(boot, launcher, in_namespaces)
     });
@@ -61,13 +66,15 @@ pub fn run(spec: SandboxSpec, log: Option<RawFd>) -> Verdict {
     streams::let_go();
 
     let census = Census::new(sentry.pid());
-    Sandbox { sentry, gofer, control, questions, census, terminal, signals }.supervise()
+    Sandbox { sentry, gofer, network_gofer, control, questions, census, terminal, signals }
+        .supervise()
 }
 
 /// A running sandbox. Dropping it ends its processes, and only then restores the terminal.
 struct Sandbox {
     sentry: Child,
     gofer: Child,
+    network_gofer: Option<Child>,
     control: Channel<Order, Report>,
     questions: meter::Questions,
     census: Census,
@@ -129,13 +136,22 @@ impl Sandbox {
     fn conclude(&mut self, verdict: Option<Verdict>) -> Verdict {
         // Without its gofer, the Sentry can report only the consequences.
         self.check_gofer()?;
+        if let Some(network_gofer) = &mut self.network_gofer {
+            // It may still be sending the guest's last bytes, and gives that a few seconds.
+            self.sentry.kill();
+            network_gofer.join().to("end the network gofer")?;
+        }
         verdict.unwrap_or_else(|| Err(died("Sentry", self.sentry.finish().to("end the Sentry")?)))
     }
 
     /// A gofer exits cleanly only once the Sentry has hung up.
     fn check_gofer(&mut self) -> Result<()> {
-        let failure = self.gofer.try_wait().filter(|status| !status.success());
-        failure.map_or(Ok(()), |status| Err(died("gofer", status)))
+        let check = |role, gofer: &mut Child| {
+            let failure = gofer.try_wait().filter(|status| !status.success());
+            failure.map_or(Ok(()), |status| Err(died(role, status)))
+        };
+        check("gofer", &mut self.gofer)?;
+        self.network_gofer.iter_mut().try_for_each(|gofer| check("network gofer", gofer))
     }
 }
 

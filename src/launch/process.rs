@@ -55,6 +55,10 @@ impl Child {
     /// Kills it, unless it is exiting already, and says how it ended.
     pub fn finish(&mut self) -> io::Result<ExitStatus> {
         self.kill();
+        self.join()
+    }
+
+    pub fn join(&mut self) -> io::Result<ExitStatus> {
         self.wait(WaitOptions::empty())
     }
 

@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use ravelin_abi::fs::{AtFlags, FdFlags, Mode, MountFlags};
+use ravelin_abi::fs::{AtFlags, FdFlags, Mode, MountFlags, OpenFlags, TransferFlags};
 use ravelin_abi::{Errno, Fd, Gid, Result, Uid};
 use ravelin_gofer::Rights;
 use ravelin_sentry::dev::{self, HostStream};
@@ -76,6 +76,16 @@ fn mount(task: &CurrentTask, mount: &Mount, grant: u32, owner: Owner) -> Result<
         Source::Folder { mode } => {
             return make_folder(task, path, Mode::new(*mode), ROOT).map(drop);
         }
+        Source::Text(contents) => return replace_file(task, path, contents),
+        Source::Addition(text) => {
+            let _ = write(
+                task,
+                path,
+                OpenFlags::APPEND | OpenFlags::NOFOLLOW | OpenFlags::NONBLOCK,
+                text,
+            );
+            return Ok(());
+        }
         Source::Symlink(target) => {
             return match vfs::make_symlink(task, guest(path), bytes(target)) {
                 Err(Errno::EEXIST) => Ok(()),
@@ -84,6 +94,18 @@ fn mount(task: &CurrentTask, mount: &Mount, grant: u32, owner: Owner) -> Result<
         }
     };
     vfs::mount_at_boot(task, bytes(path), root, flags)
+}
+
+fn replace_file(task: &CurrentTask, path: &Path, contents: &str) -> Result<()> {
+    make_folder(task, path.parent().unwrap_or(path), Mode::new(0o755), ROOT)?;
+    // If this matters, making the file says why.
+    let _ = vfs::unlink(task, guest(path));
+    write(task, path, OpenFlags::CREAT | OpenFlags::EXCL, contents)
+}
+
+fn write(task: &CurrentTask, path: &Path, flags: OpenFlags, contents: &str) -> Result<()> {
+    let file = vfs::open(task, guest(path), flags | OpenFlags::WRONLY, Mode::new(0o644))?;
+    file.write_chunk(task, None, contents.as_bytes(), TransferFlags::empty()).map(drop)
 }
 
 /// Finds a folder, or makes it with those that lead to it.

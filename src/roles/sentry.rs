@@ -16,7 +16,7 @@ use super::prepare;
 use crate::confine;
 use crate::failure::{Attempt, Failure};
 use crate::launch::channel::{Channel, Order, Report, Verdict};
-use crate::launch::{self, RemoteMeter, Streams};
+use crate::launch::{self, RemoteMeter, Sockets, Streams};
 use crate::spec::SandboxSpec;
 
 /// The most characters of a failure that are sent, so that it fits in a message.
@@ -30,6 +30,7 @@ pub struct Boot {
     pub machine: Machine,
     pub streams: Streams,
     pub gofer: ravelin_gofer::Client,
+    pub sockets: Sockets,
     pub meter: RemoteMeter,
 }
 
@@ -55,17 +56,21 @@ fn conclude(launcher: &Launcher, verdict: Verdict) -> ! {
 }
 
 fn serve(boot: Boot, launcher: &Launcher, in_namespaces: bool) -> Verdict {
-    let Boot { spec, machine, streams, gofer, meter } = boot;
+    let Boot { spec, machine, streams, gofer, sockets, meter } = boot;
     let strace = spec.strace.then(|| rustix::stdio::stderr().try_clone_to_owned());
     let strace = strace.transpose().to("trace to standard error")?.map(Into::into);
 
     confine::sentry(in_namespaces, spec.allow_weak_confinement)?;
     let platform = ravelin_platform::start(spec.platform, Arc::new(meter)).map_err(Failure::new)?;
     tracing::info!(platform = %platform.kind(), "started the platform");
-    confine::seccomp::sentry(&platform.host_syscalls(), platform.handover_socket()).install()?;
+    let filter = confine::seccomp::sentry(&platform.host_syscalls(), platform.handover_socket());
+    if sockets.is_empty() { filter } else { filter.with_sockets(sockets.listeners()) }.install()?;
 
     let (syscalls, hostname) = (ravelin_syscalls::dispatch, spec.hostname.into());
-    let kernel = Kernel::new(KernelConfig { platform, gofer, syscalls, machine, hostname, strace });
+    let (outside, published) = sockets.into_parts();
+    let config = KernelConfig { platform, gofer, outside, syscalls, machine, hostname, strace };
+    let kernel = Kernel::new(config);
+    kernel.network().publish(published).to("start a thread")?;
     let console = Arc::new(Console::default());
     streams.console.iter().for_each(|&(_, size)| console.resize(window(size)));
     let relay =

@@ -51,7 +51,8 @@ os.system("ss -Htlnp | sed s/pid=[0-9]*,//; ss -Huan; ss -Htn sport = :80; ss -H
         site.write("List.java", r#"class List { public static void main(String[] args) throws Exception {
             java.net.NetworkInterface.networkInterfaces().forEach(it ->
                 System.out.println(it.getName() + " " + it.inetAddresses().count())); } }"#);
-        let script = "getent hosts localhost | grep -c localhost; getent hosts 127.0.0.1 | cut -c-25
+        let script = "getent -s files hosts localhost | grep -c localhost
+            getent hosts 127.0.0.1 | cut -c-25
             node -p 'os.networkInterfaces().lo.map(it => it.cidr).join()'; java List.java";
         assert_eq!(
             words(site, script),

@@ -122,6 +122,23 @@ sandbox_tests! {
         survives_no_kill(|| restricted(site, "namespaces", &args));
     }
 
+    fn the_network_gofer_is_confined_and_there_only_if_needed(site: &Site) {
+        let (mut child, processes) = start(site.sandbox(&[], &["sh", "-c", STUBBORN]));
+        assert_eq!(named(&processes, "ravelin-network").count(), 0);
+        child.succeeds();
+
+        let script = format!(": >/dev/tcp/127.0.0.53/53; {STUBBORN}");
+        for victim in ["ravelin", "ravelin-sentry", "ravelin-network"] {
+            let command = site.sandbox(&["--allow-net", "a.test"], &["bash", "-c", &script]);
+            let (mut child, processes) = start(command);
+            let gofer = named(&processes, "ravelin-network").next().unwrap();
+            assert_eq!([gofer.status("Seccomp:"), gofer.status("CapPrm:")], ["2", &"0".repeat(16)]);
+            named(&processes, victim).for_each(|process| process.signal(Signal::KILL));
+            all_end(&processes);
+            assert_eq!(child.outcome().status, if victim == "ravelin" { -9 } else { 125 });
+        }
+    }
+
     fn landlock_alone_is_enough_and_no_fence_needs_a_flag(site: &Site) {
         let outcome = restricted(site, "namespaces,landlock", &["true"]).outcome();
         assert_eq!(outcome.status, 125);

@@ -38,7 +38,7 @@ pub struct Server {
 }
 
 /// An encoded reply, and the descriptors that go with it.
-struct Reply(Vec<u8>, Vec<OwnedFd>);
+pub(crate) struct Reply(Vec<u8>, Vec<OwnedFd>);
 
 impl Server {
     /// Opens the roots of the grants; attaching one that failed reports why. It clears the
@@ -55,36 +55,17 @@ impl Server {
 
     /// Answers requests until the Sentry closes its end.
     pub fn serve(&mut self, socket: BorrowedFd) -> std::io::Result<()> {
-        let mut buffer = vec![0; MAX_MESSAGE];
-        loop {
-            // With no room for control messages, descriptors sent to the gofer are discarded.
-            let received =
-                retry_on_intr(|| rustix::net::recv(socket, &mut buffer[..], RecvFlags::TRUNC));
-            let reply = match received {
-                Ok((0, _)) | Err(Errno::CONNRESET) => return Ok(()),
-                Ok((len, whole)) if len == whole => self.answer(&buffer[..len]),
-                Ok(_) => Reply::error(Errno::MSGSIZE),
-                Err(error) => return Err(error.into()),
-            };
-            match reply.send(socket) {
-                Ok(()) => {}
-                Err(Errno::PIPE | Errno::CONNRESET) => return Ok(()),
-                // The user has too many descriptors in flight, which need not end the sandbox.
-                Err(Errno::TOOMANYREFS) => Reply::error(Errno::NFILE).send(socket)?,
-                Err(error) => return Err(error.into()),
-            }
-        }
+        serve(socket, |bytes| self.answer(bytes))
     }
 
-    fn answer(&mut self, bytes: &[u8]) -> Reply {
-        let Ok(Message { released, request }) = postcard::from_bytes(bytes) else {
-            return Reply::error(Errno::PROTO);
-        };
+    fn answer(&mut self, bytes: &[u8]) -> Result<Reply> {
+        let Message { released, request } =
+            postcard::from_bytes(bytes).map_err(|_| Errno::PROTO)?;
         for id in released {
             self.handles.remove(id);
             self.watches.remove(id);
         }
-        self.dispatch(request).unwrap_or_else(Reply::error)
+        self.dispatch(request)
     }
 
     fn dispatch(&mut self, request: Request) -> Result<Reply> {
@@ -118,12 +99,38 @@ impl Server {
     }
 }
 
+/// Sends one reply to each message, until the Sentry closes its end.
+pub(crate) fn serve(
+    socket: BorrowedFd,
+    mut answer: impl FnMut(&[u8]) -> Result<Reply>,
+) -> std::io::Result<()> {
+    let mut buffer = vec![0; MAX_MESSAGE];
+    loop {
+        // With no room for control messages, descriptors sent to the gofer are discarded.
+        let received =
+            retry_on_intr(|| rustix::net::recv(socket, &mut buffer[..], RecvFlags::TRUNC));
+        let reply = match received {
+            Ok((0, _)) | Err(Errno::CONNRESET) => return Ok(()),
+            Ok((len, whole)) if len == whole => answer(&buffer[..len]).unwrap_or_else(Reply::error),
+            Ok(_) => Reply::error(Errno::MSGSIZE),
+            Err(error) => return Err(error.into()),
+        };
+        match reply.send(socket) {
+            Ok(()) => {}
+            Err(Errno::PIPE | Errno::CONNRESET) => return Ok(()),
+            // The user has too many descriptors in flight, which need not end the sandbox.
+            Err(Errno::TOOMANYREFS) => Reply::error(Errno::NFILE).send(socket)?,
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
 impl Reply {
-    fn of(value: impl Serialize) -> Result<Self> {
+    pub(crate) fn of(value: impl Serialize) -> Result<Self> {
         Self::with(value, [])
     }
 
-    fn with<const N: usize>(value: impl Serialize, fds: [OwnedFd; N]) -> Result<Self> {
+    pub(crate) fn with<const N: usize>(value: impl Serialize, fds: [OwnedFd; N]) -> Result<Self> {
         let bytes = postcard::to_stdvec(&Ok::<_, i32>(value)).map_err(|_| Errno::IO)?;
         Ok(Self(bytes, fds.into()))
     }

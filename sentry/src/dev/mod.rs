@@ -13,8 +13,7 @@ use ravelin_abi::{Errno, Gid, Result, Uid};
 use crate::vfs::{FileOps, Location, NewFile, mount_at_boot};
 use crate::{CurrentTask, fs, tty};
 use memory::MemoryDevice;
-use poller::Poller;
-pub(crate) use poller::poll_host;
+pub(crate) use poller::{Poller, poll_host};
 
 const LINKS: [(&str, &str); 4] = [
     ("fd", "/proc/self/fd"),

@@ -1,4 +1,4 @@
-//! The one thread that waits for host descriptors. It starts when the first is watched.
+//! A thread that waits for host descriptors. It starts when the first is watched.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
@@ -15,7 +15,7 @@ use crate::sync::Mutex;
 use crate::wait::WaitQueue;
 
 /// The host's numbers for events are the guest's.
-const INTEREST: Events = Events::READABLE.union(Events::WRITABLE);
+const INTEREST: Events = Events::READABLE.union(Events::WRITABLE).union(Events::RDHUP);
 
 #[derive(Default)]
 pub struct Poller {
@@ -27,6 +27,11 @@ pub struct Poller {
 impl Poller {
     /// The queue that is notified whenever `file` gets ready, until it is forgotten.
     pub fn watch(self: &Arc<Self>, file: &HostFile) -> Result<WaitQueue> {
+        self.report(file, WaitQueue::default())
+    }
+
+    /// The same, with a queue of the caller's if `file` has none yet.
+    pub fn report(self: &Arc<Self>, file: &HostFile, queue: WaitQueue) -> Result<WaitQueue> {
         let mut queues = self.queues.lock();
         if let Some(queue) = queues.get(&file.id()) {
             return Ok(queue.clone());
@@ -37,7 +42,7 @@ impl Poller {
         };
         let edges = EpollFlags::from_bits_retain(INTEREST.bits() as i32) | EpollFlags::EPOLLET;
         epoll.add(file, EpollEvent::new(edges, file.id()))?;
-        Ok(queues.entry(file.id()).or_default().clone())
+        Ok(queues.entry(file.id()).or_insert(queue).clone())
     }
 
     /// Must come before `file` is closed, since other processes may keep it open.

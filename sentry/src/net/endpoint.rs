@@ -15,6 +15,7 @@ use ravelin_abi::{Errno, Result};
 
 use super::budget::{Budget, Counter, Place, RESERVE};
 use super::options::Options;
+use super::outside::Link;
 use super::queue::{Delivery, Queue, Request};
 use super::unix::Identity;
 use super::urgent::Mark;
@@ -52,6 +53,8 @@ pub struct State {
     /// There while it listens.
     pub backlog: Option<Backlog>,
     pub peer: Option<Arc<Endpoint>>,
+    /// Stands for a TCP peer that is outside the sandbox.
+    pub link: Option<Arc<Link>>,
     pub shutdown: Shutdown,
     /// What `SO_ERROR` or the next call reports.
     pub error: Option<Errno>,

@@ -7,6 +7,7 @@ use ravelin_abi::ioctl::*;
 use ravelin_abi::netlink::{InterfaceList, InterfaceRequest, LinkFlags};
 use ravelin_abi::process::Caps;
 use ravelin_abi::{Errno, GuestAddr, Result, net};
+use ravelin_gofer::net::RESOLVER_IP;
 use zerocopy::IntoBytes;
 
 use super::budget::Traffic;
@@ -38,6 +39,18 @@ pub const LOOPBACK: Interface = Interface {
         Prefix(IpAddr::V4(Ipv4Addr::LOCALHOST), 8),
         Prefix(IpAddr::V6(Ipv6Addr::LOCALHOST), 128),
     ],
+};
+
+/// Under `AI_ADDRCONFIG`, the C library looks up only those versions of IP in which the machine has
+/// an address besides the usual one of loopback. So the resolver's is listed, in both spellings.
+const LOOPBACK_WITH_RESOLVER: Interface = Interface {
+    addresses: &[
+        LOOPBACK.addresses[0],
+        Prefix(IpAddr::V4(RESOLVER_IP), 32),
+        LOOPBACK.addresses[1],
+        Prefix(IpAddr::V6(RESOLVER_IP.to_ipv6_mapped()), 128),
+    ],
+    ..LOOPBACK
 };
 
 impl Interface {
@@ -100,7 +113,7 @@ impl Prefix {
 
 impl Network {
     pub fn interfaces(&self) -> impl Iterator<Item = &'static Interface> {
-        [&LOOPBACK].into_iter()
+        [if self.outside.has_resolver() { &LOOPBACK_WITH_RESOLVER } else { &LOOPBACK }].into_iter()
     }
 
     pub(super) fn interface(&self, index: u32) -> Result<&'static Interface> {

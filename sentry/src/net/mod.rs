@@ -5,6 +5,7 @@
 //! | [`Socket`] | The open file. It does the waiting and the copying, alike for every protocol |
 //! | `Protocol` | The rules of one kind of socket: names, connections, and where data goes |
 //! | `Endpoint` | The part of a socket that others reach: its queue, its peer and its waiters |
+//! | `Link` | A host socket, which stands for a peer that is [`Outside`] |
 //!
 //! There are no packets: a send puts bytes straight on the receiver's queue. No thread holds the
 //! locks of two endpoints, and nothing that can hold an open file is dropped under any lock.
@@ -17,6 +18,7 @@ mod inet;
 mod interface;
 mod netlink;
 mod options;
+mod outside;
 mod protocol;
 mod queue;
 mod rights;
@@ -30,7 +32,9 @@ use std::sync::Arc;
 pub use budget::Traffic;
 pub use census::Summary;
 pub use control::Ancillary;
+pub use inet::Published;
 pub use interface::{Interface, LOOPBACK, Prefix};
+pub use outside::Outside;
 pub use protocol::Address;
 use ravelin_abi::fs::OpenFlags;
 use ravelin_abi::socket::SocketType;
@@ -43,7 +47,6 @@ use crate::vfs::File;
 use unix::Unix;
 
 /// What all of a sandbox's sockets share.
-#[derive(Default)]
 pub struct Network {
     abstract_names: Arc<unix::AbstractNames>,
     budget: Arc<budget::Budget>,
@@ -52,6 +55,22 @@ pub struct Network {
     in_flight: Arc<rights::InFlight>,
     tcp_ports: Arc<inet::Ports>,
     udp_ports: Arc<inet::Ports>,
+    outside: Arc<Outside>,
+}
+
+impl Network {
+    pub(crate) fn new(outside: Arc<Outside>) -> Self {
+        Self {
+            abstract_names: Arc::default(),
+            budget: Arc::default(),
+            census: Arc::default(),
+            netlink_ports: Arc::default(),
+            in_flight: Arc::default(),
+            tcp_ports: Arc::default(),
+            udp_ports: Arc::default(),
+            outside,
+        }
+    }
 }
 
 /// The arguments of `socket`.

@@ -75,6 +75,12 @@ pub trait Protocol: Send + Sync + 'static {
 
     fn readiness(&self) -> Events;
 
+    /// Brings the endpoint up to date with what has happened outside the sandbox.
+    fn catch_up(&self) {}
+
+    /// Follows a change to any option.
+    fn retune(&self) {}
+
     /// Gets the options that are not the same for all sockets.
     fn option(&self, level: u32, name: u32) -> Result<Vec<u8>>;
 

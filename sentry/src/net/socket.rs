@@ -87,6 +87,7 @@ impl Socket {
     }
 
     pub fn option(&self, level: u32, name: u32) -> Result<Vec<u8>> {
+        self.protocol.catch_up();
         if (level, name) == (net::SOL_TCP, net::TCP_INFO) && self.endpoint().kind.is_tcp() {
             return Ok(encode(self.summary().tcp_info()));
         }
@@ -105,6 +106,7 @@ impl Socket {
             net::SOL_SOCKET => self.endpoint().set_option(task, name, value),
             _ => self.protocol.set_option(level, name, value),
         }
+        .inspect(|()| self.protocol.retune())
     }
 
     /// How many bytes a receiver with room for `limit` waits for, if it waits at all.
@@ -113,11 +115,13 @@ impl Socket {
     }
 
     fn unread_len(&self) -> Result<usize> {
+        self.protocol.catch_up();
         let is_inline = self.endpoint().options.lock().keeps_urgent_inline;
         let state = self.endpoint().lock();
         match self.endpoint().kind.style {
             _ if state.backlog.is_some() => Err(Errno::EINVAL),
             SocketType::Datagram => Ok(state.queue.next_message_len()),
+            _ if let Some(link) = &state.link => Ok(link.unread_len()),
             _ if is_inline => Ok(state.queue.len()),
             _ => Ok(state.ordinary_len(true)),
         }

@@ -6,6 +6,7 @@ pub mod address;
 mod options;
 mod packet;
 mod ports;
+mod publish;
 mod tcp;
 mod udp;
 
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 pub use packet::Packet;
 pub use ports::Ports;
+pub use publish::Published;
 use ravelin_abi::process::Caps;
 use ravelin_abi::socket::SocketType;
 use ravelin_abi::{Errno, Result, net};
@@ -102,12 +104,15 @@ impl Addressing {
         Ok(self.lease.insert(lease).clone())
     }
 
-    /// The source and destination of what is sent to `wanted`. The source may lack its port.
+    /// The source and destination of what is sent to `wanted`. The source may lack its port,
+    /// and is the host's to choose for a destination outside.
     fn route(&self, wanted: SocketAddr) -> Result<(IpAddr, SocketAddr)> {
         let (bound, loopback) = (self.bound().ip(), address::loopback(wanted.ip()));
         let takes_both = bound.is_ipv6() && bound.is_unspecified() && !self.settings.is_v6_only();
         let target = if wanted.ip().is_unspecified() { loopback } else { wanted.ip() };
-        if !target.is_loopback() || (bound.is_ipv4() != target.is_ipv4() && !takes_both) {
+        if (bound.is_loopback() && !target.is_loopback())
+            || (bound.is_ipv4() != target.is_ipv4() && !takes_both)
+        {
             return Err(Errno::ENETUNREACH);
         }
         Ok((if bound.is_unspecified() { loopback } else { bound }, (target, wanted.port()).into()))

@@ -101,6 +101,9 @@ impl Ports {
         target: SocketAddr,
         listening: bool,
     ) -> Option<Arc<Endpoint>> {
+        if !target.ip().is_loopback() {
+            return None;
+        }
         let table = self.0.lock();
         let takers = table.at(target.port()).filter(|(_, it)| {
             it.is_listening == listening

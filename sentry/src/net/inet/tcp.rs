@@ -1,7 +1,10 @@
 //! TCP: tcp(7).
 //!
 //! Both ends are here, so a handshake, a FIN or a reset is a change to the peer's endpoint. Nothing
-//! is ever lost or late, and a closed connection does not linger in `TIME_WAIT`.
+//! is ever lost or late, and a closed connection does not linger in `TIME_WAIT`. A peer that is
+//! not here is the business of [`outside`].
+
+mod outside;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -53,14 +56,18 @@ impl Tcp {
     fn start_call(&self, task: &CurrentTask, addressing: &mut Addressing, to: &[u8]) -> Result<()> {
         let (source, target) = addressing.route(address::parse(addressing.family, to)?)?;
         addressing.lease(task, &self.endpoint).map_err(|_| Errno::EADDRNOTAVAIL)?;
-        addressing.local.set_ip(source);
-        addressing.remote = Some(target);
-        let source = addressing.local;
+        let mut source = SocketAddr::new(source, addressing.local.port());
         let listener = addressing.ports.find(source, target, true);
         let joined = listener.map(|listener| self.join_backlog(task, &listener, source, target));
-        if joined.transpose().inspect_err(|_| addressing.forget_peer())? != Some(true) {
-            self.endpoint.update(|state| break_off(state, Errno::ECONNREFUSED));
+        if joined.transpose()? != Some(true) {
+            match self.call_outside(task, target) {
+                Ok(ip) => source.set_ip(ip),
+                Err(error @ Errno::ECONNREFUSED) => self.endpoint.update(|it| break_off(it, error)),
+                Err(error) => return Err(error),
+            }
+            self.tune(addressing);
         }
+        (addressing.local, addressing.remote) = (source, Some(target));
         Ok(())
     }
 
@@ -91,12 +98,13 @@ impl Tcp {
     }
 
     fn finish_call(&self, setup: &mut Setup) -> Result<()> {
+        self.link();
         let mut state = self.endpoint.lock();
         if state.is_connecting {
             return Err(Errno::EAGAIN);
         }
         // A connection that was made and then reset still counts as made.
-        if state.peer.is_some() || state.error.is_some_and(|it| it != Errno::ECONNREFUSED) {
+        if has_peer(&state) || matches!(state.error, Some(Errno::ECONNRESET | Errno::EPIPE)) {
             setup.call = Call::Succeeded;
             return Ok(());
         }
@@ -107,8 +115,13 @@ impl Tcp {
 
     /// Puts `bytes` on the peer's queue. If `is_urgent`, there is just one.
     fn transmit(&self, bytes: &[u8], is_urgent: bool) -> Result<usize> {
+        let link = self.link();
         let mut own = self.endpoint.lock();
         own.check_can_send()?;
+        if let Some(link) = link {
+            drop(own);
+            return if is_urgent { Err(Errno::EOPNOTSUPP) } else { link.send(bytes) };
+        }
         if own.is_connecting {
             return Err(Errno::EAGAIN);
         }
@@ -215,7 +228,10 @@ impl Protocol for Tcp {
         let (local, remote) = endpoint.lock().ends.take().ok_or(Errno::ECONNABORTED)?;
         let addressing = Addressing { local, remote: Some(remote), ..listener.addressing.clone() };
         let setup = Mutex::new(Setup { addressing, call: Call::Succeeded });
-        Ok(Socket::new(Self { endpoint, setup }))
+        drop(listener);
+        let accepted = Self { endpoint, setup };
+        accepted.retune();
+        Ok(Socket::new(accepted))
     }
 
     fn send(&self, _task: &CurrentTask, Outgoing { bytes, .. }: Outgoing) -> Result<usize> {
@@ -227,6 +243,9 @@ impl Protocol for Tcp {
     }
 
     fn receive(&self, request: Request) -> Result<Delivery> {
+        if let Some(link) = self.link() {
+            return self.receive_outside(&link, request);
+        }
         match self.endpoint.receive(request) {
             Err(Errno::EAGAIN) if is_idle(&self.endpoint.lock()) => Err(Errno::ENOTCONN),
             outcome => outcome,
@@ -234,6 +253,10 @@ impl Protocol for Tcp {
     }
 
     fn shutdown(&self, how: Shutdown) -> Result<()> {
+        if let Some(link) = self.link() {
+            self.endpoint.update(|state| state.shutdown |= how);
+            return if how.contains(Shutdown::WRITE) { link.finish_sending() } else { Ok(()) };
+        }
         let mut setup = self.setup.lock();
         let mut state = self.endpoint.lock();
         if state.backlog.is_some() || state.is_connecting {
@@ -260,8 +283,9 @@ impl Protocol for Tcp {
 
     fn peer_address(&self) -> Result<Address> {
         let origin = self.origin()?;
+        self.link();
         let state = self.endpoint.lock();
-        if state.peer.is_some() && !state.is_connecting { Ok(origin) } else { Err(Errno::ENOTCONN) }
+        if has_peer(&state) && !state.is_connecting { Ok(origin) } else { Err(Errno::ENOTCONN) }
     }
 
     fn origin(&self) -> Result<Address> {
@@ -270,6 +294,9 @@ impl Protocol for Tcp {
 
     fn readiness(&self) -> Events {
         let Options { low_water, keeps_urgent_inline, .. } = *self.endpoint.options.lock();
+        if let Some(link) = self.link() {
+            return self.readiness_outside(&link, low_water);
+        }
         let state = self.endpoint.lock();
         let mut ready = state.readiness();
         if state.backlog.is_some() || state.is_connecting {
@@ -286,6 +313,16 @@ impl Protocol for Tcp {
         let fails = state.peer.is_none() || state.shutdown.contains(Shutdown::WRITE);
         ready.set(Events::WRITABLE, fails || self.endpoint.is_writable());
         ready
+    }
+
+    fn catch_up(&self) {
+        if let Some(Err(error)) = self.link().map(|link| link.take_error()) {
+            self.endpoint.lock().error = Some(error);
+        }
+    }
+
+    fn retune(&self) {
+        self.tune(&self.setup.lock().addressing);
     }
 
     fn option(&self, level: u32, name: u32) -> Result<Vec<u8>> {
@@ -310,9 +347,13 @@ impl Drop for Tcp {
     }
 }
 
+fn has_peer(state: &State) -> bool {
+    state.peer.is_some() || state.link.is_some()
+}
+
 /// Whether a socket has no connection, and none that has ended.
 fn is_idle(state: &State) -> bool {
-    state.peer.is_none() && state.shutdown.is_empty()
+    !has_peer(state) && state.shutdown.is_empty()
 }
 
 /// Completes the handshakes that the listener has room for. The others wait, as they would for
@@ -347,5 +388,6 @@ fn reset_peer(from: &Arc<Endpoint>, peer: Option<Arc<Endpoint>>) {
 /// Ends a connection with `error`. What has been received can still be read.
 fn break_off(state: &mut State, error: Errno) {
     state.error.get_or_insert(error);
+    state.link = None;
     (state.peer, state.is_connecting, state.shutdown) = (None, false, Shutdown::all());
 }

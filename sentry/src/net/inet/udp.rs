@@ -1,5 +1,7 @@
 //! UDP: udp(7). A send never waits: a datagram that finds no room is lost.
 
+mod outside;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -12,7 +14,7 @@ use crate::CurrentTask;
 use crate::net::endpoint::{CAN_SEND, Endpoint, State};
 use crate::net::options::Options;
 use crate::net::protocol::{Outgoing, Protocol};
-use crate::net::queue::{Envelope, Segment};
+use crate::net::queue::{Delivery, Envelope, Request, Segment};
 use crate::net::{Address, Ancillary, Kind, Socket};
 use crate::sync::{Mutex, rank};
 
@@ -23,6 +25,8 @@ const MAX_V6_PAYLOAD: usize = 65_527;
 struct Udp {
     endpoint: Arc<Endpoint>,
     addressing: Mutex<Addressing, { rank::SOCKET }>,
+    /// Locked only while `addressing` is.
+    peers: Mutex<outside::Peers, { rank::SOCKET }>,
 }
 
 pub fn open(task: &CurrentTask, kind: Kind) -> Socket {
@@ -30,6 +34,7 @@ pub fn open(task: &CurrentTask, kind: Kind) -> Socket {
     Socket::new(Udp {
         endpoint: Endpoint::new(kind, Options::default(), State::default()),
         addressing,
+        peers: Mutex::default(),
     })
 }
 
@@ -57,7 +62,10 @@ impl Protocol for Udp {
         if address::family_of(address)? == net::AF_UNSPEC {
             addressing.forget_peer();
         } else {
-            let (source, target) = addressing.route(self.destination(address)?)?;
+            let (mut source, target) = addressing.route(self.destination(address)?)?;
+            if !target.ip().is_loopback() {
+                source = task.kernel().network().outside.route(target)?;
+            }
             addressing.lease(task, &self.endpoint)?;
             addressing.local.set_ip(source);
             addressing.remote = Some(target);
@@ -86,12 +94,18 @@ impl Protocol for Udp {
         self.endpoint.lock().check_can_send()?;
         let packet = Packet::new([source, target.ip()], &addressing.settings, ancillary)?;
         let source = SocketAddr::new(packet.source, port);
-        match addressing.ports.find(source, target, false) {
-            Some(receiver) => deliver(task, &receiver, source, packet, bytes),
-            None if addressing.remote == Some(target) || addressing.settings.reports_errors() => {
-                self.endpoint.update(|state| state.error = Some(Errno::ECONNREFUSED));
+        if let Some(receiver) = addressing.ports.find(source, target, false) {
+            let stamped = Envelope::stamped(task, &receiver);
+            deliver(&receiver, source, Envelope { packet: Some(packet.into()), ..stamped }, bytes);
+            return Ok(bytes.len());
+        }
+        let hears = addressing.remote == Some(target) || addressing.settings.reports_errors();
+        match self.send_outside(task, &mut self.peers.lock_nested(), target, bytes) {
+            Err(error @ Errno::ECONNREFUSED) if hears => {
+                self.endpoint.update(|state| state.error = Some(error));
             }
-            None => {}
+            Ok(()) | Err(Errno::ECONNREFUSED) => {}
+            Err(error) => return Err(error),
         }
         Ok(bytes.len())
     }
@@ -100,6 +114,15 @@ impl Protocol for Udp {
         if let Some(packet) = &envelope.packet {
             packet.describe(&self.addressing.lock().settings, ancillary);
         }
+    }
+
+    fn receive(&self, request: Request) -> Result<Delivery> {
+        self.catch_up();
+        self.endpoint.receive(request)
+    }
+
+    fn catch_up(&self) {
+        self.collect();
     }
 
     fn shutdown(&self, how: Shutdown) -> Result<()> {
@@ -117,6 +140,7 @@ impl Protocol for Udp {
     }
 
     fn readiness(&self) -> Events {
+        self.catch_up();
         self.endpoint.lock().readiness() | CAN_SEND
     }
 
@@ -136,16 +160,8 @@ impl Drop for Udp {
 }
 
 /// Queues a datagram at the receiver's expense.
-fn deliver(
-    task: &CurrentTask,
-    receiver: &Arc<Endpoint>,
-    source: SocketAddr,
-    packet: Packet,
-    bytes: &[u8],
-) {
-    let from = Some(address::encode(receiver.kind.family, source));
-    let envelope =
-        Envelope { from, packet: Some(packet.into()), ..Envelope::stamped(task, receiver) };
+fn deliver(receiver: &Arc<Endpoint>, source: SocketAddr, mut envelope: Envelope, bytes: &[u8]) {
+    envelope.from = Some(address::encode(receiver.kind.family, source));
     let mut state = receiver.lock();
     if !state.is_closed && receiver.has_receive_room(bytes.len()) {
         state.queue.push_message(Segment::new(bytes, envelope, receiver.charge(bytes)));

@@ -1,0 +1,171 @@
+//! The name server that the guest sees.
+//!
+//! No message of the guest's goes on. For an allowed name, the host's servers get a new query that
+//! has only the name, in lower case, and the type. Any other name does not exist.
+
+use std::io::{self, Read, Write};
+use std::net::IpAddr;
+use std::os::unix::net::UnixStream;
+
+use simple_dns::rdata::RData;
+use simple_dns::{
+    CLASS, OPCODE, Packet, PacketFlag, QCLASS, QTYPE, Question, RCODE, ResourceRecord, TYPE,
+    header_buffer,
+};
+
+use super::rule::Name;
+use super::upstream::{MAX_DATAGRAM, read_framed, write_framed};
+use super::{Broker, Transport};
+
+/// Seconds, for the entries of `/etc/hosts`.
+const FIXED_TTL: u32 = 60;
+
+/// Answers the queries on one socket, in turn, until it closes.
+pub fn serve(broker: &Broker, transport: Transport, mut guest: UnixStream) -> io::Result<()> {
+    if transport == Transport::Tcp {
+        guest.write_all(&[0])?;
+        while let Some(reply) = answer(broker, &read_framed(&mut guest)?, u16::MAX.into()) {
+            write_framed(&mut guest, &reply)?;
+        }
+        return Ok(());
+    }
+    let mut query = [0; MAX_DATAGRAM];
+    while let len @ 1.. = guest.read(&mut query)? {
+        if let Some(reply) = answer(broker, &query[..len], MAX_DATAGRAM) {
+            guest.write_all(&reply)?;
+        }
+    }
+    Ok(())
+}
+
+/// A reply of at most `limit` bytes. What is not even the header of a query gets none.
+fn answer(broker: &Broker, query: &[u8], limit: usize) -> Option<Vec<u8>> {
+    if header_buffer::has_flags(query, PacketFlag::RESPONSE).ok()? {
+        return None;
+    }
+    let mut reply = Packet::new_reply(header_buffer::id(query).ok()?);
+    reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
+    let query = Packet::parse(&query[..query.len().min(MAX_DATAGRAM)]).ok();
+    let outcome = match query.filter(|query| query.questions.len() == 1) {
+        Some(query) if query.opcode() == OPCODE::StandardQuery => {
+            reply.questions = query.questions;
+            resolve(broker, &reply.questions[0])
+        }
+        Some(_) => Err(RCODE::NotImplemented),
+        None => Err(RCODE::FormatError),
+    };
+    match outcome {
+        Ok(records) => reply.answers = records,
+        Err(code) => *reply.rcode_mut() = code,
+    }
+    reply.build_bytes_vec_compressed().ok().filter(|bytes| bytes.len() <= limit).or_else(|| {
+        reply.answers.clear();
+        reply.set_flags(PacketFlag::TRUNCATION);
+        reply.build_bytes_vec().ok()
+    })
+}
+
+fn resolve(broker: &Broker, question: &Question) -> Result<Vec<ResourceRecord<'static>>, RCODE> {
+    let (QTYPE::TYPE(kind), QCLASS::CLASS(CLASS::IN)) = (question.qtype, question.qclass) else {
+        return Err(RCODE::NotImplemented);
+    };
+    let name = Name::new(&question.qname.to_string()).ok_or(RCODE::NameError)?;
+    if !broker.admit_lookup(&name) {
+        return Err(RCODE::NameError);
+    }
+    let mut records = match fixed(broker, &name, question) {
+        fixed if fixed.is_empty() => ask_host(broker, &name, kind)?,
+        fixed => fixed.into_iter().filter(|record| record.rdata.type_code() == kind).collect(),
+    };
+    records.retain(|record| match &record.rdata {
+        RData::A(it) => broker.admit_answer(&name, IpAddr::V4(it.address.into())),
+        RData::AAAA(it) => broker.admit_answer(&name, IpAddr::V6(it.address.into())),
+        other => [kind, TYPE::CNAME].contains(&other.type_code()),
+    });
+    Ok(records)
+}
+
+fn fixed(broker: &Broker, name: &Name, question: &Question) -> Vec<ResourceRecord<'static>> {
+    let record = |&(_, ip): &(Name, IpAddr)| {
+        let data = match ip {
+            IpAddr::V4(ip) => RData::A(ip.into()),
+            IpAddr::V6(ip) => RData::AAAA(ip.into()),
+        };
+        ResourceRecord::new(question.qname.clone().into_owned(), CLASS::IN, FIXED_TTL, data)
+    };
+    broker.host.fixed.iter().filter(|(other, _)| other == name).map(record).collect()
+}
+
+fn ask_host(
+    broker: &Broker,
+    name: &Name,
+    kind: TYPE,
+) -> Result<Vec<ResourceRecord<'static>>, RCODE> {
+    let name = simple_dns::Name::new_unchecked(name.as_str());
+    let reply = broker.host.ask(&Question::new(name, kind.into(), CLASS::IN.into(), false));
+    let reply = reply.ok_or(RCODE::ServerFailure)?;
+    let reply = Packet::parse(&reply).map_err(|_| RCODE::ServerFailure)?;
+    match reply.rcode() {
+        RCODE::NoError => Ok(reply.answers.into_iter().map(ResourceRecord::into_owned).collect()),
+        code => Err(code),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::net::{HostNames, Notices, Policy, mutations};
+
+    /// It has no name server to ask.
+    fn broker(hosts: &str, is_open: bool) -> Arc<Broker> {
+        let mut host = HostNames::default();
+        host.fixed = HostNames::parse(hosts, b"").fixed;
+        let policy = Policy { is_open, rules: vec!["*.good.org".parse().unwrap()] };
+        Broker::new(policy, host, Notices::on_standard_error())
+    }
+
+    fn query(name: &str) -> Vec<u8> {
+        let (mut query, name) = (Packet::new_query(7), simple_dns::Name::new_unchecked(name));
+        query.questions.push(Question::new(name, TYPE::A.into(), CLASS::IN.into(), false));
+        query.build_bytes_vec().unwrap()
+    }
+
+    #[test]
+    fn only_allowed_names_exist_and_only_with_public_addresses() {
+        let hosts = "192.0.2.1 a.good.org evil.org # b.good.org\n10.0.0.1 a.good.org";
+        let broker = broker(hosts, false);
+        for (name, code, count) in [
+            ("A.good.org", RCODE::NoError, 1),
+            ("evil.org", RCODE::NameError, 0),
+            ("b.good.org", RCODE::ServerFailure, 0),
+        ] {
+            let reply = answer(&broker, &query(name), MAX_DATAGRAM).unwrap();
+            let reply = Packet::parse(&reply).unwrap();
+            assert_eq!((reply.id(), reply.rcode(), reply.answers.len()), (7, code, count));
+        }
+    }
+
+    #[test]
+    fn a_long_answer_is_cut_for_udp() {
+        let hosts: String = (1..99).map(|host| format!("192.0.2.{host} a.good.org\n")).collect();
+        let reply = |limit| answer(&broker(&hosts, false), &query("a.good.org"), limit).unwrap();
+        assert!(Packet::parse(&reply(MAX_DATAGRAM)).unwrap().has_flags(PacketFlag::TRUNCATION));
+        assert_eq!(Packet::parse(&reply(9999)).unwrap().answers.len(), 98);
+    }
+
+    #[test]
+    fn mangled_messages_get_a_well_formed_reply_or_none() {
+        let broker = broker("192.0.2.1 a.good.org\n192.0.2.2 a.good.org", true);
+        // With records in it, so that their parsers are tried as well.
+        let mut original = answer(&broker, &query("a.good.org"), MAX_DATAGRAM).unwrap();
+        original[2] &= 0x7f;
+        let replies = mutations(&original).filter_map(|it| answer(&broker, &it, MAX_DATAGRAM));
+        assert!(replies.map(|reply| Packet::parse(&reply).map(drop).unwrap()).count() > 0);
+
+        let pointer_loop = [&query("")[..12], &[0xc0, 12, 0, 1, 0, 1]].concat();
+        let reply = answer(&broker, &pointer_loop, MAX_DATAGRAM).unwrap();
+        assert_eq!(Packet::parse(&reply).unwrap().rcode(), RCODE::FormatError);
+    }
+}

@@ -1,0 +1,106 @@
+//! TCP connections whose other end is outside the sandbox.
+//!
+//! Such an endpoint has a [`Link`] in place of a peer, and its bytes wait in the host's buffers
+//! rather than in its queue. Once the connection has failed it has neither, like any other.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ravelin_abi::net::*;
+use ravelin_abi::poll::Events;
+use ravelin_abi::socket::{Linger, Shutdown};
+use ravelin_abi::{Errno, Result};
+use ravelin_gofer::net::Transport;
+
+use super::{Addressing, Tcp, break_off};
+use crate::CurrentTask;
+use crate::net::endpoint::State;
+use crate::net::options::decode;
+use crate::net::outside::{Link, Tuning};
+use crate::net::queue::{Delivery, Request};
+use crate::vfs::CHUNK;
+
+impl Tcp {
+    /// Starts to connect, and gives the address that the connection comes from.
+    pub(super) fn call_outside(&self, task: &CurrentTask, target: SocketAddr) -> Result<IpAddr> {
+        let outside = &task.kernel().network().outside;
+        let (link, source) = outside.connect(Transport::Tcp, target, &self.endpoint.waiters)?;
+        let mut state = State::default();
+        (state.link, state.is_connecting) = (Some(Arc::new(link)), true);
+        self.endpoint.update(|old| *old = state);
+        Ok(source)
+    }
+
+    /// The link of a connection that has been made. It learns here how connecting has ended.
+    pub(super) fn link(&self) -> Option<Arc<Link>> {
+        let mut state = self.endpoint.lock();
+        let link = state.link.clone()?;
+        if state.is_connecting {
+            // The host has told all waiters of whatever this finds.
+            match link.outcome() {
+                Ok(()) => state.is_connecting = false,
+                Err(Errno::EAGAIN) => return None,
+                // As on loopback, a connection that was made and then reset counts as made. What
+                // came before the reset can still be read.
+                Err(error @ (Errno::ECONNRESET | Errno::EPIPE)) => {
+                    (state.is_connecting, state.error) = (false, Some(error));
+                }
+                Err(error) => break_off(&mut state, error),
+            }
+        }
+        state.link.clone()
+    }
+
+    pub(super) fn receive_outside(&self, link: &Link, request: Request) -> Result<Delivery> {
+        let shutdown = self.endpoint.lock().shutdown;
+        let has_ended = shutdown.contains(Shutdown::READ);
+        if request.minimum > 1
+            && !has_ended
+            && link.unread_len() < request.minimum
+            && !link.readiness().contains(Events::RDHUP)
+        {
+            return Err(Errno::EAGAIN);
+        }
+        if request.limit == 0 {
+            return link.receive(1, true).map(|_| Delivery::default());
+        }
+        let error = match link.receive(request.limit.min(request.minimum.max(CHUNK)), request.peek)
+        {
+            Ok(bytes) if !bytes.is_empty() => {
+                return Ok(Delivery { full_len: bytes.len(), bytes, ..Delivery::default() });
+            }
+            Ok(_) if !shutdown.contains(Shutdown::WRITE) && link.is_cut_off() => Errno::ECONNRESET,
+            Ok(_) => match self.endpoint.lock().error {
+                Some(error) => error,
+                None => return Ok(Delivery::default()),
+            },
+            Err(Errno::EAGAIN) if has_ended => return Ok(Delivery::default()),
+            Err(Errno::EAGAIN) => return Err(Errno::EAGAIN),
+            Err(error) => error,
+        };
+        self.endpoint.update(|state| break_off(state, error));
+        self.endpoint.receive(request)
+    }
+
+    pub(super) fn readiness_outside(&self, link: &Link, low_water: usize) -> Events {
+        let mut ready = link.readiness();
+        if low_water > 1 && !ready.contains(Events::RDHUP) && link.unread_len() < low_water {
+            ready -= Events::READABLE;
+        }
+        ready | self.endpoint.lock().readiness()
+    }
+
+    /// Passes the socket's options on to its link, if it has one.
+    pub(super) fn tune(&self, addressing: &Addressing) {
+        let Some(link) = self.endpoint.lock().link.clone() else { return };
+        let number = |value: Option<Vec<u8>>| value.and_then(|it| decode(&it).ok()).unwrap_or(0);
+        let tcp = |name| number(addressing.settings.get(self.endpoint.kind, SOL_TCP, name).ok());
+        let keeps_alive = number(self.endpoint.option(SO_KEEPALIVE)) != 0;
+        let linger = self.endpoint.options.lock().linger;
+        link.tune(Tuning {
+            sends_at_once: tcp(TCP_NODELAY) != 0,
+            resets_on_close: linger == Linger { enabled: 1, seconds: 0 },
+            keepalive: keeps_alive.then(|| [TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT].map(tcp)),
+        });
+    }
+}

@@ -1,0 +1,75 @@
+//! UDP with peers outside the sandbox.
+//!
+//! A host socket that could name its receiver could name any. So each peer gets a connected one,
+//! and only a peer that has been sent to can be heard.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+
+use ravelin_abi::{Errno, Result};
+use ravelin_gofer::net::Transport;
+
+use super::{MAX_V6_PAYLOAD, Udp, deliver};
+use crate::CurrentTask;
+use crate::net::outside::Link;
+
+/// For one socket. Beyond it, the peer that was sent to longest ago is no longer heard.
+const MAX_PEERS: usize = 64;
+
+/// In the order in which they were last sent to.
+pub type Peers = VecDeque<(SocketAddr, Link)>;
+
+impl Udp {
+    pub(super) fn send_outside(
+        &self,
+        task: &CurrentTask,
+        peers: &mut Peers,
+        target: SocketAddr,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let known = peers.iter().position(|(peer, _)| *peer == target);
+        let link = match known.and_then(|index| peers.remove(index)) {
+            Some((_, link)) => link,
+            None => {
+                let outside = &task.kernel().network().outside;
+                outside.connect(Transport::Udp, target, &self.endpoint.waiters)?.0
+            }
+        };
+        let sent = link.send(bytes);
+        if sent == Err(Errno::EPIPE) {
+            // The resolver has hung up on something malformed. The next send starts afresh.
+            return Ok(());
+        }
+        if peers.len() == MAX_PEERS {
+            peers.pop_front();
+        }
+        peers.push_back((target, link));
+        match sent {
+            Ok(_) | Err(Errno::EAGAIN | Errno::ENOBUFS) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// If the queue is empty, moves a datagram to it from each peer that has sent one.
+    pub(super) fn collect(&self) {
+        let addressing = self.addressing.lock();
+        let mut peers = self.peers.lock_nested();
+        if peers.is_empty() || !self.endpoint.lock().queue.is_empty() {
+            return;
+        }
+        peers.retain(|(peer, link)| {
+            let is_partner = addressing.remote == Some(*peer);
+            match link.receive(MAX_V6_PAYLOAD, false) {
+                _ if addressing.remote.is_some() && !is_partner => return false,
+                Ok(bytes) if bytes.is_empty() && link.is_cut_off() => return false,
+                Ok(bytes) => deliver(&self.endpoint, *peer, Default::default(), &bytes),
+                Err(Errno::EAGAIN) => {}
+                Err(error) if is_partner || addressing.settings.reports_errors() => {
+                    self.endpoint.lock().error = Some(error);
+                }
+                Err(_) => {}
+            }
+            true
+        });
+    }
+}

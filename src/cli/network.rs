@@ -1,0 +1,71 @@
+//! The options that open the network.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use clap::{Args, ValueEnum};
+use ravelin_gofer::net::{Policy, Rule};
+
+use crate::spec::{Network, Publication};
+
+#[derive(Args)]
+#[command(next_help_heading = "Network")]
+pub struct NetworkOptions {
+    /// What can be reached besides what --allow-net names
+    #[arg(long, default_value = "none")]
+    net: Reach,
+
+    /// Allow example.org, *.example.org:443, 192.0.2.0/24, the host's 127.0.0.1:5432 or the like
+    #[arg(long, value_name = "RULE")]
+    allow_net: Vec<Rule>,
+
+    /// Pass TCP connections from a host port to the sandbox [default ADDR: 127.0.0.1]
+    #[arg(long, value_name = "[ADDR:]HOSTPORT:GUESTPORT", value_parser = publication)]
+    publish: Vec<Publication>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Reach {
+    /// Nothing
+    None,
+    /// Public addresses, but not the host's loopback nor private or link-local ranges
+    Open,
+}
+
+impl From<NetworkOptions> for Network {
+    fn from(options: NetworkOptions) -> Self {
+        let policy = Policy { is_open: options.net == Reach::Open, rules: options.allow_net };
+        Self { policy, published: options.publish }
+    }
+}
+
+fn publication(text: &str) -> Result<Publication, &'static str> {
+    let port = |text: &str| {
+        let number = text.parse().ok().filter(|&port| port != 0 && !text.starts_with('+'));
+        number.ok_or("a port must be a number from 1 to 65535")
+    };
+    let (host, guest) = text.rsplit_once(':').ok_or("it takes two ports, as in 8080:80")?;
+    let (ip, host_port) = match host.rsplit_once(':') {
+        Some((ip, port)) => (address(ip).ok_or("ADDR must be as in 0.0.0.0 or [::1]")?, port),
+        None => (Ipv4Addr::LOCALHOST.into(), host),
+    };
+    Ok(Publication { host: (ip, port(host_port)?).into(), guest: port(guest)? })
+}
+
+fn address(text: &str) -> Option<IpAddr> {
+    match text.strip_prefix('[') {
+        Some(rest) => rest.strip_suffix(']')?.parse().ok().map(IpAddr::V6),
+        None => text.parse().ok().map(IpAddr::V4),
+    }
+}
+
+#[test]
+fn a_publication_is_on_loopback_unless_it_says_otherwise() {
+    for (text, host) in
+        [("8:9", "127.0.0.1:8"), ("0.0.0.0:8:9", "0.0.0.0:8"), ("[::]:8:9", "[::]:8")]
+    {
+        assert_eq!(publication(text), Ok(Publication { host: host.parse().unwrap(), guest: 9 }));
+    }
+    for text in ["", "8", "8:", ":9", "0:9", "8:65536", ":8:9", "::1:8:9", "host:8:9", "8:9/udp"] {
+        assert!(publication(text).is_err(), "{text}");
+    }
+}

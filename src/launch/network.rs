@@ -1,0 +1,80 @@
+//! A sandbox's ways to the host's network, made before the guest starts.
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+
+use ravelin_gofer::net::{Client, Notices};
+use ravelin_sentry::net::{Outside, Published};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::process::{Resource, getrlimit};
+
+use super::channel;
+use super::process::Child;
+use crate::failure::{Attempt, Result};
+use crate::roles;
+use crate::spec::{Network, Publication};
+
+const MAX_HOST_SOCKETS: u64 = 65_536;
+
+/// What the Sentry gets.
+pub struct Sockets {
+    gofer: Option<OwnedFd>,
+    published: Vec<Published>,
+    notices: Notices,
+    limit: usize,
+}
+
+/// Listens on the published ports, and starts the network gofer if anything is allowed. That gets
+/// the descriptors in `reports`.
+pub fn open(
+    network: &Network,
+    reports: impl Iterator<Item = RawFd>,
+) -> Result<(Sockets, Option<Child>)> {
+    let published = network.published.iter().map(publish).collect::<Result<_>>()?;
+    // The rest of the Sentry's descriptors are for files.
+    let share = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4 * 3;
+    let (limit, notices) = (share.min(MAX_HOST_SOCKETS) as usize, Notices::on_standard_error());
+    let sockets = Sockets { gofer: None, published, notices, limit };
+    if network.policy.allows_nothing() {
+        return Ok((sockets, None));
+    }
+    let (socket, served) = channel::socket_pair()?;
+    let keep = reports.chain([served.as_raw_fd()]).collect();
+    let gofer = Child::spawn(&[], keep, |_| roles::gofer::run_network(&network.policy, served));
+    Ok((Sockets { gofer: Some(socket), ..sockets }, Some(gofer.to("start the network gofer")?)))
+}
+
+fn publish(&Publication { host, guest }: &Publication) -> Result<Published> {
+    let listen = || -> rustix::io::Result<_> {
+        let family = if host.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let listener = net::socket_with(family, SocketType::STREAM, flags, None)?;
+        sockopt::set_socket_reuseaddr(&listener, true)?;
+        if host.is_ipv6() {
+            sockopt::set_ipv6_v6only(&listener, true)?;
+        }
+        net::bind(&listener, &host)?;
+        // The host cuts this down to its own limit.
+        net::listen(&listener, i32::MAX)?;
+        Ok(Published { listener, port: guest })
+    };
+    listen().to(format_args!("use --publish {host}:{guest}"))
+}
+
+impl Sockets {
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        self.gofer.iter().map(AsRawFd::as_raw_fd).chain(self.listeners())
+    }
+
+    pub fn listeners(&self) -> impl Iterator<Item = RawFd> {
+        self.published.iter().map(|it| it.listener.as_raw_fd())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.descriptors().next().is_none()
+    }
+
+    pub fn into_parts(self) -> (Arc<Outside>, Vec<Published>) {
+        (Outside::new(self.gofer.map(Client::new), self.notices, self.limit), self.published)
+    }
+}

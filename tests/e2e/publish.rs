@@ -1,0 +1,122 @@
+//! Servers in a sandbox that clients on the host reach, and bad network flags.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::process::Child;
+use std::thread;
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::harness::{PATIENCE, Run, Site, Start, cannot_run};
+
+/// A port on the host's loopback that Ravelin can listen on, and that no other test is given.
+pub struct Port {
+    pub address: SocketAddr,
+    _holder: OwnedFd,
+}
+
+impl Port {
+    pub fn new() -> Self {
+        let (family, style) = (AddressFamily::INET, SocketType::STREAM);
+        let holder = net::socket_with(family, style, SocketFlags::CLOEXEC, None).unwrap();
+        net::bind(&holder, &SocketAddr::from(([127, 0, 0, 1], 0))).unwrap();
+        sockopt::set_socket_reuseaddr(&holder, true).unwrap();
+        Self { address: net::getsockname(&holder).unwrap().try_into().unwrap(), _holder: holder }
+    }
+
+    /// The option that makes this lead to `guest`.
+    pub fn to(&self, guest: u16) -> String {
+        format!("--publish={}:{guest}", self.address.port())
+    }
+
+    fn connect(&self) -> TcpStream {
+        let stream = TcpStream::connect(self.address).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream
+    }
+}
+
+fn start_echo(site: &Site, port: &Port, address: &str) -> Child {
+    let server = ["python3", "-c", include_str!("../network/echo.py"), address];
+    site.sandbox(&[&port.to(80)], &server).start_until("ready")
+}
+
+sandbox_tests! {
+    fn a_server_inside_is_reached_whichever_address_it_has(site: &Site) {
+        let (port, data) = (Port::new(), Vec::from_iter((0..8 << 20).map(|it| (it % 251) as u8)));
+        for address in ["0.0.0.0", "127.0.0.1", "::1"] {
+            let mut sandbox = start_echo(site, &port, address);
+            let (stream, mut echoed) = (port.connect(), Vec::new());
+            thread::scope(|scope| {
+                scope.spawn(|| (&stream).write_all(&data).and(stream.shutdown(Shutdown::Write)));
+                (&stream).read_to_end(&mut echoed).unwrap();
+            });
+            assert!(echoed == data, "{address}");
+            sandbox.succeeds();
+        }
+    }
+
+    fn five_thousand_connections_at_once_are_all_served(site: &Site) {
+        // Four of these tests may run in this process at a time.
+        static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _turn = TURN.lock();
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        if maximum.is_some_and(|it| it < 8192) {
+            return cannot_run("it needs 8,192 descriptors");
+        }
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+        let port = Port::new();
+        let mut sandbox = start_echo(site, &port, "0.0.0.0");
+        let streams: Vec<_> = (0..5000_u32).map(|number| (number, port.connect())).collect();
+        streams.iter().for_each(|(number, it)| { it }.write_all(&number.to_le_bytes()).unwrap());
+        for (number, stream) in &streams {
+            let mut echoed = [0; 4];
+            { stream }.read_exact(&mut echoed).unwrap();
+            assert_eq!(u32::from_le_bytes(echoed), *number);
+        }
+        sandbox.succeeds();
+    }
+
+    fn callers_beyond_the_limit_wait_for_their_turn(site: &Site) {
+        let (port, server) = (Port::new(), include_str!("../network/echo.py"));
+        let ravelin = site.binary.to_str().unwrap();
+        let start = ["prlimit", "--nofile=400", ravelin, "do", &port.to(80)];
+        let mut command = site.native(&[&start[..], &["python3", "-c", server, "::"]].concat());
+        let mut sandbox = command.start_until("ready");
+        let streams: Vec<_> = (0..500).map(|_| port.connect()).collect();
+        for mut stream in streams {
+            stream.write_all(b"x").and_then(|()| stream.read_exact(&mut [0])).unwrap();
+        }
+        sandbox.succeeds();
+    }
+
+    fn a_caller_is_reset_if_nothing_listens_inside(site: &Site) {
+        let port = Port::new();
+        let idle = ["sh", "-c", "echo ready; cat"];
+        let mut sandbox = site.sandbox(&[&port.to(80)], &idle).start_until("ready");
+        let outcome = TcpStream::connect(port.address).and_then(|mut it| it.read(&mut [0]));
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::ConnectionReset);
+        sandbox.succeeds();
+    }
+
+    fn a_busy_port_or_a_bad_flag_is_an_error_before_the_guest_starts(site: &Site) {
+        let holder = TcpListener::bind("127.0.0.1:0").unwrap();
+        let busy = format!("{}:80", holder.local_addr().unwrap());
+        for (flag, value, cause) in [
+            ("--publish", &*busy, "in use"),
+            ("--publish", "80", "two ports"),
+            ("--publish", "8080:99999", "65535"),
+            ("--allow-net", "example.org:http", "65535"),
+            ("--allow-net", "10.0.0.0/33", "prefix length"),
+            ("--allow-net", "https://example.org", "no scheme"),
+            ("--net", "host", "none, open"),
+        ] {
+            let outcome = site.sandbox(&[flag, value], &["echo", "started"]).outcome();
+            assert_eq!((outcome.status, &*outcome.stdout), (125, ""), "{outcome:?}");
+            let is_explained = [flag, value, cause].iter().all(|it| outcome.stderr.contains(it));
+            assert!(is_explained, "{outcome:?}");
+        }
+    }
+}
