@@ -195,6 +195,24 @@ world_tests! {
         assert_eq!(world.allows("--allow-net *.test", script), on_linux);
     }
 
+    fn the_resolver_is_named_in_any_root_and_the_host_stays_as_it_is(world: &World) {
+        let site = world.site;
+        let etc = site.make_folder("root/etc");
+        std::os::unix::fs::symlink("/run/resolved/stub.conf", etc.join("resolv.conf")).unwrap();
+        site.native(&["sh", "-c", "cp $(command -v busybox) root"]).succeeds();
+        let read = ["--", "/busybox", "cat", "/etc/resolv.conf"];
+        let named = |options: &[&str]| {
+            let start = [site.binary.to_str().unwrap(), "do", "--net=open", "--rootfs=root"];
+            world.native(&[&start, options, &read].concat()).succeeds()
+        };
+        assert_eq!(named(&[]), "nameserver 127.0.0.53\n");
+        assert!(etc.join("resolv.conf").is_symlink());
+
+        let own = ["resolv.conf", "hosts"].map(|name| site.write(format!("own/{name}"), "mine"));
+        assert_eq!(named(&["--rw=own:/etc"]), "mine");
+        assert_eq!(own.map(|path| fs::read(path).unwrap()), [b"mine"; 2]);
+    }
+
     fn a_silent_peer_or_name_server_stalls_only_its_own_socket(world: &World) {
         let script = "curl -s 198.51.100.1:9 & connecting=$!
             curl -s silent.test & resolving=$!

@@ -43,9 +43,13 @@ with socket.socket(socket.AF_INET6) as mapped:
     mapped.connect(("::ffff:" + HOST, 25))
     print("greeting", wait(mapped, select.EPOLLIN), mapped.recv(99), mapped.getpeername()[0])
 
-with socket.create_connection((HOST, 26)) as rude:
-    rude.send(b"\0")
-    print("reset", fails(rude.recv, 1), rude.recv(1), fails(rude.send, b"x"))
+for take in socket.socket.recv, lambda it, size: os.read(it.fileno(), size):
+    with socket.create_connection((HOST, 26)) as rude:
+        rude.send(b"\0")
+        print("reset", fails(take, rude, 1), take(rude, 1), fails(rude.send, b"x"))
+    with socket.create_connection((HOST, 7)) as deaf:
+        deaf.shutdown(socket.SHUT_RD)
+        print("deaf", take(deaf, 1))
 
 with socket.socket(type=socket.SOCK_DGRAM) as udp:
     for message in b"one", b"", b"x" * 60000:

@@ -62,6 +62,12 @@ pub trait Protocol: Send + Sync + 'static {
         self.endpoint().receive(request)
     }
 
+    /// Takes some bytes straight into `buffer`, if that saves a copy. `None` leaves it to
+    /// [`Self::receive`].
+    fn read(&self, buffer: &mut [u8]) -> Option<Result<usize>> {
+        None
+    }
+
     fn shutdown(&self, how: Shutdown) -> Result<()>;
 
     fn local_address(&self) -> Address;

@@ -138,6 +138,11 @@ impl FileOps for Socket {
             return Ok(0);
         }
         let minimum = self.low_water(buffer.len(), !file.is_nonblocking());
+        if minimum <= 1
+            && let Some(outcome) = self.protocol.read(buffer)
+        {
+            return outcome;
+        }
         let request = Request { limit: buffer.len(), minimum, peek: false };
         let bytes = self.protocol.receive(request)?.bytes;
         buffer[..bytes.len()].copy_from_slice(&bytes);

@@ -39,8 +39,8 @@ pub fn opens_a_request(bytes: &[u8]) -> Option<bool> {
     }
     let line = text[..text.iter().position(|&byte| byte == b'\n')?].to_ascii_uppercase();
     let has = |part: &[u8]| line.windows(part.len()).any(|it| it == part);
-    // HTTP/0.9 has no version, and names a server only in a URL.
-    Some(has(b"HTTP/") || (line.starts_with(b"GET") && has(b"://")))
+    // HTTP/0.9 has no version, and some servers read headers after it all the same.
+    Some(has(b"HTTP/") || (line.starts_with(b"GET") && has(b"/")))
 }
 
 impl Part {

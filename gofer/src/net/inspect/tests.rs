@@ -88,6 +88,7 @@ fn a_request_that_could_be_read_two_ways_is_refused() {
         "GET http://evil.org/ HTTP/1.1\r\nHost: good.org",
         "GET http://good.org@evil.org/ HTTP/1.1\r\nHost: good.org",
         "GET http://evil.org/",
+        "GET /\r\nHost: evil.org",
         "CONNECT evil.org:443 HTTP/1.1\r\nHost: good.org",
         " GET\t/ http/1.1\r\nHost: evil.org",
         "PRI * HTTP/2.0\r\n\r\nSM",

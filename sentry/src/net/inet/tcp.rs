@@ -252,6 +252,10 @@ impl Protocol for Tcp {
         }
     }
 
+    fn read(&self, buffer: &mut [u8]) -> Option<Result<usize>> {
+        self.read_outside(&*self.link()?, buffer)
+    }
+
     fn shutdown(&self, how: Shutdown) -> Result<()> {
         if let Some(link) = self.link() {
             self.endpoint.update(|state| state.shutdown |= how);

@@ -89,6 +89,10 @@ impl Link {
         Ok(bytes)
     }
 
+    pub fn read(&self, buffer: &mut [u8]) -> Result<usize> {
+        rustix::io::read(&self.socket, buffer).map_err(errno)
+    }
+
     pub fn send(&self, bytes: &[u8]) -> Result<usize> {
         rustix::io::write(&self.socket, bytes).map_err(errno)
     }

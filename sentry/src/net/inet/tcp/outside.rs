@@ -51,6 +51,19 @@ impl Tcp {
         state.link.clone()
     }
 
+    /// `None` once the connection has ended, in whichever way.
+    pub(super) fn read_outside(&self, link: &Link, buffer: &mut [u8]) -> Option<Result<usize>> {
+        match link.read(buffer) {
+            Ok(0) => None,
+            Err(Errno::EAGAIN) if self.endpoint.lock().shutdown.contains(Shutdown::READ) => None,
+            outcome @ (Ok(_) | Err(Errno::EAGAIN)) => Some(outcome),
+            Err(error) => {
+                self.endpoint.lock().error = Some(error);
+                None
+            }
+        }
+    }
+
     pub(super) fn receive_outside(&self, link: &Link, request: Request) -> Result<Delivery> {
         let shutdown = self.endpoint.lock().shutdown;
         let has_ended = shutdown.contains(Shutdown::READ);
