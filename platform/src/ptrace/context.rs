@@ -28,6 +28,10 @@ impl Siblings {
         let platform = Self { pid, idle: Mutex::default(), file: Mutex::default() };
         Arc::new(Space { process: HostProcess::new(Some(pid), shared.meter.clone()), platform })
     }
+
+    pub fn take_idle(&self) -> Option<HostPid> {
+        lock(&self.idle).pop()
+    }
 }
 
 impl Drop for Siblings {
@@ -128,8 +132,7 @@ impl Context for TracedContext {
     }
 
     fn spawn(&mut self) -> Result<Box<dyn Context>> {
-        let idle = lock(&self.space.platform.idle).pop();
-        let id = match idle {
+        let id = match self.space.platform.take_idle() {
             Some(id) => id,
             None => HostPid(self.inject(HostCall::thread(GuestAddr::NULL))? as i32),
         };

@@ -64,7 +64,11 @@ fn boot(meter: Arc<dyn Meter>) -> io::Result<Ptrace> {
 impl Ptrace {
     fn with_template<T>(&self, action: impl FnOnce(&mut TracedContext) -> T) -> T {
         let template = lock(&self.template);
-        action(&mut TracedContext::new(template.0, template.1.clone(), self.shared.clone()))
+        let done =
+            action(&mut TracedContext::new(template.0, template.1.clone(), self.shared.clone()));
+        // Its one thread is taken again next time.
+        template.1.platform.take_idle();
+        done
     }
 }
 
