@@ -35,6 +35,8 @@ pub mod rank {
         HOST_CHANGES,
         /// A tmpfs or overlay inode, with its contents.
         TMPFS_INODE,
+        /// Held while the inode of a host directory is looked for and, if need be, made.
+        HOST_DISCOVERY,
         HOST_INODE,
         /// What is cached of a host directory. Held across requests to the gofer.
         HOST_DIRECTORY,

@@ -74,6 +74,22 @@ fn follow_edits(site: &Site, shell: &mut Shell, folder: &Path) {
 }
 
 sandbox_tests! {
+    fn threads_that_come_upon_a_host_folder_at_once_all_get_through_it(site: &Site) {
+        for number in 0..200 {
+            site.make_folder(number.to_string());
+            site.write(format!("{number}/file"), "");
+        }
+        let script = "import os, threading
+from concurrent.futures import ThreadPoolExecutor
+together = threading.Barrier(4)
+def find(number):
+    together.wait()
+    return os.path.exists(f'{number // 4}/file')
+os.listdir()
+print(sum(ThreadPoolExecutor(4).map(find, range(800))))";
+        assert_eq!(site.sandbox(&[], &["python3", "-c", script]).succeeds(), "800\n");
+    }
+
     fn syscall_cases_pass_on_the_overlay_and_on_a_host_mount(site: &Site) {
         for (index, program) in CASES.iter().enumerate() {
             let copy = site.work.join(index.to_string());

@@ -21,9 +21,10 @@ pub struct Handover {
 
 impl Handover {
     pub fn new() -> Result<Self> {
+        // Unlike a datagram socket, this kind cannot be aimed elsewhere by an address in `sendmsg`.
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let (sending, receiving) =
-            socket::socketpair(AddressFamily::Unix, SockType::Datagram, None, flags)?;
+            socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags)?;
         Ok(Self { sending: Mutex::new(sending), receiving })
     }
 

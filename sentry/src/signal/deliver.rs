@@ -19,6 +19,7 @@ pub(crate) struct InterruptedCall {
 impl CurrentTask {
     /// Returns when nothing more is due, or when the thread is doomed.
     pub(crate) fn attend_to_signals(&self, mut interrupted: Option<InterruptedCall>) {
+        self.process().tasks.await_senders();
         while let Some((info, action)) = self.next_for_handler() {
             if let Some(call) = interrupted.take() {
                 self.settle(call, Some(&action));

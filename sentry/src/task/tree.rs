@@ -66,6 +66,12 @@ impl Tasks {
         self.0.write()
     }
 
+    /// Returns once a signal that is being sent to a group has reached all of it. Until then no member
+    /// may act on it: the end of one could end the next in a pipeline before its own signal came.
+    pub(crate) fn await_senders(&self) {
+        drop(self.write());
+    }
+
     pub fn task(&self, id: Tid) -> Option<Arc<Task>> {
         self.read().task(id).cloned()
     }

@@ -37,6 +37,7 @@ pub fn host(task: &CurrentTask, grant: u32, owner: (Uid, Gid)) -> Result<Arc<Ino
         root_device: root.stat.dev,
         other_devices: Default::default(),
         inodes: Default::default(),
+        discovering: Mutex::default(),
     });
     Node::root(&volume, root)
 }
@@ -50,6 +51,7 @@ struct Volume {
     /// Those of the host's mounts below the root.
     other_devices: Mutex<Vec<u64>>,
     inodes: Mutex<InodeTable<(u64, u64)>, { rank::FILE_SYSTEM }>,
+    discovering: Mutex<(), { rank::HOST_DISCOVERY }>,
 }
 
 impl Volume {

@@ -119,6 +119,8 @@ impl Node {
         handle: Option<Handle>,
     ) -> Result<Arc<Inode>> {
         let (parent, stat) = (self.directory()?, file.stat);
+        // If two walks each made an inode, the later would replace the one that the earlier is in.
+        let _discovering = stat.is_directory().then(|| self.volume.discovering.lock());
         let known = self.volume.inodes.lock().get(&stat.identity());
         let inode = if stat.is_directory() {
             // A directory has one name. One that the host has moved starts a new life.
