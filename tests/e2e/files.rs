@@ -79,15 +79,9 @@ sandbox_tests! {
             site.make_folder(number.to_string());
             site.write(format!("{number}/file"), "");
         }
-        let script = "import os, threading
-from concurrent.futures import ThreadPoolExecutor
-together = threading.Barrier(4)
-def find(number):
-    together.wait()
-    return os.path.exists(f'{number // 4}/file')
-os.listdir()
-print(sum(ThreadPoolExecutor(4).map(find, range(800))))";
-        assert_eq!(site.sandbox(&[], &["python3", "-c", script]).succeeds(), "800\n");
+        site.write("walks.c", include_str!("../programs/cold_walks.c"));
+        site.native(&["gcc", "-pthread", "-o", "walks", "walks.c"]).succeeds();
+        site.sandbox(&[], &["./walks"]).succeeds();
     }
 
     fn syscall_cases_pass_on_the_overlay_and_on_a_host_mount(site: &Site) {

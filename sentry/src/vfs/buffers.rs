@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use ravelin_abi::fs::{IoVec, MAX_TRANSFER};
-use ravelin_abi::{Errno, GuestAddr, Result, raw};
+use ravelin_abi::{Errno, GuestAddr, PAGE_SIZE, Result, raw};
 
 use crate::CurrentTask;
 use crate::user::UserPtr;
@@ -20,12 +20,16 @@ pub fn with_scratch<T>(len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
     thread_local! {
         static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
     }
+    const PAGE: usize = PAGE_SIZE as usize;
     let mut scratch = SCRATCH.take();
-    if scratch.len() < len {
-        scratch = vec![0; len.next_power_of_two()];
+    if scratch.len() < len + PAGE {
+        scratch = vec![0; len.next_power_of_two() + PAGE];
     }
-    let result = work(&mut scratch[..len]);
-    if scratch.len() <= CHUNK {
+    // It starts in the middle of a page. Large buffers tend to start near the beginning of one, and
+    // AMD's string copy crawls to a place that is a few bytes further into its page than the source.
+    let start = (PAGE / 2).wrapping_sub(scratch.as_ptr().addr()) % PAGE;
+    let result = work(&mut scratch[start..][..len]);
+    if scratch.len() <= CHUNK + PAGE {
         SCRATCH.set(scratch);
     }
     result
