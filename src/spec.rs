@@ -64,6 +64,8 @@ pub enum Source {
     Symlink(PathBuf),
     /// A file with these contents, in place of any file or symlink that has its name.
     Text(String),
+    /// The same, but only if something has its name.
+    Replacement(String),
     /// More text at the end of a regular file, if there is one.
     Addition(String),
     /// Devices, with `pts` and `shm` below them. Always at `/dev`.

@@ -82,9 +82,11 @@ impl RunOptions {
             crate::tell(&notice);
         }
         let network = Network::from(self.network);
-        if !network.policy.allows_nothing() {
-            layout.edit("/etc/resolv.conf", Source::Text(format!("nameserver {RESOLVER_IP}\n")));
-        }
+        // With no resolver, a query to loopback is still sent, so that its refusal can name it. The
+        // C library sends it there too if the file is missing.
+        let source =
+            if network.policy.allows_nothing() { Source::Replacement } else { Source::Text };
+        layout.edit("/etc/resolv.conf", source(format!("nameserver {RESOLVER_IP}\n")));
         // Programs such as git look the machine's own name up, which must not count as a refusal.
         layout.edit("/etc/hosts", Source::Addition(format!("\n127.0.1.1 {HOSTNAME}\n")));
         let args = self.command.into_iter().map(OsString::into_vec).collect();

@@ -77,6 +77,12 @@ fn mount(task: &CurrentTask, mount: &Mount, grant: u32, owner: Owner) -> Result<
             return make_folder(task, path, Mode::new(*mode), ROOT).map(drop);
         }
         Source::Text(contents) => return replace_file(task, path, contents),
+        Source::Replacement(contents) => {
+            let flags = OpenFlags::CREAT | OpenFlags::EXCL;
+            let _ =
+                vfs::unlink(task, guest(path)).and_then(|()| write(task, path, flags, contents));
+            return Ok(());
+        }
         Source::Addition(text) => {
             let _ = write(
                 task,

@@ -112,7 +112,7 @@ world_tests! {
     fn with_no_flags_nothing_is_reached(world: &World) {
         let twice = "curl -s 192.0.2.1 || bash -c ': </dev/tcp/192.0.2.1/80'";
         assert!(world.refuses("", twice, "192.0.2.1:80").stderr.contains("Network is unreachable"));
-        world.refuses("", "curl good.test", "NAME or --net open");
+        world.refuses("", "curl good.test", "good.test");
         world.refuses("", "echo >/dev/udp/192.0.2.1/7", "192.0.2.1:7");
         assert_eq!(world.run("", "curl 127.0.0.1").status, 7);
         assert_eq!(world.allows("", "hostname -i"), "127.0.1.1\n");
@@ -139,8 +139,8 @@ world_tests! {
         world.refuses("--allow-net good.test:443", "curl good.test", "good.test:80");
         world.refuses(GOOD, "echo >/dev/udp/10.0.0.53/53", "10.0.0.53:53");
         let all = "--allow-net *.test:80";
-        world.refuses(all, "curl private.test", "10.0.0.1");
-        world.refuses(all, "curl loopback.test", "127.0.0.1");
+        world.refuses(all, "curl private.test", "10.0.0.1:PORT");
+        world.refuses(all, "curl loopback.test", "127.0.0.1:PORT");
         assert!(!world.has_seen("request"));
         assert_eq!(world.allows(all, "curl -sS {listed,six}.test/hello"), "hello\nhello\n");
         world.allows(&format!("{all} --allow-net 10.0.0.0/24"), "curl -sS private.test");
@@ -151,7 +151,7 @@ world_tests! {
         for (host, rule) in [
             ("10.0.0.1", "10.0.0.1:80"),
             ("[::ffff:10.0.0.1]", "10.0.0.1:80"),
-            ("private.test", "10.0.0.1"),
+            ("private.test", "10.0.0.1:PORT"),
             ("127.0.0.1", "127.0.0.1:80"),
             ("0.0.0.0", "127.0.0.1:80"),
             ("[::1]", "[::1]:80"),

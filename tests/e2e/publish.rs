@@ -92,6 +92,23 @@ sandbox_tests! {
         sandbox.succeeds();
     }
 
+    fn callers_that_are_not_accepted_leave_the_way_out_open(site: &Site) {
+        let (port, own) = (Port::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let own = own.local_addr().map(|address| (address, own)).unwrap();
+        let script = format!(
+            "import socket, sys; s = socket.create_server(('', 80), backlog=1); \
+             print('ready', flush=True); sys.stdin.read(); \
+             socket.create_connection(('127.0.0.1', {}))",
+            own.0.port()
+        );
+        let (ravelin, rule) = (site.binary.to_str().unwrap(), format!("--allow-net={}", own.0));
+        let start = ["prlimit", "--nofile=200", ravelin, "do", &port.to(80), &rule];
+        let mut command = site.native(&[&start[..], &["python3", "-c", &script]].concat());
+        let mut sandbox = command.start_until("ready");
+        let _callers: Vec<_> = (0..250).map(|_| port.connect()).collect();
+        sandbox.succeeds();
+    }
+
     fn a_caller_is_reset_if_nothing_listens_inside(site: &Site) {
         let port = Port::new();
         let idle = ["sh", "-c", "echo ready; cat"];

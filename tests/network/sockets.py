@@ -51,6 +51,9 @@ for take in socket.socket.recv, lambda it, size: os.read(it.fileno(), size):
         deaf.shutdown(socket.SHUT_RD)
         print("deaf", take(deaf, 1))
 
+with socket.create_connection((HOST, 27)) as rude:
+    print("blocked writer", fails(rude.sendall, bytes(64 << 20)) in ("ECONNRESET", "EPIPE"))
+
 with socket.socket(type=socket.SOCK_DGRAM) as udp:
     for message in b"one", b"", b"x" * 60000:
         udp.sendto(message, (HOST, 7))

@@ -89,6 +89,15 @@ def reset(connection, *_):
     connection.close()
 
 
+def flood_and_reset(connection, *_):
+    connection.settimeout(0.3)
+    try:
+        while True:
+            connection.send(bytes(65536))
+    except OSError:
+        reset(connection)
+
+
 class Web(http.server.SimpleHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
@@ -129,7 +138,7 @@ UDP.max_packet_size = 65536
 serve(UDP, NAME_SERVER, 53, names_over_udp)
 serve(TCP, NAME_SERVER, 53, names_over_tcp)
 serve(UDP, SHARED, 7, lambda request, caller, _: request[1].sendto(request[0], caller))
-for port, handler in (7, echo), (25, greet_and_count), (26, reset), (80, Web), (443, secure_web):
+for port, handler in (7, echo), (25, greet_and_count), (26, reset), (27, flood_and_reset), (80, Web), (443, secure_web):
     serve(TCP, "::", port, handler)
 # Its backlog is full, so that connecting to it never ends.
 deaf = socket.create_server((SILENT, 9), backlog=0)

@@ -34,7 +34,7 @@ const PRIVATE: [IpNet; 16] = [
 ];
 
 /// Where NAT64 gateways show the IPv4 Internet: RFC 6052.
-const NAT64: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0x64, 0xff9b, 0, 0, 0, 0, 0, 0), 96);
+pub const NAT64: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0x64, 0xff9b, 0, 0, 0, 0, 0, 0), 96);
 
 /// Whether all of a range is private.
 pub fn is_private(range: impl Into<IpNet>) -> bool {

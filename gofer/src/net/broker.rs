@@ -6,6 +6,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicUsize;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -24,8 +25,8 @@ use crate::server::{Reply, serve};
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
 
-const MAX_THREADS: usize = 4096;
-const STACK: usize = 256 << 10;
+const MAX_THREADS: usize = 8192;
+pub(super) const STACK: usize = 256 << 10;
 /// How long the relays may take to deliver a guest's last bytes, once the sandbox has ended.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -35,6 +36,8 @@ pub struct Broker {
     resolved: Mutex<Resolved>,
     notices: Notices,
     pub(super) host: HostNames,
+    /// How many queries are being answered apart from their socket's thread.
+    pub(super) lookups: AtomicUsize,
 }
 
 impl Broker {
@@ -44,7 +47,7 @@ impl Broker {
         for (name, ip) in &host.fixed {
             let _ = policy.judge_answer(&mut resolved, name, *ip);
         }
-        Arc::new(Self { policy, resolved: Mutex::new(resolved), notices, host })
+        Arc::new(Self { policy, resolved: Mutex::new(resolved), notices, host, lookups: 0.into() })
     }
 
     /// Answers requests until the Sentry closes its end.
@@ -131,10 +134,7 @@ impl Broker {
 
     pub(super) fn admit_lookup(&self, name: &Name) -> bool {
         let verdict = self.policy.judge_lookup(name);
-        // Programs ask unbidden for the names of addresses, and for what /etc/hosts lacks of
-        // `localhost`. They do without, so the user need not hear of it.
-        let is_idle = matches!(name.as_str().rsplit('.').next(), Some("arpa" | "localhost"));
-        if is_idle { verdict.is_ok() } else { self.conclude(verdict).is_some() }
+        if name.is_asked_unbidden() { verdict.is_ok() } else { self.conclude(verdict).is_some() }
     }
 
     pub(super) fn admit_answer(&self, name: &Name, ip: IpAddr) -> bool {

@@ -82,10 +82,10 @@ impl Policy {
         name: &Name,
         ip: IpAddr,
     ) -> Result<(), Refusal> {
-        let ip = address::identity(ip);
+        let (given, ip) = (ip.to_canonical(), address::identity(ip));
         if address::is_private(ip) {
             let is_named = self.rules.iter().any(|rule| rule.has_address(ip));
-            return if is_named { Ok(()) } else { Err(Refusal::Answer(name.clone(), ip)) };
+            return if is_named { Ok(()) } else { Err(Refusal::Answer(name.clone(), given)) };
         }
         for (index, _) in self.rules.iter().enumerate().filter(|(_, rule)| rule.has_name(name)) {
             resolved.insert(ip, index);

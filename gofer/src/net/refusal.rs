@@ -4,13 +4,18 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::io::{self, IsTerminal, Write};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Mutex;
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+use std::time::Duration;
 
 use super::rule::Name;
 use crate::client::lock;
 
 /// So that a port scan cannot flood the terminal. The log has the rest.
 const MAX_NOTICES: usize = 32;
+/// How long a refusal waits for its notice to be printed.
+const PATIENCE: Duration = Duration::from_millis(100);
+const DNS_HEADER: usize = 12;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -22,8 +27,21 @@ pub enum Refusal {
     Lookup(Name),
     /// A private address that a name resolves to.
     Answer(Name, IpAddr),
-    /// A lookup in a sandbox that has no resolver to say which name it was for.
+    /// A lookup whose name has not been seen.
     AnyLookup,
+}
+
+impl Refusal {
+    /// For a DNS query that there is no resolver to answer. `None` if the user need not hear of it.
+    pub fn of_query(query: &[u8]) -> Option<Self> {
+        let (mut rest, mut text) = (query.get(DNS_HEADER..)?, String::new());
+        while let (&len @ 1.., tail) = rest.split_first()? {
+            let (label, tail) = tail.split_at_checked(len.into())?;
+            text.extend([str::from_utf8(label).ok()?, "."]);
+            rest = tail;
+        }
+        Name::new(&text).filter(|name| !name.is_asked_unbidden()).map(Self::Lookup)
+    }
 }
 
 impl fmt::Display for Refusal {
@@ -36,7 +54,14 @@ impl fmt::Display for Refusal {
             Self::Server(name, port) => (format!("{name}:{port}"), format!("{name}:{port}")),
             Self::Unnamed(to) => (format!("{to} without a server name to check"), to.to_string()),
             Self::Lookup(name) => (format!("a lookup of {name}"), name.to_string()),
-            Self::Answer(name, ip) => (format!("{name}'s private address {ip}"), ip.to_string()),
+            // That is how a name server says that it blocks a name.
+            Self::Answer(name, ip) if ip.is_unspecified() => {
+                return write!(out, "refused {name}'s address {ip}, which stands for no server");
+            }
+            Self::Answer(name, ip) => {
+                let rule = if ip.is_ipv4() { format!("{ip}:PORT") } else { format!("[{ip}]:PORT") };
+                (format!("{name}'s private address {ip}"), rule)
+            }
             Self::AnyLookup => ("a name lookup".into(), "NAME or --net open".into()),
         };
         write!(out, "refused {what}; to allow it, pass --allow-net {rule}")
@@ -68,7 +93,46 @@ impl Notices {
         let line = format!("ravelin: {text}{}", self.line_end);
         if told.insert(text) {
             drop(told);
-            let _ = io::stderr().write_all(line.as_bytes());
+            print(line);
+        }
+    }
+}
+
+/// Standard error may be a full pipe, so another thread writes. The short wait for it keeps the
+/// notice ahead of what the guest says of the failure.
+fn print(line: String) {
+    let ours = Arc::new((Mutex::new(false), Condvar::new()));
+    let theirs = ours.clone();
+    let printer = thread::Builder::new().spawn(move || {
+        let _ = io::stderr().write_all(line.as_bytes());
+        *lock(&theirs.0) = true;
+        theirs.1.notify_one();
+    });
+    if printer.is_ok() {
+        drop(ours.1.wait_timeout_while(lock(&ours.0), PATIENCE, |is_printed| !*is_printed));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hint_for_an_answer_opens_one_port_at_most() {
+        let text = |ip: &str| {
+            Refusal::Answer(Name::new("a.org").unwrap(), ip.parse().unwrap()).to_string()
+        };
+        assert!(text("10.0.0.1").ends_with("--allow-net 10.0.0.1:PORT"));
+        assert!(text("::1").ends_with("--allow-net [::1]:PORT"));
+        assert!(!text("0.0.0.0").contains("--allow-net"));
+    }
+
+    #[test]
+    fn a_query_gives_its_name_unless_it_is_malformed() {
+        let of = |name: &[u8]| Refusal::of_query(&[&[0; DNS_HEADER], name].concat());
+        assert_eq!(of(b"\x01a\x03org\0"), Name::new("a.org").map(Refusal::Lookup));
+        for name in [&b""[..], b"\0", b"\x01a", b"\xc0\x0c", b"\x01\x1b\0", b"\x04arpa\0"] {
+            assert_eq!(of(name), None);
         }
     }
 }

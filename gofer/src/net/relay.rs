@@ -49,10 +49,13 @@ fn carry(guest: &OwnedFd, peer: &OwnedFd, mut inspector: Inspector<impl Admit>) 
     loop {
         match up.advance(|chunk| inspector.filter(chunk).map_err(|_| Errno::ACCESS)) {
             // A peer that takes no more may have said why, and the guest is still to read that.
-            Err(Errno::PIPE | Errno::CONNRESET) => up.has_ended = true,
+            Err(Errno::PIPE | Errno::CONNRESET) => up.abandon(),
             outcome => outcome?,
         }
-        match down.advance(|_| Ok(())) {
+        match down.advance(|chunk| {
+            inspector.overhear(chunk);
+            Ok(())
+        }) {
             Err(Errno::PIPE) => guest_has_gone = true,
             outcome => outcome?,
         }
@@ -88,6 +91,15 @@ impl<'a> Flow<'a> {
 
     fn writing(&self) -> PollFlags {
         if !self.has_ended && !self.is_drained() { PollFlags::OUT } else { PollFlags::empty() }
+    }
+
+    /// Makes the sender's writes fail. One that waits for room wakes only when there is some, so
+    /// what it has sent is thrown away.
+    fn abandon(&mut self) {
+        self.has_ended = true;
+        let _ = net::shutdown(self.from, Shutdown::Read);
+        self.chunk.resize(CHUNK, 0);
+        while let Ok((1.., _)) = net::recv(self.from, &mut self.chunk[..], RecvFlags::DONTWAIT) {}
     }
 
     /// Reads and writes at most once each, without waiting.

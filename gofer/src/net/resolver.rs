@@ -6,6 +6,8 @@
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 
 use simple_dns::rdata::RData;
 use simple_dns::{
@@ -13,14 +15,17 @@ use simple_dns::{
     header_buffer,
 };
 
+use super::broker::STACK;
 use super::rule::Name;
 use super::upstream::{MAX_DATAGRAM, read_framed, write_framed};
 use super::{Broker, Transport};
 
 /// Seconds, for the entries of `/etc/hosts`.
 const FIXED_TTL: u32 = 60;
+/// Beyond so many at a time, the datagrams of a socket are answered in turn.
+const MAX_LOOKUPS: usize = 256;
 
-/// Answers the queries on one socket, in turn, until it closes.
+/// Answers the queries on one socket until it closes. A slow datagram does not hold up the next.
 pub fn serve(broker: &Broker, transport: Transport, mut guest: UnixStream) -> io::Result<()> {
     if transport == Transport::Tcp {
         guest.write_all(&[0])?;
@@ -29,13 +34,24 @@ pub fn serve(broker: &Broker, transport: Transport, mut guest: UnixStream) -> io
         }
         return Ok(());
     }
-    let mut query = [0; MAX_DATAGRAM];
-    while let len @ 1.. = guest.read(&mut query)? {
-        if let Some(reply) = answer(broker, &query[..len], MAX_DATAGRAM) {
-            guest.write_all(&reply)?;
+    let (mut query, guest) = ([0; MAX_DATAGRAM], &guest);
+    thread::scope(|scope| {
+        while let len @ 1.. = { guest }.read(&mut query)? {
+            let respond = move || {
+                if let Some(reply) = answer(broker, &query[..len], MAX_DATAGRAM) {
+                    // If the guest has gone, the next read says so.
+                    let _ = { guest }.write_all(&reply);
+                }
+                broker.lookups.fetch_sub(1, Relaxed);
+            };
+            let has_room = broker.lookups.fetch_add(1, Relaxed) < MAX_LOOKUPS;
+            let thread = thread::Builder::new().stack_size(STACK);
+            if !has_room || thread.spawn_scoped(scope, respond).is_err() {
+                respond();
+            }
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 /// A reply of at most `limit` bytes. What is not even the header of a query gets none.

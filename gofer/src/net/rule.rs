@@ -46,6 +46,10 @@ pub enum BadRule {
     Url,
     #[error("* can only be the first label, as in *.example.org; for every name, use --net open")]
     Wildcard,
+    #[error("that is no server's address; for every public one, use 0.0.0.0/0, ::/0 or --net open")]
+    Unspecified,
+    #[error("NAT64 addresses are judged as the IPv4 addresses in them; write the IPv4 range")]
+    Nat64,
     #[error("it is neither a host name nor an address")]
     Host,
 }
@@ -62,6 +66,12 @@ impl Name {
         let is_number = last.starts_with("0x") || last.bytes().all(|byte| byte.is_ascii_digit());
         (text.len() <= MAX_NAME && text.split('.').all(is_label) && !is_number)
             .then_some(Self(text))
+    }
+
+    /// Programs ask unbidden for the names of addresses, and for what /etc/hosts lacks of
+    /// `localhost`. They do without, so the user need not hear of it.
+    pub fn is_asked_unbidden(&self) -> bool {
+        matches!(self.0.rsplit('.').next(), Some("arpa" | "localhost"))
     }
 
     pub fn as_str(&self) -> &str {
@@ -114,7 +124,10 @@ impl FromStr for Hosts {
     type Err = BadRule;
 
     fn from_str(text: &str) -> Result<Self, BadRule> {
-        if let Ok(ip) = text.parse() {
+        if let Ok(ip) = text.parse::<IpAddr>() {
+            if ip.to_canonical().is_unspecified() {
+                return Err(BadRule::Unspecified);
+            }
             return Ok(Self::Range(address::identity(ip).into()));
         }
         if text.contains('/') {
@@ -153,6 +166,7 @@ fn range(text: &str) -> Result<IpNet, BadRule> {
     let range = IpNet::new(ip, len).map_err(|_| BadRule::Range)?;
     match ip.to_canonical() {
         _ if range.trunc() != range => Err(BadRule::HostBits(range.trunc())),
+        _ if IpNet::V6(address::NAT64).contains(&range) => Err(BadRule::Nat64),
         IpAddr::V4(mapped) if ip.is_ipv6() => {
             Ok(Ipv4Net::new_assert(mapped, len - MAPPED_PREFIX).into())
         }
@@ -178,7 +192,6 @@ mod tests {
             ("[::ffff:192.0.2.1]:80", "192.0.2.1:80"),
             ("::ffff:192.0.2.0/120", "192.0.2.0/24"),
             ("[2001:db8::/32]", "2001:db8::/32"),
-            ("0.0.0.0:80", "127.0.0.1:80"),
         ] {
             assert_eq!(one.parse::<Rule>().unwrap(), other.parse().unwrap(), "{one}");
         }
@@ -188,7 +201,9 @@ mod tests {
     fn a_malformed_rule_says_what_is_wrong() {
         use BadRule::*;
         let long = format!("{}.org", "a".repeat(64));
-        let cases: [(_, &[&str]); 6] = [
+        let cases: [(_, &[&str]); 8] = [
+            (Unspecified, &["0.0.0.0", "0.0.0.0:80", "::", "[::]:80", "::ffff:0.0.0.0"]),
+            (Nat64, &["64:ff9b::/96", "64:ff9b::192.0.2.0/120"]),
             (Port, &["a.org:", "a.org:0", "a.org:65536", "a.org:+1", "a.org:http", "[::1]:"]),
             (Range, &["10.0.0.0/33", "10.0.0.0/", "a.org/path", "010.0.0.0/8", "::/129"]),
             (HostBits("10.0.0.0/8".parse().unwrap()), &["10.0.0.1/8"]),

@@ -5,6 +5,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, iter};
 
@@ -29,6 +30,8 @@ pub struct HostNames {
     /// The entries of `/etc/hosts`.
     pub(super) fixed: Vec<(Name, IpAddr)>,
     servers: Vec<SocketAddr>,
+    /// The index of the server that answered last, which is asked first.
+    favorite: AtomicUsize,
 }
 
 impl HostNames {
@@ -49,7 +52,7 @@ impl HostNames {
             servers.push(Ipv4Addr::LOCALHOST.into());
         }
         let servers = servers.into_iter().map(|ip| (ip, RESOLVER.port()).into()).collect();
-        Self { fixed: entries.flatten().collect(), servers }
+        Self { fixed: entries.flatten().collect(), servers, favorite: 0.into() }
     }
 
     /// The first reply that settles `question`.
@@ -60,12 +63,17 @@ impl HostNames {
         query.set_flags(PacketFlag::RECURSION_DESIRED);
         query.questions.push(question.clone());
         let bytes = query.build_bytes_vec().ok()?;
-        self.servers.iter().find_map(|&server| {
+        let turns =
+            self.servers.iter().enumerate().cycle().skip(self.favorite.load(Ordering::Relaxed));
+        turns.take(self.servers.len()).find_map(|(index, &server)| {
             let mut reply = over_udp(server, &bytes).ok()?;
             if is_cut(&reply) {
                 reply = over_tcp(server, &bytes).ok()?;
             }
-            settles(&query, &Packet::parse(&reply).ok()?).then_some(reply)
+            settles(&query, &Packet::parse(&reply).ok()?).then(|| {
+                self.favorite.store(index, Ordering::Relaxed);
+                reply
+            })
         })
     }
 }

@@ -5,14 +5,15 @@
 
 use httparse::{EMPTY_HEADER, Header, Request, Status};
 
+use super::answers::{Answers, Asked};
 use super::{State, Step};
 use crate::net::rule::split_port;
 
-const MAX_HEADERS: usize = 256;
+pub const MAX_HEADERS: usize = 256;
 /// Far longer than any method that a server knows.
 const MAX_METHOD: usize = 1024;
 
-/// What comes next in a stream of requests.
+/// What comes next in a stream of requests or answers.
 #[derive(Clone, Copy)]
 pub enum Part {
     Head,
@@ -25,16 +26,32 @@ pub enum Part {
     },
 }
 
-/// Whether a web server could take `bytes` for the start of a request. `None` if it takes more of
-/// them to tell.
-pub fn opens_a_request(bytes: &[u8]) -> Option<bool> {
-    let is_blank = |byte: &u8| byte.is_ascii_whitespace() || *byte == 0x0b;
-    let is_token = |byte: &u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte);
-    let text = &bytes[bytes.iter().position(|byte| !is_blank(byte))?..];
-    let Some(method_len) = text.iter().position(|byte| !is_token(byte)) else {
-        return (text.len() > MAX_METHOD).then_some(false);
-    };
-    if !is_blank(&text[method_len]) {
+/// Looks whether a web server could take `bytes` for the start of a request.
+pub(super) fn recognize(bytes: &[u8]) -> Step {
+    let text = &bytes[bytes.iter().take_while(|byte| is_blank(byte)).count()..];
+    if text.len() > MAX_METHOD && text.iter().all(is_token) {
+        // It may yet be a method, and its end is enough to find that out.
+        return Step::Clear(bytes.len() - MAX_METHOD, State::Opening { is_web: false });
+    }
+    match opens_a_request(text) {
+        Some(true) => Step::Clear(0, State::Http(Part::Head)),
+        Some(false) => Step::Clear(0, State::Unread),
+        None => Step::Wait,
+    }
+}
+
+/// With all that Python takes for a blank in Latin-1.
+fn is_blank(byte: &u8) -> bool {
+    matches!(byte, b'\t'..=b'\r' | 0x1c..=b' ' | 0x85 | 0xa0)
+}
+
+fn is_token(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte)
+}
+
+/// `None` if it takes more of `text` to tell.
+fn opens_a_request(text: &[u8]) -> Option<bool> {
+    if !is_blank(text.iter().find(|byte| !is_token(byte))?) {
         return Some(false);
     }
     let line = text[..text.iter().position(|&byte| byte == b'\n')?].to_ascii_uppercase();
@@ -45,11 +62,15 @@ pub fn opens_a_request(bytes: &[u8]) -> Option<bool> {
 
 impl Part {
     /// `None` if `bytes` are malformed.
-    pub(super) fn step(self, bytes: &[u8], admit: impl Fn(Option<&str>) -> bool) -> Option<Step> {
+    pub(super) fn step(
+        self,
+        bytes: &[u8],
+        head: impl FnOnce(&[u8]) -> Option<Step>,
+    ) -> Option<Step> {
         let clear = |len, next| Some(Step::Clear(len, State::Http(next)));
         let most = |left: u64| left.min(bytes.len() as u64);
         match self {
-            Self::Head => head(bytes, admit),
+            Self::Head => head(bytes),
             Self::Body(0) => clear(0, Self::Head),
             Self::Body(left) => clear(most(left) as usize, Self::Body(left - most(left))),
             Self::ChunkSize => match httparse::parse_chunk_size(bytes).ok()? {
@@ -70,7 +91,11 @@ impl Part {
     }
 }
 
-fn head(bytes: &[u8], admit: impl Fn(Option<&str>) -> bool) -> Option<Step> {
+pub(super) fn request(
+    bytes: &[u8],
+    answers: &mut Answers,
+    admit: impl Fn(Option<&str>) -> bool,
+) -> Option<Step> {
     let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut request = Request::new(&mut headers);
     let Status::Complete(len) = request.parse(bytes).ok()? else { return Some(Step::Wait) };
@@ -86,26 +111,29 @@ fn head(bytes: &[u8], admit: impl Fn(Option<&str>) -> bool) -> Option<Step> {
         Some(("http" | "https", rest)) => rest.split(['/', '?']).next(),
         _ => return None,
     };
-    let may_switch = is_tunnel || field("upgrade")?.is_some();
     let next = match (field("content-length")?, field("transfer-encoding")?) {
-        // If the server stays with HTTP, so will the guest, and that shows in its next bytes.
-        (None | Some("0"), None) if may_switch => State::Opening { is_web: false },
-        (None, None) => State::Http(Part::Head),
-        (Some(len), None) if is_number(len.as_bytes(), 10) => {
-            State::Http(Part::Body(len.parse().ok()?))
-        }
-        (None, Some(coding)) if coding.eq_ignore_ascii_case("chunked") && request.version? == 1 => {
-            State::Http(Part::ChunkSize)
-        }
-        _ => return None,
+        (None, None) => Part::Head,
+        (_, Some(_)) if request.version? == 0 => return None,
+        (len, coding) => body(len, coding)?,
     };
+    let (is_head, is_upgrade) = (request.method? == "HEAD", field("upgrade")?.is_some());
+    answers.expect(Asked { is_head, is_tunnel, is_upgrade });
     let mut servers = [field("host")??].into_iter().chain(authority);
     let is_admitted = servers.all(|server| admit(host_of(server)));
-    Some(if is_admitted { Step::Clear(len, next) } else { Step::Refuse })
+    Some(if is_admitted { Step::Clear(len, State::Http(next)) } else { Step::Refuse })
+}
+
+/// The start of a body, if `Content-Length` and `Transfer-Encoding` leave no doubt of its end.
+pub fn body(len: Option<&str>, coding: Option<&str>) -> Option<Part> {
+    match (len, coding) {
+        (Some(len), None) if is_number(len.as_bytes(), 10) => len.parse().ok().map(Part::Body),
+        (None, Some(coding)) if coding.eq_ignore_ascii_case("chunked") => Some(Part::ChunkSize),
+        _ => None,
+    }
 }
 
 /// The value of a header, if it is there. The outer `None` is for one that is there twice.
-fn only<'a>(headers: &[Header<'a>], name: &str) -> Option<Option<&'a str>> {
+pub fn only<'a>(headers: &[Header<'a>], name: &str) -> Option<Option<&'a str>> {
     let mut found = headers.iter().filter(|header| header.name.eq_ignore_ascii_case(name));
     match (found.next(), found.next()) {
         (None, _) => Some(None),

@@ -4,6 +4,7 @@
 //! other protocol passes unread, except on a web port. What looks like TLS or HTTP but does not
 //! parse is refused, since a server might make more of it.
 
+mod answers;
 mod http;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::mem;
 
 use rustls::server::Acceptor;
 
+use self::answers::Answers;
 use super::rule::Name;
 
 /// The most that is held back: a TLS hello, or the head of an HTTP request.
@@ -31,6 +33,7 @@ pub struct Inspector<A> {
     held: Vec<u8>,
     /// How much of `held` has gone ahead all the same.
     ahead: usize,
+    answers: Answers,
 }
 
 enum State {
@@ -55,7 +58,18 @@ enum Step {
 
 impl<A: Admit> Inspector<A> {
     pub fn new(is_web: bool, admit: A) -> Self {
-        Self { admit, state: State::Opening { is_web }, held: Vec::new(), ahead: 0 }
+        Self {
+            admit,
+            state: State::Opening { is_web },
+            held: Vec::new(),
+            ahead: 0,
+            answers: Answers::new(),
+        }
+    }
+
+    /// Takes note of the next bytes from the server.
+    pub fn overhear(&mut self, chunk: &[u8]) {
+        self.answers.follow(chunk);
     }
 
     /// Takes the next bytes from the guest, and leaves in their place those that may be sent.
@@ -92,7 +106,10 @@ impl<A: Admit> Inspector<A> {
                 let fresh = &bytes[mem::replace(had, bytes.len())..];
                 hello(acceptor, fresh, admit)
             }
-            State::Http(part) => part.step(bytes, admit),
+            State::Http(http::Part::Head) if self.answers.take_switch() => {
+                Some(Step::Clear(0, State::Opening { is_web: false }))
+            }
+            State::Http(part) => part.step(bytes, |it| http::request(it, &mut self.answers, admit)),
             State::Unread => Some(Step::Clear(bytes.len(), State::Unread)),
         };
         step.unwrap_or_else(|| {
@@ -111,13 +128,9 @@ fn recognize(bytes: &[u8], is_web: bool) -> Step {
     let next = match bytes {
         // Any kind of record, since a server may skip some before the hello.
         [0x14..=0x18] => return Step::Wait,
-        [0x14..=0x18, 3, ..] => State::Tls(Box::default(), 0),
+        [0x14..=0x18, 3, ..] | [0x16, 0..=0x0f, ..] => State::Tls(Box::default(), 0),
         _ if is_web => State::Http(http::Part::Head),
-        _ => match http::opens_a_request(bytes) {
-            Some(true) => State::Http(http::Part::Head),
-            Some(false) => State::Unread,
-            None => return Step::Wait,
-        },
+        _ => return http::recognize(bytes),
     };
     Step::Clear(0, next)
 }

@@ -74,7 +74,44 @@ fn every_request_of_a_connection_is_checked() {
         passes(false, format!("{first}{GOOD}"));
         is_refused(format!("{first}{EVIL}"));
     }
-    passes(true, [upgrade.as_bytes(), b"\x81\x80mask"].concat());
+}
+
+#[test]
+fn http_is_left_only_once_the_server_has_agreed() {
+    let upgrade = "GET / HTTP/1.1\r\nHost: good.org\r\nUpgrade: websocket\r\n\r\n";
+    let tunnel = "CONNECT good.org:22 HTTP/1.1\r\nHost: good.org\r\n\r\n";
+    let (second, agreed) = (format!("{GOOD}{upgrade}"), "HTTP/1.1 101 Yes\r\n\r\n");
+    let sized = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{agreed}", agreed.len());
+    for (requests, answers, is_left) in [
+        (upgrade, agreed, true),
+        (upgrade, &format!("HTTP/1.1 100 Go\r\n\r\n{agreed}"), true),
+        (&second, &format!("{sized}{agreed}"), true),
+        (tunnel, "HTTP/1.1 200 OK\r\n\r\n", true),
+        (upgrade, "", false),
+        (upgrade, &sized, false),
+        (&second, &sized, false),
+        (&second, &format!("HTTP/1.1 200 OK\r\n\r\n{agreed}"), false),
+        (GOOD, agreed, false),
+        (tunnel, "HTTP/1.1 501 No\r\nContent-Length: 0\r\n\r\n", false),
+    ] {
+        for size in [1, 999] {
+            let mut inspector = Inspector::new(true, |name| name == Name::new("good.org"));
+            inspector.filter(&mut requests.into()).unwrap();
+            answers.as_bytes().chunks(size).for_each(|piece| inspector.overhear(piece));
+            let outcome = inspector.filter(&mut b"\x81\x80mask".into());
+            assert_eq!(outcome.is_ok(), is_left, "{requests}{answers}");
+        }
+    }
+}
+
+#[test]
+fn an_odd_start_does_not_hide_a_request_or_a_hello() {
+    for blank in [0x0b, 0x1c, 0x1d, 0x1e, 0x1f, 0x85, 0xa0] {
+        is_refused([&[blank], EVIL.as_bytes()].concat());
+        is_refused([b"GET", &[blank][..], &EVIL.as_bytes()[4..]].concat());
+    }
+    is_refused("A".repeat(2000) + EVIL);
+    is_refused([&[0x16, 0], &client_hello(&["evil.org"], 99)[2..]].concat());
 }
 
 #[test]

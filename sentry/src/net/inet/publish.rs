@@ -1,7 +1,7 @@
 //! Connections that come to a published port of the host.
 //!
-//! One thread takes them from the host's listeners and puts each in the backlog of the guest's,
-//! whatever its limit: they are made already, and count among the sandbox's host sockets.
+//! One thread takes them from the host's listeners and puts each in the backlog of the guest's.
+//! While that is full, one caller of the port waits here and the rest in the host's backlog.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use ravelin_abi::poll::Events;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags, sockopt};
 
@@ -19,13 +19,16 @@ use crate::net::endpoint::{Endpoint, State};
 use crate::net::{Network, Outside};
 
 /// How long callers are left in the host's backlog when the sandbox can take no more.
-const RESPITE: Duration = Duration::from_millis(10);
+const RESPITE: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
 
 /// A host socket that listens and does not block, and the guest's port that it leads to.
 pub struct Published {
     pub listener: OwnedFd,
     pub port: u16,
 }
+
+/// A connection, and where it comes from.
+type Caller = (OwnedFd, SocketAddr);
 
 struct Doorman {
     ports: Arc<Ports>,
@@ -42,34 +45,49 @@ impl Network {
     }
 }
 
+impl Published {
+    fn next_caller(&self) -> Result<Caller, Errno> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let (socket, origin) = net::acceptfrom_with(&self.listener, flags)?;
+        let origin = SocketAddr::try_from(origin.ok_or(Errno::CONNABORTED)?)?;
+        Ok((socket, SocketAddr::new(origin.ip().to_canonical(), origin.port())))
+    }
+}
+
 impl Doorman {
     fn serve(&self, all: &[Published]) {
         let mut ready: Vec<_> =
             all.iter().map(|it| PollFd::new(&it.listener, PollFlags::IN)).collect();
+        let mut waiting: Vec<Option<Caller>> = all.iter().map(|_| None).collect();
+        let mut stalled = vec![false; all.len()];
         loop {
             // Only a signal makes this fail.
-            let _ = poll(&mut ready, None);
-            for (published, _) in all.iter().zip(&ready).filter(|(_, it)| !it.revents().is_empty())
-            {
-                match self.accept(published) {
-                    Ok(()) | Err(Errno::AGAIN | Errno::CONNABORTED) => {}
-                    Err(_) => thread::park_timeout(RESPITE),
+            let _ = poll(&mut ready, stalled.contains(&true).then_some(&RESPITE));
+            for (index, published) in all.iter().enumerate() {
+                if stalled[index] || !ready[index].revents().is_empty() {
+                    let outcome = self.accept(published, &mut waiting[index]);
+                    stalled[index] =
+                        !matches!(outcome, Ok(()) | Err(Errno::AGAIN | Errno::CONNABORTED));
+                    let interest = if stalled[index] { PollFlags::empty() } else { PollFlags::IN };
+                    ready[index] = PollFd::new(&published.listener, interest);
                 }
             }
         }
     }
 
-    fn accept(&self, published: &Published) -> Result<(), Errno> {
-        if self.outside.is_full() {
+    /// Lets in the caller that is `waiting`, or else the next.
+    fn accept(&self, published: &Published, waiting: &mut Option<Caller>) -> Result<(), Errno> {
+        if !self.outside.has_room_for_caller() {
             return Err(Errno::NOBUFS);
         }
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let (socket, origin) = net::acceptfrom_with(&published.listener, flags)?;
-        let origin = SocketAddr::try_from(origin.ok_or(Errno::CONNABORTED)?)?;
-        let origin = SocketAddr::new(origin.ip().to_canonical(), origin.port());
+        let (socket, origin) = waiting.take().map_or_else(|| published.next_caller(), Ok)?;
         let Some((listener, ends)) = self.find(origin, published.port) else {
             return sockopt::set_socket_linger(&socket, Some(Duration::ZERO));
         };
+        if listener.lock().backlog.as_ref().is_some_and(|backlog| backlog.is_full()) {
+            *waiting = Some((socket, origin));
+            return Err(Errno::NOBUFS);
+        }
         let options = *listener.options.lock();
         let accepted = Endpoint::new(listener.kind, options, State::default());
         let link = self.outside.adopt(socket, &accepted.waiters).map_err(|_| Errno::NOBUFS)?;

@@ -40,7 +40,7 @@ impl Outside {
         waiters: &WaitQueue,
     ) -> Result<(Link, IpAddr)> {
         let gofer = self.gofer_for(target)?;
-        if self.is_full() {
+        if self.links.load(Ordering::Relaxed) >= self.max_links {
             return Err(Errno::ENOBUFS);
         }
         let Connection { socket, source, is_relayed } = gofer.connect(transport, target)?;
@@ -61,21 +61,36 @@ impl Outside {
         self.gofer.is_some()
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        self.links.load(Ordering::Relaxed) >= self.max_links
+    /// An eighth of the links is kept from callers, so that they cannot cut off the way out.
+    pub(super) fn has_room_for_caller(&self) -> bool {
+        self.links.load(Ordering::Relaxed) < self.max_links - self.max_links / 8
+    }
+
+    /// Refuses a datagram to a name server if there is no gofer, and tells which name it was for.
+    pub(super) fn screen(&self, target: SocketAddr, datagram: &[u8]) -> Result<()> {
+        if self.gofer.is_some() || target.port() != RESOLVER.port() {
+            return Ok(());
+        }
+        if let Some(refusal) = Refusal::of_query(datagram) {
+            self.notices.tell(&refusal);
+        }
+        Err(unreachable(target))
     }
 
     fn gofer_for(&self, target: SocketAddr) -> Result<&Client> {
         self.gofer.as_ref().ok_or_else(|| {
-            let is_loopback = target.ip().is_loopback();
             if target.port() == RESOLVER.port() {
                 self.notices.tell(&Refusal::AnyLookup);
-            } else if !is_loopback {
+            } else if !target.ip().is_loopback() {
                 self.notices.tell(&Refusal::Address(target));
             }
-            if is_loopback { Errno::ECONNREFUSED } else { Errno::ENETUNREACH }
+            unreachable(target)
         })
     }
+}
+
+fn unreachable(target: SocketAddr) -> Errno {
+    if target.ip().is_loopback() { Errno::ECONNREFUSED } else { Errno::ENETUNREACH }
 }
 
 pub fn errno(error: rustix::io::Errno) -> Errno {

@@ -32,10 +32,15 @@ impl Udp {
             Some((_, link)) => link,
             None => {
                 let outside = &task.kernel().network().outside;
+                outside.screen(target, bytes)?;
                 outside.connect(Transport::Udp, target, &self.endpoint.waiters)?.0
             }
         };
         let sent = link.send(bytes);
+        if sent == Err(Errno::ECONNREFUSED) {
+            // That is about an earlier datagram, and has kept this one from being sent.
+            let _ = link.send(bytes);
+        }
         if sent == Err(Errno::EPIPE) {
             // The resolver has hung up on something malformed. The next send starts afresh.
             return Ok(());
@@ -59,12 +64,18 @@ impl Udp {
         }
         peers.retain(|(peer, link)| {
             let is_partner = addressing.remote == Some(*peer);
-            match link.receive(MAX_V6_PAYLOAD, false) {
+            let hears_errors = is_partner || addressing.settings.reports_errors();
+            let received = link.receive(MAX_V6_PAYLOAD, false).or_else(|error| match error {
+                _ if hears_errors || error == Errno::EAGAIN => Err(error),
+                // A datagram may wait behind the error, and no new event would tell of it.
+                _ => link.receive(MAX_V6_PAYLOAD, false),
+            });
+            match received {
                 _ if addressing.remote.is_some() && !is_partner => return false,
                 Ok(bytes) if bytes.is_empty() && link.is_cut_off() => return false,
                 Ok(bytes) => deliver(&self.endpoint, *peer, Default::default(), &bytes),
                 Err(Errno::EAGAIN) => {}
-                Err(error) if is_partner || addressing.settings.reports_errors() => {
+                Err(error) if hears_errors => {
                     self.endpoint.lock().error = Some(error);
                 }
                 Err(_) => {}
