@@ -115,7 +115,7 @@ impl Channel {
     pub fn await_report(&self, patience: Patience, is_due: impl Fn() -> bool) -> Result<Report> {
         let (slot, mut ticks) = (self.slot(), 0);
         match slot.poll(patience) {
-            Some(false) => {}
+            Some(false) => slot.claim_usual_lines(),
             Some(true) => self
                 .shared
                 .pace

@@ -13,10 +13,10 @@ use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, GuestAddr, Plain, Result};
 
 use super::pace::Patience;
-use super::protocol::{Header, MAILBOX_LEN, SLOT_LEN, SLOTS, turn};
-use crate::HostFile;
+use super::protocol::{DATA, Header, MAILBOX_LEN, SLOT_LEN, SLOTS, turn};
 use crate::host_file::Mapping;
 use crate::stub::{layout, lock};
+use crate::{HostFile, arch};
 
 /// How often a sleeping Sentry thread asks whether its stub is overdue.
 pub const TICK: Duration = Duration::from_secs(1);
@@ -138,8 +138,17 @@ impl Slot {
 
     /// Sets how long the stub waits for its turn before it sleeps. It sees a change at once.
     pub fn advise(&self, patience: Patience) {
-        self.put(offset_of!(Header, spins), patience.spins);
-        self.put(offset_of!(Header, yields), patience.yields);
+        const _: () = assert!(offset_of!(Header, yields) == offset_of!(Header, spins) + 4);
+        self.update(offset_of!(Header, spins), [patience.spins, patience.yields]);
+    }
+
+    /// Fetches at once the cache lines that most turns read and then write. One by one, each would be
+    /// a wait for the stub's processor.
+    pub fn claim_usual_lines(&self) {
+        let registers = offset_of!(Header, registers)..size_of::<Header>();
+        for offset in registers.step_by(arch::CACHE_LINE).chain([DATA]) {
+            arch::claim_line(self.pointer(offset, 1).as_ptr());
+        }
     }
 
     /// True if that side had to be woken.

@@ -6,11 +6,14 @@ pub mod ptrace;
 pub mod stub;
 pub mod vdso;
 
+use std::arch::asm;
 use std::arch::x86_64::{__cpuid, __cpuid_count, _mm_lfence, _rdtsc};
 use std::sync::LazyLock;
 
 pub use fp_state::FpState;
 use ravelin_abi::auxvec;
+
+pub const CACHE_LINE: usize = 64;
 
 /// `AT_HWCAP` and `AT_HWCAP2`.
 pub fn hardware_capabilities() -> [u64; 2] {
@@ -49,6 +52,12 @@ pub fn cycles() -> u64 {
 pub fn rough_cycles() -> u64 {
     // SAFETY: every x86-64 processor has the instruction.
     unsafe { _rdtsc() }
+}
+
+/// Starts to fetch the cache line at `address`, for writing.
+pub fn claim_line(address: *const u8) {
+    // SAFETY: a prefetch changes nothing, and faults at no address.
+    unsafe { asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags)) }
 }
 
 /// The bytes between two labels of the assembly in this module.

@@ -18,7 +18,7 @@ pub const TRAMPOLINE_LEN: u64 = 32;
 /// How far a trampoline may be from its site.
 pub const REACH: u64 = (1 << 31) - (1 << 16);
 
-const CACHE_LINE: u64 = 64;
+const CACHE_LINE: u64 = super::CACHE_LINE as u64;
 const JUMP_LEN: u64 = 5;
 const MOV_EAX: u8 = 0xb8;
 const JUMP: u8 = 0xe9;

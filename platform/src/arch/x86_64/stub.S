@@ -64,7 +64,6 @@ ravelin_stub_\name:
 .endm
 .set .Lr11, 24
 .set .Lrbx, 88
-.set .Lrax, 104
 .set .Lrcx, 112
 .set .Lrsp, 120
 .set .Lrip, 128
@@ -206,9 +205,12 @@ label entry_without_gs
     test dword ptr [rbx], {SENTRYS_TURN}
     jnz .Lsleep
 
-// Each cache line that the Sentry has written is a wait. These at least overlap.
+// Each cache line that the Sentry has had is a wait. These at least overlap, and the registers'
+// lines are then ours to write at the next syscall.
 .Lorders:
-    prefetcht0 [rbx + {REGISTERS} + .Lrax]
+    prefetchw [rbx + {REGISTERS}]
+    prefetchw [rbx + {REGISTERS} + 64]
+    prefetchw [rbx + {REGISTERS} + 128]
     prefetcht0 [rbx + {ORDERS} + 64]
     prefetcht0 [rbx + {DATA}]
     lea rbp, [rbx + {ORDERS} - 64]
