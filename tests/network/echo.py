@@ -1,5 +1,8 @@
 """Echoes on port 80 of the given address, until its input ends."""
-import resource, selectors, socket, sys
+import resource
+import selectors
+import socket
+import sys
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 family = socket.AF_INET6 if ":" in sys.argv[1] else socket.AF_INET

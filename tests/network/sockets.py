@@ -1,5 +1,13 @@
 """Sockets to the servers of world.py behave alike on Linux and in a sandbox. Takes the host to use."""
-import errno, fcntl, os, select, socket, struct, sys, termios, threading
+import errno
+import fcntl
+import os
+import select
+import socket
+import struct
+import sys
+import termios
+import threading
 
 HOST = socket.gethostbyname(sys.argv[1])
 

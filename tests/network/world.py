@@ -2,8 +2,19 @@
 
 Every name under `test` leads to one server, except those in NAMES. What arrives is noted in `seen`.
 """
-import http.server, io, json, os, socket, socketserver, ssl, struct, subprocess, sys, tarfile
-import threading, zipfile
+import http.server
+import io
+import json
+import os
+import socket
+import socketserver
+import ssl
+import struct
+import subprocess
+import sys
+import tarfile
+import threading
+import zipfile
 
 SHARED, SHARED6, PRIVATE, NAME_SERVER = "192.0.2.1", "2001:db8::1", "10.0.0.1", "10.0.0.53"
 SILENT = "198.51.100.1"
@@ -13,7 +24,7 @@ NAMES = {
     "six.test": [SHARED6],
     "many.test": [f"192.0.2.{host}" for host in range(1, 60)],
 }
-seen = open("seen", "a", buffering=1)
+seen = open("seen", "a", buffering=1)  # noqa: SIM115 (open until the process ends)
 
 
 def shell(script):
