@@ -5,13 +5,14 @@
 //! opens the next. So nothing runs while nobody asks the time, and start-up needs no calibration:
 //! windows grow with the time over which the rate has been measured.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use ravelin_abi::{PAGE_SIZE, Result};
 
 use crate::host_file::Mapping;
+use crate::stub::lock;
 use crate::{HostFile, arch};
 
 /// Rates are nanoseconds a cycle, with this many bits after the point.
@@ -92,7 +93,7 @@ impl Timekeeper {
 
     #[cold]
     fn refresh(&self) -> u64 {
-        let mut reference = self.reference.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reference = lock(&self.reference);
         if let Some(nanos) = self.read() {
             return nanos;
         }

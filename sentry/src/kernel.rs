@@ -191,6 +191,9 @@ impl Kernel {
 
     /// Random bytes that tell this boot from every other.
     pub(crate) fn boot_id(&self) -> Result<[u8; 16]> {
+        if let Some(&id) = self.boot_id.get() {
+            return Ok(id);
+        }
         let mut fresh = [0; 16];
         self.random(&mut fresh)?;
         Ok(*self.boot_id.get_or_init(|| fresh))
