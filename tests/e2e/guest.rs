@@ -1,4 +1,4 @@
-//! The C cases in `tests/guest`, on Linux and on both platforms, each in a sandbox of its own.
+//! The C cases in `conformance/suite`, on Linux and on both platforms, each in a sandbox of its own.
 //!
 //! `CASE=pipe cargo test --test e2e guest::` runs only the cases with `pipe` in their names.
 
@@ -10,61 +10,19 @@ use std::{env, fs};
 
 use crate::harness::{Outcome, Run, Site, User, cannot_run, share};
 
-const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guest");
+const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/conformance/suite");
 
-macro_rules! subjects {
-    ($($subject:ident)*) => {
-        const SUBJECTS: &[&str] = &[$(stringify!($subject)),*];
+static PROGRAMS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
+    let names = fs::read_dir(SOURCES).unwrap().map(|it| it.unwrap().file_name());
+    names.filter_map(|name| Some(build(name.to_str()?.strip_suffix(".c")?))).collect()
+});
 
-        $(mod $subject {
-            use super::*;
-
-            static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| build(stringify!($subject)));
-
-            site_tests! { |site| run_cases(site, &PROGRAM, natively);
-                linux_root: Seccomp Root, linux_user: Seccomp Ordinary
-            }
-            site_tests! { |site| run_cases(site, &PROGRAM, sandboxed);
-                seccomp_root: Seccomp Root, seccomp_user: Seccomp Ordinary,
-                ptrace_root: Ptrace Root, ptrace_user: Ptrace Ordinary
-            }
-        })*
-    };
+site_tests! { |site| PROGRAMS.iter().for_each(|program| run_cases(site, program, natively));
+    linux_root: Seccomp Root, linux_user: Seccomp Ordinary
 }
-
-// One for each `tests/guest/SUBJECT.c`.
-subjects! {
-    clock
-    contents
-    descriptors
-    exec
-    futex
-    inotify
-    interfaces
-    io_signals
-    loopback
-    memory
-    paths
-    permissions
-    pipes
-    polling
-    process
-    procfs
-    shared_memory
-    signal
-    socket_extras
-    terminals
-    unix_sockets
-}
-
-#[test]
-fn every_source_file_is_a_subject() {
-    for entry in fs::read_dir(SOURCES).unwrap() {
-        let name = entry.unwrap().file_name().into_string().unwrap();
-        if let Some(subject) = name.strip_suffix(".c") {
-            assert!(SUBJECTS.contains(&subject), "add {subject} to `subjects!`");
-        }
-    }
+site_tests! { |site| PROGRAMS.iter().for_each(|program| run_cases(site, program, sandboxed));
+    seccomp_root: Seccomp Root, seccomp_user: Seccomp Ordinary,
+    ptrace_root: Ptrace Root, ptrace_user: Ptrace Ordinary
 }
 
 pub fn build(subject: &str) -> PathBuf {
