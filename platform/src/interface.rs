@@ -1,6 +1,7 @@
 //! What every platform offers. `tests/contract.rs` holds each of them to it.
 
 use std::fmt;
+use std::fs::File;
 use std::ops::{Add, Sub};
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -45,17 +46,37 @@ pub struct StartError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct HostPid(pub i32);
 
-/// Bytes of memory that an address space has in RAM.
+/// Bytes of memory that an address space has in RAM, and the faults that brought them there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Resident {
     pub total: u64,
     /// The part that belongs to files and shared memory.
     pub shared: u64,
+    /// The most that `total` has been.
+    pub peak: u64,
+    pub minor_faults: u64,
+    pub major_faults: u64,
+}
+
+/// A file in the host's `/proc` folder of a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Window {
+    /// `mem`, for reading and writing.
+    Memory,
+    /// `pagemap`, with no frame numbers in it.
+    Pages,
+    /// `smaps`.
+    Mappings,
 }
 
 /// Measures the Sentry's child processes. The Sentry cannot: it has no host `/proc`.
 pub trait Meter: Send + Sync {
     fn resident(&self, process: HostPid) -> Option<Resident>;
+
+    /// The processor time of one thread, as of the host's last tick.
+    fn thread_time(&self, process: HostPid, thread: HostPid) -> Option<Duration>;
+
+    fn open(&self, process: HostPid, window: Window) -> Option<File>;
 }
 
 /// Processor time that guest code has used.
@@ -117,6 +138,16 @@ pub trait AddressSpace: Send + Sync {
 
     fn write(&self, to: GuestAddr, bytes: &[u8]) -> Result<()>;
 
+    /// Reads whatever the protections. Fails with `EIO` at a page that is not mapped.
+    fn force_read(&self, from: GuestAddr, buffer: &mut [u8]) -> Result<()>;
+
+    /// Writes to private pages whatever their protections, and changes no file by that. Fails with
+    /// `EIO` at a page that is not mapped, or shared and not writable.
+    fn force_write(&self, to: GuestAddr, bytes: &[u8]) -> Result<()>;
+
+    /// Opens the host's account of this address space.
+    fn open(&self, window: Window) -> Result<File>;
+
     /// Ends every thread at once: each of their contexts gives [`Stop::Gone`].
     fn kill(&self);
 
@@ -164,6 +195,11 @@ pub trait Context: Send {
         self.write(to, bytes)
     }
 
+    /// Finishes the writes that were put off.
+    fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Says for each page from `start` on whether it is in RAM, in the lowest bit of a byte. `pages`
     /// is at most a page long.
     fn residency(&mut self, start: GuestAddr, pages: &mut [u8]) -> Result<()>;
@@ -180,11 +216,14 @@ pub trait Context: Send {
     fn cpu_time(&mut self) -> Result<Duration>;
 }
 
-/// Stops a [`Context`] from another thread.
+/// A [`Context`], as other threads can reach it.
 pub trait Interrupt: Send + Sync {
     /// Makes the current [`Context::run`] return soon, for this or any other reason. Between runs,
     /// makes the next one return at once.
     fn interrupt(&self);
+
+    /// What [`Context::cpu_time`] would show, but up to a tick of the host's behind.
+    fn cpu_time(&self) -> Option<Duration>;
 }
 
 /// Why guest code stopped.

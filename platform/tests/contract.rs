@@ -93,6 +93,37 @@ contract! {
         assert!(matches!(guest.run(), Stop::ForeignSyscall | Stop::Fault(_)));
     }
 
+    fn another_thread_can_force_its_way_into_private_pages(platform) {
+        let mut guest = Guest::new(platform, &FOR_EVER);
+        let closed = [(CODE, Prot::READ_EXEC), (DATA, Prot::empty())];
+        guest.context.change(&closed.map(|(at, prot)| Change::Protect(page(at), prot))).unwrap();
+        let space = guest.context.space();
+        let debugger = thread::spawn(move || {
+            let mut byte = [0];
+            assert_eq!(space.write(ENTRY, &SYSCALL), Err(Errno::EFAULT));
+            space.force_write(ENTRY, &SYSCALL).unwrap();
+            space.force_write(DATA, &[7]).unwrap();
+            space.force_read(DATA, &mut byte).map(|()| byte)
+        });
+        assert_eq!(debugger.join().unwrap(), Ok([7]));
+        assert_eq!(guest.run(), Stop::Syscall);
+        assert_eq!(word(&mut *guest.context, DATA), Err(Errno::EFAULT));
+    }
+
+    fn force_changes_no_file_and_nothing_of_the_stub(platform) {
+        let mut guest = Guest::new(platform, &FOR_EVER);
+        let file = Arc::new(HostFile::memory("test", PAGE_SIZE).unwrap());
+        let views = [(CODE, Source::Private(&file, 0)), (DATA, Source::Shared(&file, 0))];
+        guest.context.change(&views.map(|(at, source)| map(page(at), Prot::READ, source))).unwrap();
+        let space = guest.context.space();
+        space.force_write(CODE, &[1]).unwrap();
+        for refused in [DATA, page(DATA).end, GUEST_RANGE.end, VDSO.end] {
+            assert_eq!(space.force_write(refused, &[1]), Err(Errno::EIO));
+        }
+        assert_eq!(word(&mut *guest.context, CODE), Ok(1));
+        assert_eq!(word(&mut *guest.context, DATA), Ok(0));
+    }
+
     fn a_guest_may_use_gs(platform) {
         // mov %gs:0,%rdi; then the loop
         let code = [&[0x65, 0x48, 0x8b, 0x3c, 0x25, 0, 0, 0, 0], SYSCALL_LOOP].concat();

@@ -1,10 +1,16 @@
 //! Messages between the launcher and the Sentry.
 
+use std::io::IoSlice;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::cmsg_space;
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -63,6 +69,15 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         let _ = rustix::net::send(&self.0, &encode(message), flags);
     }
 
+    /// As [`Self::offer`], and hands `file` over.
+    pub fn offer_with(&self, message: &Out, file: BorrowedFd) {
+        let (files, mut space) = ([file], [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        let _ = sendmsg(&self.0, &[IoSlice::new(&encode(message))], &mut control, flags);
+    }
+
     /// Gives nothing once the peer has gone, or if it speaks nonsense.
     pub fn receive(&self) -> Option<In> {
         let mut buffer = [0; MAX_MESSAGE];
@@ -73,6 +88,17 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
                 len => return postcard::from_bytes(&buffer[..len.ok()?]).ok(),
             }
         }
+    }
+
+    /// Takes the next message only for the file that comes with it, if one does.
+    pub fn receive_file(&self) -> Option<OwnedFd> {
+        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        retry_on_intr(|| recvmsg(&self.0, &mut [], &mut control, RecvFlags::CMSG_CLOEXEC)).ok()?;
+        control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        })
     }
 }
 

@@ -1,51 +1,97 @@
-//! Measures stubs for the Sentry, which has no host `/proc`.
+//! Measures stubs for the Sentry, which has no host `/proc`, and opens a few files about them.
 //!
 //! The Sentry names a stub by its id in the Sentry's pid namespace. The launcher answers only for
-//! children of the Sentry, so a question tells nothing about any other process.
+//! children of the Sentry, so a question tells nothing about any other process. It holds a
+//! process's folder open from that check on, so the id cannot come to name another meanwhile.
 
 use std::collections::HashMap;
-use std::fs;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsFd;
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
-use ravelin_platform::{HostPid, Meter, Resident};
+use ravelin_platform::{HostPid, Meter, Resident, Window};
+use rustix::fs::{Mode, OFlags};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
 
 const MAX_KNOWN: usize = 1 << 16;
 
-/// Resident bytes: all, and those that are shared.
-type Reading = Option<(u64, u64)>;
+#[derive(Serialize, Deserialize)]
+pub struct Question {
+    stub: i32,
+    topic: Topic,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Topic {
+    Resident,
+    ThreadTime(i32),
+    // These are answered with a file.
+    Memory,
+    Pages,
+    Mappings,
+}
+
+/// The numbers that were asked for, or none.
+type Answer = Vec<u64>;
 
 /// The launcher's end.
-pub type Questions = Channel<Reading, i32>;
+pub type Questions = Channel<Answer, Question>;
 
 /// The Sentry's end.
-pub struct RemoteMeter(Mutex<Channel<i32, Reading>>);
+pub struct RemoteMeter(Mutex<Channel<Question, Answer>>);
 
 impl RemoteMeter {
-    pub fn new(launcher: Channel<i32, Reading>) -> Self {
+    pub fn new(launcher: Channel<Question, Answer>) -> Self {
         Self(Mutex::new(launcher))
+    }
+
+    fn ask<T>(&self, stub: HostPid, topic: Topic, hear: fn(&Channel<Question, Answer>) -> T) -> T {
+        let launcher = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        launcher.write(&Question { stub: stub.0, topic });
+        hear(&launcher)
     }
 }
 
 impl Meter for RemoteMeter {
     fn resident(&self, process: HostPid) -> Option<Resident> {
-        let launcher = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        launcher.write(&process.0);
-        launcher.receive()?.map(|(total, shared)| Resident { total, shared })
+        let answer = self.ask(process, Topic::Resident, Channel::receive)?;
+        let [total, private, peak, minor_faults, major_faults] = answer.try_into().ok()?;
+        let shared = total.saturating_sub(private);
+        Some(Resident { total, shared, peak, minor_faults, major_faults })
+    }
+
+    fn thread_time(&self, process: HostPid, thread: HostPid) -> Option<Duration> {
+        let mut answer = self.ask(process, Topic::ThreadTime(thread.0), Channel::receive)?;
+        answer.pop().map(Duration::from_nanos)
+    }
+
+    fn open(&self, process: HostPid, window: Window) -> Option<File> {
+        let topic = match window {
+            Window::Memory => Topic::Memory,
+            Window::Pages => Topic::Pages,
+            Window::Mappings => Topic::Mappings,
+        };
+        self.ask(process, topic, Channel::receive_file).map(File::from)
     }
 }
 
-/// The Sentry's children.
+/// The Sentry's children, and their threads.
 pub struct Census {
     sentry: i32,
     /// The launcher's id for each, by the Sentry's. Ids are reused, so this is only a hint.
     known: HashMap<i32, i32>,
 }
 
-struct Status {
-    inner_pid: i32,
-    reading: Reading,
+/// A thread's folder in the host's `/proc`.
+struct Folder {
+    id: i32,
+    file: File,
+    status: String,
 }
 
 impl Census {
@@ -53,56 +99,106 @@ impl Census {
         Self { sentry, known: HashMap::new() }
     }
 
-    pub fn measure(&mut self, stub: i32) -> Reading {
-        let hint = self.known.get(&stub).and_then(|&pid| self.status(pid));
-        if let Some(status) = hint.filter(|status| status.inner_pid == stub) {
-            return status.reading;
+    pub fn answer(&mut self, question: Question, sentry: &Questions) {
+        let Some(stub) = self.stub(question.stub) else { return sentry.offer(&Answer::new()) };
+        let (numbers, file) = match question.topic {
+            Topic::Resident => (stub.resident(), None),
+            Topic::ThreadTime(thread) => (self.thread_time(&stub, thread), None),
+            Topic::Memory => (None, stub.open("mem", OFlags::RDWR)),
+            Topic::Pages => (None, without_admin(|| stub.open("pagemap", OFlags::RDONLY))),
+            Topic::Mappings => (None, stub.open("smaps", OFlags::RDONLY)),
+        };
+        match file {
+            Some(file) => sentry.offer_with(&Answer::new(), file.as_fd()),
+            None => sentry.offer(&numbers.unwrap_or_default()),
+        }
+    }
+
+    fn stub(&mut self, inner_id: i32) -> Option<Folder> {
+        let sentry = self.sentry;
+        self.find(inner_id, || children(sentry))
+    }
+
+    fn thread_time(&mut self, stub: &Folder, inner_id: i32) -> Option<Answer> {
+        let thread = self.find(inner_id, || numbers_in(format!("/proc/{}/task", stub.id)))?;
+        Some(vec![thread.read("schedstat")?.split(' ').next()?.parse().ok()?])
+    }
+
+    /// Gives nothing unless `inner_id` is a thread of a child of the Sentry.
+    fn find(&mut self, inner_id: i32, candidates: impl FnOnce() -> Vec<i32>) -> Option<Folder> {
+        let sentry = self.sentry;
+        let open = |id| {
+            let folder = Folder::of(id).filter(|it| it.number("PPid:") == Some(sentry as u64))?;
+            Some((folder.number("NSpid:")? as i32, folder))
+        };
+        let hint = self.known.get(&inner_id).and_then(|&id| open(id));
+        if let Some((_, folder)) = hint.filter(|&(found, _)| found == inner_id) {
+            return Some(folder);
         }
         if self.known.len() > MAX_KNOWN {
             self.known.clear();
         }
-        // The newest child is the likeliest.
-        for pid in self.candidates().into_iter().rev() {
-            let Some(status) = self.status(pid) else { continue };
-            self.known.insert(status.inner_pid, pid);
-            if status.inner_pid == stub {
-                return status.reading;
-            }
-        }
-        None
-    }
-
-    /// The Sentry's children, or all processes on a host that does not list children.
-    fn candidates(&self) -> Vec<i32> {
-        let folder = |path: String| fs::read_dir(path).into_iter().flatten().flatten();
-        let threads = folder(format!("/proc/{}/task", self.sentry));
-        let lists = threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok());
-        match lists.reduce(|all, list| all + &list) {
-            Some(list) => list.split_whitespace().filter_map(|pid| pid.parse().ok()).collect(),
-            None => {
-                let entries = folder("/proc".into());
-                entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect()
-            }
-        }
-    }
-
-    /// Gives nothing unless `pid` is a child of the Sentry.
-    fn status(&self, pid: i32) -> Option<Status> {
-        let text = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        let last_number = |label: &str| {
-            let line = text.lines().find_map(|line| line.strip_prefix(label))?;
-            line.split_whitespace().rev().find_map(|word| word.parse::<u64>().ok())
-        };
-        if last_number("PPid:")? != self.sentry as u64 {
-            return None;
-        }
-        let bytes = |label| last_number(label).map(|kilobytes| kilobytes * 1024);
-        let reading = bytes("VmRSS:").zip(bytes("RssAnon:"));
-        Some(Status {
-            inner_pid: last_number("NSpid:")? as i32,
-            reading: reading.map(|(total, private)| (total, total.saturating_sub(private))),
+        // The newest is the likeliest.
+        candidates().into_iter().rev().filter_map(open).find_map(|(found, folder)| {
+            self.known.insert(found, folder.id);
+            (found == inner_id).then_some(folder)
         })
     }
+}
+
+impl Folder {
+    fn of(id: i32) -> Option<Self> {
+        let file = File::open(format!("/proc/{id}")).ok()?;
+        let folder = Self { id, file, status: String::new() };
+        Some(Self { status: folder.read("status")?, ..folder })
+    }
+
+    fn open(&self, name: &str, access: OFlags) -> Option<File> {
+        let opened = rustix::fs::openat(&self.file, name, access | OFlags::CLOEXEC, Mode::empty());
+        opened.ok().map(File::from)
+    }
+
+    fn read(&self, name: &str) -> Option<String> {
+        io::read_to_string(self.open(name, OFlags::RDONLY)?).ok()
+    }
+
+    /// The last number in a line of `status`.
+    fn number(&self, label: &str) -> Option<u64> {
+        let line = self.status.lines().find_map(|line| line.strip_prefix(label))?;
+        line.split_whitespace().rev().find_map(|word| word.parse().ok())
+    }
+
+    fn resident(&self) -> Option<Answer> {
+        let sizes = ["VmRSS:", "RssAnon:", "VmHWM:"].map(|label| Some(self.number(label)? * 1024));
+        let stat = self.read("stat")?;
+        let (_, fields) = stat.rsplit_once(") ")?;
+        let faults = [7, 9].map(|index| fields.split(' ').nth(index)?.parse().ok());
+        sizes.into_iter().chain(faults).collect()
+    }
+}
+
+/// The children of a process, or all processes on a host that does not list children.
+fn children(parent: i32) -> Vec<i32> {
+    let list = |thread| fs::read_to_string(format!("/proc/{parent}/task/{thread}/children")).ok();
+    let lists = numbers_in(format!("/proc/{parent}/task")).into_iter().filter_map(list);
+    match lists.reduce(|all, list| all + &list) {
+        Some(list) => list.split_whitespace().filter_map(|pid| pid.parse().ok()).collect(),
+        None => numbers_in("/proc".into()),
+    }
+}
+
+fn numbers_in(folder: String) -> Vec<i32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// A `pagemap` that was opened with `CAP_SYS_ADMIN` would show the Sentry physical addresses.
+fn without_admin(open: impl FnOnce() -> Option<File>) -> Option<File> {
+    let held = capabilities(None).ok()?;
+    let effective = held.effective - CapabilitySet::SYS_ADMIN;
+    set_capabilities(None, CapabilitySets { effective, ..held }).ok()?;
+    let file = open();
+    set_capabilities(None, held).ok().and(file)
 }
 
 #[cfg(test)]
@@ -115,10 +211,10 @@ mod tests {
     fn only_children_are_measured() {
         let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
         let mut census = Census::new(process::id() as i32);
-        let (total, shared) = census.measure(child.id() as i32).unwrap();
-        assert!(shared <= total);
-        assert_eq!(census.measure(process::id() as i32), None);
+        let sizes = census.stub(child.id() as i32).unwrap().resident().unwrap();
+        assert!(sizes[1] <= sizes[0]);
+        assert!(census.stub(process::id() as i32).is_none());
         child.wait().unwrap();
-        assert_eq!(census.measure(child.id() as i32), None);
+        assert!(census.stub(child.id() as i32).is_none());
     }
 }

@@ -101,8 +101,8 @@ impl Sandbox {
                 self.react(event)?;
             }
             if asked {
-                let Some(stub) = self.questions.receive() else { return self.verdict() };
-                self.questions.offer(&self.census.measure(stub));
+                let Some(question) = self.questions.receive() else { return self.verdict() };
+                self.census.answer(question, &self.questions);
             }
         }
     }

@@ -298,6 +298,10 @@ impl Context for MailboxContext {
         }
     }
 
+    fn flush(&mut self) -> Result<()> {
+        self.channel.flush()
+    }
+
     fn residency(&mut self, start: GuestAddr, pages: &mut [u8]) -> Result<()> {
         let count = pages.len();
         self.channel.ask(pages, |to| HostCall::residency(start, count, to))

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
 
 use super::{HostProcess, INTERRUPT_SIGNAL};
 use crate::{HostPid, Interrupt};
@@ -41,5 +42,9 @@ impl Interrupt for Doorbell {
         if self.state.swap(RUNG, Ordering::SeqCst) == RUNNING {
             self.process.signal_thread(self.thread, INTERRUPT_SIGNAL.number());
         }
+    }
+
+    fn cpu_time(&self) -> Option<Duration> {
+        self.process.thread_time(self.thread)
     }
 }

@@ -2,27 +2,32 @@
 //!
 //! Its id is used only under a lock that reaping takes too, so it never names another process.
 
+use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
 use nix::sys::signal::{self, Signal};
 use nix::sys::uio::{self, RemoteIoVec};
 use nix::time::{self, ClockId};
 use nix::unistd::Pid;
-use ravelin_abi::{Errno, GuestAddr, Result};
+use ravelin_abi::{Errno, GuestAddr, GuestRange, Result};
 
-use crate::{AddressSpace, CpuTime, HostPid, Meter, Resident};
+use super::layout::{GUEST_RANGE, VDSO};
+use crate::{AddressSpace, CpuTime, HostPid, Meter, Resident, Window};
 
 pub struct HostProcess {
     /// Known from its check-in until it is reaped.
     pid: RwLock<Option<HostPid>>,
     meter: Arc<dyn Meter>,
+    /// Opened for the first forced copy.
+    memory: OnceLock<File>,
 }
 
 impl HostProcess {
     pub fn new(pid: Option<HostPid>, meter: Arc<dyn Meter>) -> Arc<Self> {
-        Arc::new(Self { pid: RwLock::new(pid), meter })
+        Arc::new(Self { pid: RwLock::new(pid), meter, memory: OnceLock::new() })
     }
 
     pub fn pid(&self) -> Option<HostPid> {
@@ -63,6 +68,27 @@ impl HostProcess {
         whole(bytes.len(), self.with_pid(|pid| uio::process_vm_writev(pid, &local, &remote)))
     }
 
+    fn ask<T>(&self, question: impl FnOnce(&dyn Meter, HostPid) -> Option<T>) -> Option<T> {
+        self.with_pid(|pid| Ok(question(&*self.meter, HostPid(pid.as_raw())))).ok()?
+    }
+
+    pub fn thread_time(&self, thread: HostPid) -> Option<Duration> {
+        self.ask(|meter, pid| meter.thread_time(pid, thread))
+    }
+
+    /// The file through which `len` bytes at `start` can be forced, unless some are the stub's own.
+    fn memory_for(&self, start: GuestAddr, len: usize) -> Result<&File> {
+        let range = GuestRange::at(start, len as u64);
+        if !GUEST_RANGE.covers(range) && !VDSO.covers(range) {
+            return Err(Errno::EIO);
+        }
+        if let Some(file) = self.memory.get() {
+            return Ok(file);
+        }
+        let file = self.ask(|meter, pid| meter.open(pid, Window::Memory)).ok_or(Errno::EIO)?;
+        Ok(self.memory.get_or_init(|| file))
+    }
+
     /// One of the process's CPU clocks: 0 counts all ticks, 1 user ticks, and 2 exact time.
     fn cpu_clock(&self, which: i32) -> Duration {
         let clock = |pid: Pid| ClockId::from_raw(!pid.as_raw() << 3 | which);
@@ -99,6 +125,18 @@ impl<T: Send + Sync> AddressSpace for Space<T> {
         self.process.write(to, bytes)
     }
 
+    fn force_read(&self, from: GuestAddr, buffer: &mut [u8]) -> Result<()> {
+        Ok(self.process.memory_for(from, buffer.len())?.read_exact_at(buffer, from.0)?)
+    }
+
+    fn force_write(&self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+        Ok(self.process.memory_for(to, bytes.len())?.write_all_at(bytes, to.0)?)
+    }
+
+    fn open(&self, window: Window) -> Result<File> {
+        self.process.ask(|meter, pid| meter.open(pid, window)).ok_or(Errno::EIO)
+    }
+
     fn kill(&self) {
         self.process.kill();
     }
@@ -112,9 +150,7 @@ impl<T: Send + Sync> AddressSpace for Space<T> {
     }
 
     fn resident(&self) -> Resident {
-        let meter = &self.process.meter;
-        let resident = self.process.with_pid(|pid| Ok(meter.resident(HostPid(pid.as_raw()))));
-        resident.ok().flatten().unwrap_or_default()
+        self.process.ask(|meter, pid| meter.resident(pid)).unwrap_or_default()
     }
 }
 

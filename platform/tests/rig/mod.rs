@@ -1,6 +1,8 @@
 //! A guest with a page of code and a page of data, and no kernel.
 
+use std::fs::File;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ravelin_abi::arch::Registers;
 use ravelin_abi::memory::Prot;
@@ -16,16 +18,25 @@ pub const SYSCALL_LOOP: &[u8] = &[0xb8, 39, 0, 0, 0, 0x0f, 0x05, 0xeb, 0xf7];
 /// Where code is put, so that there is something in front of it to decode.
 pub const ENTRY: GuestAddr = GuestAddr(CODE.0 + 64);
 
-struct NoMeter;
+/// Measures nothing, and opens only a stub's memory.
+struct PlainMeter;
 
-impl Meter for NoMeter {
+impl Meter for PlainMeter {
     fn resident(&self, _process: HostPid) -> Option<Resident> {
         None
+    }
+
+    fn thread_time(&self, _process: HostPid, _thread: HostPid) -> Option<Duration> {
+        None
+    }
+
+    fn open(&self, process: HostPid, _window: Window) -> Option<File> {
+        File::options().read(true).write(true).open(format!("/proc/{}/mem", process.0)).ok()
     }
 }
 
 pub fn platform(kind: Kind) -> Arc<dyn Platform> {
-    start(Some(kind), Arc::new(NoMeter)).unwrap()
+    start(Some(kind), Arc::new(PlainMeter)).unwrap()
 }
 
 pub fn page(start: GuestAddr) -> GuestRange {

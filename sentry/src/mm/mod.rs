@@ -12,6 +12,7 @@ mod mapping;
 mod mmap;
 mod patches;
 mod remap;
+mod remote;
 mod segment;
 mod stack;
 

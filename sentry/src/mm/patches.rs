@@ -12,7 +12,7 @@ use ravelin_abi::arch::Sysno;
 use ravelin_abi::memory::Prot;
 use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
 use ravelin_platform::patch::{self, CONTEXT, Edit, Patch, REACH, Site, TRAMPOLINE_LEN};
-use ravelin_platform::{Change, Hints, Source, Width};
+use ravelin_platform::{AddressSpace, Change, GUEST_RANGE, Hints, Source, Width};
 
 use super::{Editor, Mapping, Object};
 use crate::CurrentTask;
@@ -63,6 +63,29 @@ impl Patches {
     fn under_way_at(&self, ip: GuestAddr) -> Option<Arc<Patch>> {
         self.all().map(|(_, patch)| patch).find(|patch| patch.is_under_way(ip)).cloned()
     }
+
+    /// Puts the guest's own code back in `bytes`, which were read at `start`.
+    pub(super) fn hide_in(&self, start: GuestAddr, bytes: &mut [u8]) {
+        for edit in self.all().flat_map(|(_, patch)| &patch.edits) {
+            for (index, &old) in (0..).zip(&edit.old) {
+                if let Some(byte) = bytes.get_mut((edit.at + index - start) as usize) {
+                    *byte = old;
+                }
+            }
+        }
+    }
+
+    /// Takes back the patches that a debugger is about to write over, by force like its own write.
+    pub(super) fn make_way(&mut self, range: GuestRange, space: &dyn AddressSpace) {
+        self.is_closed = true;
+        let is_in_the_way = |patch: &Patch| patch.edits.iter().any(|it| range.overlaps(it.range()));
+        let retired = self.sites.extract_if(.., |_, it| it.as_deref().is_some_and(is_in_the_way));
+        for patch in retired.filter_map(|(_, patch)| patch) {
+            for edit in patch.edits.iter().rev() {
+                let _ = space.force_write(edit.at, &edit.old);
+            }
+        }
+    }
 }
 
 impl CurrentTask {
@@ -81,6 +104,20 @@ impl CurrentTask {
                 }
             });
         }
+    }
+
+    /// Readies this thread for a debugger, and is cheap enough for each of its stops. The writes of
+    /// its last syscall are finished, and its address space loses all patches, for good.
+    pub fn show_to_debugger(&self) {
+        let flushed = self.context().flush();
+        if flushed == Err(Errno::EFAULT) {
+            self.registers_mut().set_result(Errno::EFAULT.to_register());
+        }
+        self.back_out_of_patch();
+        self.edit_memory(|editor| {
+            editor.patches.is_closed = true;
+            editor.retire_patches(GUEST_RANGE);
+        });
     }
 
     /// Puts a thread that is in our code back in the guest's, where a handler can unwind from.

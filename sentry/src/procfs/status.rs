@@ -179,7 +179,7 @@ fn identity(it: &Subject, who: &Credentials, out: &mut Text) {
 }
 
 fn memory(it: &Subject, sizes: &Sizes, out: &mut Text) {
-    let Resident { total, shared } = sizes.resident;
+    let Resident { total, shared, .. } = sizes.resident;
     for (label, bytes) in [
         ("VmSize", sizes.total),
         ("VmLck", sizes.locked),
