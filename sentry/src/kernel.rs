@@ -16,6 +16,7 @@ use crate::net::{Network, Outside};
 use crate::sync::Mutex;
 use crate::task::{Process, Task, Tasks, Workers};
 use crate::time::{Clocks, Timers};
+use crate::tunables::Tunables;
 use crate::vfs::Vfs;
 
 /// Serves the syscall with the given number and arguments.
@@ -47,6 +48,7 @@ pub struct Kernel {
     platform: Arc<dyn Platform>,
     syscalls: SyscallHandler,
     machine: Machine,
+    tunables: Tunables,
     timers: Timers,
     tasks: Tasks,
     /// Process 1.
@@ -78,6 +80,7 @@ impl Kernel {
             platform: config.platform,
             syscalls: config.syscalls,
             machine: config.machine,
+            tunables: Tunables::default(),
             tasks,
             reaper,
             command,
@@ -132,6 +135,10 @@ impl Kernel {
 
     pub fn machine(&self) -> &Machine {
         &self.machine
+    }
+
+    pub fn tunables(&self) -> &Tunables {
+        &self.tunables
     }
 
     pub fn clocks(&self) -> &Clocks {

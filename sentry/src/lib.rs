@@ -5,6 +5,9 @@
 //! input may panic this crate or make it allocate without bound. [`sync`] has the lock order.
 #![forbid(unsafe_code)]
 
+#[macro_use]
+pub mod tunables;
+
 pub mod dev;
 pub mod event;
 pub mod fs;

@@ -12,8 +12,6 @@ use super::{Editor, Mapping, Marks, Object};
 use crate::CurrentTask;
 use crate::vfs::{Backing, File};
 
-/// `vm.max_map_count`.
-const MOST_MAPPINGS: usize = 65530;
 /// Where `MAP_32BIT` puts things.
 const LOW_AREA: GuestRange = GuestRange::new(GuestAddr(1 << 30), GuestAddr(1 << 31));
 
@@ -192,7 +190,7 @@ impl Editor<'_> {
                 && counts(mapping)
                 && (map.total(counts) + mapping.charge(len)).saturating_sub(freed().sum()) > limit
         };
-        if map.count() >= MOST_MAPPINGS
+        if map.count() > self.most_mappings()
             || exceeds(Resource::AddressSpace, |_| true)
             || exceeds(Resource::Data, Mapping::is_data)
         {
@@ -211,8 +209,11 @@ impl Editor<'_> {
         range: GuestRange,
         mapping: Mapping,
         source: Source,
-        hints: Hints,
+        mut hints: Hints,
     ) -> Result<()> {
+        if self.task.kernel().tunables().overcommit_memory.get() == 1 {
+            hints |= Hints::SPARSE;
+        }
         let mapping = mapping.marked(self.look(|map| map.future_marks));
         self.check_growth(&mapping, range.len(), range)?;
         self.retire_patches(range);
@@ -260,11 +261,15 @@ impl Editor<'_> {
         fits.then_some(()).ok_or(Errno::ENOMEM)
     }
 
+    fn most_mappings(&self) -> usize {
+        self.task.kernel().tunables().max_map_count.get() as usize
+    }
+
     /// Fails if a change to `range` could add a mapping to a map that is full.
     pub(super) fn check_split(&self, range: GuestRange) -> Result<()> {
         let map = self.memory.map.read();
         let cuts = |at| map.at(at).is_some_and(|(whole, _)| whole.start != at);
-        if map.count() >= MOST_MAPPINGS && (cuts(range.start) || cuts(range.end)) {
+        if map.count() >= self.most_mappings() && (cuts(range.start) || cuts(range.end)) {
             return Err(Errno::ENOMEM);
         }
         Ok(())

@@ -21,8 +21,6 @@ use crate::wait::{WaitQueue, Watcher};
 use buffer::Buffer;
 pub use splice::{splice, tee, vmsplice};
 
-/// The largest pipe that takes no privilege: Linux's `pipe-max-size`.
-const MAX_CAPACITY: usize = 1 << 20;
 /// The largest pipe of all. The guest's root is not trusted with the Sentry's memory.
 const MAX_PRIVILEGED_CAPACITY: usize = 16 << 20;
 
@@ -132,8 +130,9 @@ impl Pipe {
         }
         let capacity = Buffer::round_capacity(size);
         let is_privileged = task.credentials().has(Caps::SYS_RESOURCE);
+        let most = task.kernel().tunables().pipe_max_size.get() as usize;
         let mut state = self.state.lock();
-        if capacity > MAX_CAPACITY.max(state.buffer.capacity()) && !is_privileged {
+        if capacity > most.max(state.buffer.capacity()) && !is_privileged {
             return Err(Errno::EPERM);
         }
         if capacity > MAX_PRIVILEGED_CAPACITY {

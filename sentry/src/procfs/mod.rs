@@ -4,6 +4,7 @@
 //! it. Nothing is stored or cached, and nothing here comes from the host's `/proc` but the
 //! description of a processor.
 
+mod config;
 mod descriptors;
 mod entry;
 mod machine;
@@ -29,6 +30,7 @@ static PROC: Entry = Entry::folder(
     "",
     &[
         Entry::fixed("cmdline", "\n"),
+        Entry::global("config.gz", config::compressed),
         Entry::global("cpuinfo", machine::cpuinfo),
         Entry::fixed("filesystems", mounts::FILE_SYSTEMS),
         Entry::global("loadavg", machine::loadavg),

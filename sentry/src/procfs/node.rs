@@ -8,7 +8,7 @@ use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, Gid, Result, Uid};
 
 use super::descriptors;
-use super::entry::{Entry, Kind, Numbered, Render, Scope, Store};
+use super::entry::{Entry, Kind, Numbered, Render, Scope, Store, Subject};
 use super::text::Text;
 use crate::CurrentTask;
 use crate::sync::Mutex;
@@ -175,6 +175,14 @@ struct Rendered {
 }
 
 impl Rendered {
+    /// A file outside the folders of tasks is about whoever uses it.
+    fn subject<'a>(&'a self, reader: &'a CurrentTask) -> Result<Subject<'a>> {
+        match &self.node.scope {
+            scope if scope.task.is_some() => scope.subject(reader),
+            scope => Ok(Subject { reader, task: reader.task().clone(), scope }),
+        }
+    }
+
     fn render(&self, reader: &CurrentTask) -> Result<Text> {
         // The task may have run a set-uid program since the file was opened.
         self.node.check(reader)?;
@@ -183,7 +191,7 @@ impl Rendered {
             Render::Fixed(text) => out.push(text.as_bytes()),
             Render::Number(value) => writeln!(out, "{value}"),
             Render::Global(render) => render(reader.kernel(), &mut out)?,
-            Render::OfTask(render) => render(&self.node.scope.subject(reader)?, &mut out)?,
+            Render::OfTask(render) => render(&self.subject(reader)?, &mut out)?,
         }
         Ok(out)
     }
@@ -211,6 +219,6 @@ impl FileOps for Rendered {
 
     fn write(&self, task: &CurrentTask, _: &File, _offset: u64, bytes: &[u8]) -> Result<usize> {
         let store = self.store.ok_or(Errno::EINVAL)?;
-        store(&self.node.scope.subject(task)?, bytes).map(|()| bytes.len())
+        store(&self.subject(task)?, bytes).map(|()| bytes.len())
     }
 }

@@ -1,12 +1,33 @@
-//! `/proc/sys`: the kernel's limits and names. None can be changed here.
+//! `/proc/sys`: the kernel's limits and names. Those that can be written take effect at once.
+//!
+//! To add one, declare it in [`Tunables`](crate::tunables::Tunables) or in its namespace, and list
+//! it here with `tunable!`.
 
-use ravelin_abi::Result;
+use ravelin_abi::{Errno, Result};
 
-use super::entry::Entry;
+use super::entry::{Entry, Subject};
 use super::text::Text;
 use crate::Kernel;
 use crate::mm::Segments;
 use crate::task::Tasks;
+use crate::tunables::Tunable;
+
+/// A file that shows one of the sandbox's tunables, or else some that its user leads to.
+macro_rules! tunable {
+    ($name:literal, $field:ident) => {
+        tunable!($name, |task| task.kernel().tunables(), $field)
+    };
+    ($name:literal, |$task:ident| $holder:expr, $($field:ident),+) => {
+        Entry::of_task($name, |it, out| {
+            let $task = it.reader;
+            show(&[$(&$holder.$field),+], out)
+        })
+        .writable(|it, text| {
+            let $task = it.reader;
+            store(&[$(&$holder.$field),+], text)
+        })
+    };
+}
 
 pub const ENTRIES: &[Entry] = &[
     Entry::folder("fs", FS),
@@ -25,12 +46,13 @@ const FS: &[Entry] = &[
             Entry::number("max_user_watches", 1 << 17),
         ],
     ),
-    Entry::number("nr_open", 1 << 20),
-    Entry::number("pipe-max-size", 1 << 20),
+    tunable!("nr_open", nr_open),
+    tunable!("pipe-max-size", pipe_max_size).writable(set_pipe_max_size),
 ];
 
 const KERNEL: &[Entry] = &[
     Entry::number("cap_last_cap", ravelin_abi::raw::CAP_LAST_CAP as u64),
+    Entry::fixed("core_pattern", "core\n"),
     Entry::global("domainname", |kernel, out| line(out, &kernel.domain_name())),
     Entry::global("hostname", |kernel, out| line(out, &kernel.hostname())),
     Entry::number("ngroups_max", ravelin_abi::raw::NGROUPS_MAX as u64),
@@ -39,19 +61,58 @@ const KERNEL: &[Entry] = &[
     Entry::number("overflowgid", 65534),
     Entry::number("overflowuid", 65534),
     Entry::number("pid_max", Tasks::ID_LIMIT as u64),
-    Entry::folder("random", &[Entry::global("boot_id", boot_id), Entry::global("uuid", uuid)]),
+    Entry::folder("random", RANDOM),
+    tunable!("sched_rr_timeslice_ms", sched_rr_timeslice_ms),
     Entry::number("shmall", Segments::LIMITS.max_pages),
     Entry::number("shmmax", Segments::LIMITS.max_size),
     Entry::number("shmmni", Segments::LIMITS.max_count),
+    Entry::number("tainted", 0),
     Entry::number("threads-max", Tasks::ID_LIMIT as u64),
     Entry::global("version", |_, out| line(out, Kernel::VERSION.as_bytes())),
 ];
 
-const VM: &[Entry] = &[
-    Entry::number("max_map_count", 65530),
-    Entry::number("mmap_min_addr", ravelin_platform::GUEST_RANGE.start.0),
-    Entry::number("overcommit_memory", 0),
+/// Since Linux 5.18 the pool is always full.
+const RANDOM: &[Entry] = &[
+    Entry::global("boot_id", boot_id),
+    Entry::number("entropy_avail", 256),
+    Entry::number("poolsize", 256),
+    Entry::global("uuid", uuid),
 ];
+
+const VM: &[Entry] = &[
+    tunable!("max_map_count", max_map_count),
+    Entry::number("mmap_min_addr", ravelin_platform::GUEST_RANGE.start.0),
+    tunable!("overcommit_memory", overcommit_memory),
+];
+
+fn show(tunables: &[&Tunable], out: &mut Text) -> Result<()> {
+    let values: Vec<_> = tunables.iter().map(|it| it.get().to_string()).collect();
+    line(out, values.join("\t").as_bytes())
+}
+
+/// Sets as many as there are numbers in `text`, or none if one of them is wrong.
+fn store(tunables: &[&Tunable], text: &[u8]) -> Result<()> {
+    let old: Vec<_> = tunables.iter().map(|it| it.get()).collect();
+    let set_all = |values: Vec<_>| tunables.iter().zip(values).try_for_each(|(it, to)| it.set(to));
+    set_all(parse(text, tunables.len())?).inspect_err(|_| _ = set_all(old))
+}
+
+/// At least one and at most `count` numbers, each written as in C.
+fn parse(text: &[u8], count: usize) -> Result<Vec<u64>> {
+    let number = |word: &str| match (word.strip_prefix("0x"), word.starts_with('0')) {
+        (Some(digits), _) => u64::from_str_radix(digits, 16).ok(),
+        (None, is_octal) => u64::from_str_radix(word, if is_octal { 8 } else { 10 }).ok(),
+    };
+    let words = str::from_utf8(text).unwrap_or_default().split_ascii_whitespace();
+    let numbers: Option<Vec<_>> = words.take(count).map(number).collect();
+    numbers.filter(|it| !it.is_empty()).ok_or(Errno::EINVAL)
+}
+
+/// Rounded up as the size of a pipe is.
+fn set_pipe_max_size(it: &Subject, text: &[u8]) -> Result<()> {
+    let size = parse(text, 1)?[0].checked_next_power_of_two().ok_or(Errno::EINVAL)?;
+    it.reader.kernel().tunables().pipe_max_size.set(size.max(ravelin_abi::PAGE_SIZE))
+}
 
 fn line(out: &mut Text, bytes: &[u8]) -> Result<()> {
     out.push_line(bytes);

@@ -5,7 +5,7 @@ use ravelin_abi::{Errno, Result};
 
 use super::{CurrentTask, Process, Task, Tasks};
 
-/// `fs.nr_open`: not even root may have more descriptors.
+/// The default of `fs.nr_open`.
 const MOST_OPEN_FILES: u64 = 1 << 20;
 
 #[derive(Clone, Copy)]
@@ -61,7 +61,8 @@ impl CurrentTask {
         if new.soft > new.hard {
             return Err(Errno::EINVAL);
         }
-        let is_too_many = resource == Resource::OpenFiles && new.hard > MOST_OPEN_FILES;
+        let is_too_many =
+            resource == Resource::OpenFiles && new.hard > self.kernel().tunables().nr_open.get();
         if is_too_many || (new.hard > old.hard && !is_privileged) {
             return Err(Errno::EPERM);
         }

@@ -83,7 +83,8 @@ pub fn sched_get_priority_max(_task: &CurrentTask, policy: u32) -> Result<i32> {
 
 pub fn sched_rr_get_interval(task: &CurrentTask, id: Tid, to: UserPtr<Timespec>) -> Result<()> {
     let takes_turns = find(task, id)?.scheduling().policy == raw::SCHED_RR;
-    task.write(to, &Duration::from_millis(if takes_turns { 100 } else { 0 }).into())
+    let turn = task.kernel().tunables().sched_rr_timeslice_ms.get();
+    task.write(to, &Duration::from_millis(if takes_turns { turn } else { 0 }).into())
 }
 
 pub fn sched_setaffinity(task: &CurrentTask, id: Tid, len: u32, mask: GuestAddr) -> Result<()> {

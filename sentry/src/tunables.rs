@@ -1,0 +1,60 @@
+//! The numbers that a guest's root can change in `/proc/sys`. Those of a namespace live in it.
+//!
+//! The guest's root is not trusted with the Sentry's memory, so a limit that protects it can be
+//! raised only so far.
+
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ravelin_abi::{Errno, PAGE_SIZE, Result};
+
+/// The most that Linux lets many of its limits be.
+pub const INT_MAX: u64 = i32::MAX as u64;
+
+pub struct Tunable {
+    value: AtomicU64,
+    allowed: RangeInclusive<u64>,
+}
+
+impl Tunable {
+    pub fn new(default: u64, allowed: RangeInclusive<u64>) -> Self {
+        Self { value: default.into(), allowed }
+    }
+
+    pub fn get(&self) -> u64 {
+        self.value.load(Ordering::Relaxed)
+    }
+
+    pub fn set(&self, value: u64) -> Result<()> {
+        let is_allowed = self.allowed.contains(&value);
+        is_allowed.then(|| self.value.store(value, Ordering::Relaxed)).ok_or(Errno::EINVAL)
+    }
+}
+
+/// Declares a struct of tunables, each with its default and the values that it may have.
+macro_rules! tunables {
+    ($(#[$doc:meta])* $type:ident { $($(#[$about:meta])* $name:ident: $default:expr, $allowed:expr;)* }) => {
+        $(#[$doc])*
+        pub struct $type {
+            $($(#[$about])* pub $name: $crate::tunables::Tunable,)*
+        }
+
+        impl Default for $type {
+            fn default() -> Self {
+                Self { $($name: $crate::tunables::Tunable::new($default, $allowed),)* }
+            }
+        }
+    };
+}
+
+tunables! {
+    /// Those of the whole sandbox, by their names in `/proc/sys`.
+    Tunables {
+        max_map_count: 65530, 0..=1 << 20;
+        nr_open: 1 << 20, 64..=1 << 20;
+        /// The host does the paging, so there is no strict accounting.
+        overcommit_memory: 0, 0..=1;
+        pipe_max_size: 1 << 20, PAGE_SIZE..=1 << 31;
+        sched_rr_timeslice_ms: 100, 1..=INT_MAX;
+    }
+}
