@@ -50,6 +50,19 @@ bitflags::bitflags! {
         const CLONE = raw::__WCLONE;
     }
 
+    /// Each even bit changes how root is treated, and the next one locks it: capabilities(7).
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SecureBits: u32 {
+        const NOROOT = 1;
+        const NO_SETUID_FIXUP = 1 << 2;
+        const KEEP_CAPS = 1 << 4;
+        const KEEP_CAPS_LOCKED = 1 << 5;
+        const NO_AMBIENT_RAISE = 1 << 6;
+        /// Those that only advise script interpreters, and that anyone may set, with their locks.
+        const ADVISORY = 0xf00;
+        const _ = 0xfff;
+    }
+
     /// A set of capabilities. Only those that the kernel asks about are named.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Caps: u64 {
@@ -73,10 +86,23 @@ bitflags::bitflags! {
         const SYS_NICE = 1 << raw::CAP_SYS_NICE;
         const SYS_RESOURCE = 1 << raw::CAP_SYS_RESOURCE;
         const MKNOD = 1 << raw::CAP_MKNOD;
+        const SETFCAP = 1 << raw::CAP_SETFCAP;
+        const CHECKPOINT_RESTORE = 1 << raw::CAP_CHECKPOINT_RESTORE;
         const MAC_OVERRIDE = 1 << raw::CAP_MAC_OVERRIDE;
         const WAKE_ALARM = 1 << raw::CAP_WAKE_ALARM;
         const _ = (1 << (raw::CAP_LAST_CAP + 1)) - 1;
     }
+}
+
+impl CloneFlags {
+    pub const NAMESPACES: Self = Self::NEWNS
+        .union(Self::NEWCGROUP)
+        .union(Self::NEWUTS)
+        .union(Self::NEWIPC)
+        .union(Self::NEWUSER)
+        .union(Self::NEWPID)
+        .union(Self::NEWNET)
+        .union(Self::NEWTIME);
 }
 
 /// What a resource limit limits, in Linux's order.

@@ -202,7 +202,7 @@ impl SigInfo {
 
     /// A signal that names its sender.
     pub fn sent(signal: Signal, code: i32, pid: Pid, uid: Uid) -> Self {
-        Self::new(signal, code).with(0, u64::from(pid.0 as u32) | u64::from(uid.0) << 32)
+        Self::new(signal, code).with_sender(pid, uid)
     }
 
     pub fn fault(signal: Signal, code: i32, addr: GuestAddr) -> Self {
@@ -243,6 +243,19 @@ impl SigInfo {
     /// The user of the sender or the child. For a timer, its overrun count.
     pub fn uid(&self) -> Uid {
         Uid((self.fields[0] >> 32) as u32)
+    }
+
+    /// Whether [`Self::pid`] and [`Self::uid`] mean what they say.
+    pub fn names_sender(&self) -> bool {
+        match self.code {
+            raw::SI_TIMER | raw::SI_SIGIO => false,
+            ..=0 => true,
+            code => self.signal() == Signal::SIGCHLD && code <= raw::CLD_CONTINUED as i32,
+        }
+    }
+
+    pub fn with_sender(self, pid: Pid, uid: Uid) -> Self {
+        self.with(0, u64::from(pid.0 as u32) | u64::from(uid.0) << 32)
     }
 
     pub fn timer_id(&self) -> i32 {

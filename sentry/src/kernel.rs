@@ -12,6 +12,7 @@ use crate::CurrentTask;
 use crate::dev::Devices;
 use crate::futex::Futexes;
 use crate::mm::Segments;
+use crate::namespace::{Census, Namespaces, UserNamespace};
 use crate::net::{Network, Outside};
 use crate::sync::Mutex;
 use crate::task::{Process, Task, Tasks, Workers};
@@ -62,19 +63,21 @@ pub struct Kernel {
     devices: Devices,
     network: Network,
     missing_calls: Mutex<BTreeSet<u32>>,
-    hostname: Mutex<Vec<u8>>,
-    domain_name: Mutex<Vec<u8>>,
+    namespaces: Arc<Namespaces>,
+    namespace_census: Census,
     boot_id: OnceLock<[u8; 16]>,
     strace: Option<std::fs::File>,
 }
 
 impl Kernel {
-    pub const RELEASE: &str = "6.1.0-ravelin";
+    pub const RELEASE: &str = "6.18.0-ravelin";
     pub const VERSION: &str = concat!("#1 SMP Ravelin ", env!("CARGO_PKG_VERSION"));
 
     pub fn new(config: KernelConfig) -> Arc<Self> {
         let tasks = Tasks::default();
-        let (reaper, command) = tasks.boot();
+        let users = UserNamespace::first();
+        let namespaces = Arc::new(Namespaces::first(&users, config.hostname));
+        let (reaper, command) = tasks.boot(&users, &namespaces.pid_for_children);
         Arc::new(Self {
             timers: Timers::new(Clocks::new(config.platform.clone())),
             platform: config.platform,
@@ -91,8 +94,8 @@ impl Kernel {
             devices: Devices::default(),
             network: Network::new(config.outside),
             missing_calls: Mutex::default(),
-            hostname: Mutex::new(config.hostname),
-            domain_name: Mutex::new(b"(none)".to_vec()),
+            namespaces,
+            namespace_census: Census::default(),
             boot_id: OnceLock::new(),
             strace: config.strace,
         })
@@ -180,20 +183,13 @@ impl Kernel {
         seen.len() < 1024 && seen.insert(missing_call)
     }
 
-    pub fn hostname(&self) -> Vec<u8> {
-        self.hostname.lock().clone()
+    /// Those that the sandbox started with.
+    pub fn namespaces(&self) -> &Arc<Namespaces> {
+        &self.namespaces
     }
 
-    pub fn set_hostname(&self, name: Vec<u8>) {
-        *self.hostname.lock() = name;
-    }
-
-    pub fn domain_name(&self) -> Vec<u8> {
-        self.domain_name.lock().clone()
-    }
-
-    pub fn set_domain_name(&self, name: Vec<u8>) {
-        *self.domain_name.lock() = name;
+    pub(crate) fn namespace_census(&self) -> &Census {
+        &self.namespace_census
     }
 
     /// Random bytes that tell this boot from every other.

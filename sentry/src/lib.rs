@@ -15,6 +15,7 @@ pub mod futex;
 mod kernel;
 pub mod loader;
 pub mod mm;
+pub mod namespace;
 pub mod net;
 pub mod pipe;
 pub mod procfs;

@@ -6,6 +6,7 @@ use std::fmt::Write;
 use ravelin_abi::signal::Signal;
 use ravelin_abi::time::ClockId;
 use ravelin_abi::{Gid, Tid, Uid};
+use ravelin_sentry::namespace::View;
 
 use crate::prelude::*;
 
@@ -13,14 +14,24 @@ use crate::prelude::*;
 pub trait Arg: Sized {
     fn decode(register: u64) -> Result<Self>;
 
+    /// Turns a number of the caller's namespaces into the kernel's id.
+    fn resolve(self, _task: &CurrentTask) -> Result<Self> {
+        Ok(self)
+    }
+
     /// Prints the register, which need not decode.
     fn show(register: u64, task: &CurrentTask) -> String;
 }
 
 /// A type that a handler can return.
-pub trait Return {
+pub trait Return: Sized {
     /// Whether results read best in hexadecimal.
     const IS_ADDRESS: bool = false;
+
+    /// Turns the kernel's id into the number that it has in the caller's namespaces.
+    fn present(self, _task: &CurrentTask) -> Self {
+        self
+    }
 
     fn encode(self) -> u64;
 }
@@ -52,10 +63,53 @@ macro_rules! numbers {
 numbers!(i32, u32, i64, u64, usize);
 
 numbers! {
-    Tid: i32 => Tid, |id: Tid| id.0;
-    Uid: u32 => Uid, |id: Uid| id.0;
-    Gid: u32 => Gid, |id: Gid| id.0;
     ClockId: i32 => ClockId, |id: ClockId| id.0;
+}
+
+/// Makes ids arguments and results, so that a handler sees only the kernel's.
+macro_rules! ids {
+    ($($type:ident($raw:ty): $resolve:expr;)*) => {$(
+        impl Arg for $type {
+            fn decode(register: u64) -> Result<Self> {
+                Ok(Self(register as $raw))
+            }
+
+            fn resolve(self, task: &CurrentTask) -> Result<Self> {
+                $resolve(&task.view(), self)
+            }
+
+            fn show(register: u64, task: &CurrentTask) -> String {
+                <$raw>::show(register, task)
+            }
+        }
+
+        impl Return for $type {
+            fn present(self, task: &CurrentTask) -> Self {
+                task.view().show(self)
+            }
+
+            fn encode(self) -> u64 {
+                self.0 as u64
+            }
+        }
+    )*};
+}
+
+ids! {
+    Tid(i32): resolve_tid;
+    Uid(u32): View::resolve;
+    Gid(u32): View::resolve;
+}
+
+/// A number that names nothing becomes an id that names nothing, so that each call fails with its
+/// own error. Below -1, a number is that of a process group, negated.
+fn resolve_tid(view: &View, number: Tid) -> Result<Tid> {
+    let resolve = |number| view.resolve(Tid(number)).map_or(i32::MAX, |id| id.0);
+    Ok(Tid(match number.0 {
+        same @ (i32::MIN | -1 | 0) => same,
+        negated @ ..0 => -resolve(-negated),
+        number => resolve(number),
+    }))
 }
 
 /// Makes `bitflags` types arguments. Unknown bits fail with `EINVAL` if `strict`, are dropped if
@@ -99,6 +153,10 @@ macro_rules! optional_args {
         impl Arg for Option<$type> {
             fn decode(register: u64) -> Result<Self> {
                 (register as i32 != $none).then(|| <$type>::decode(register)).transpose()
+            }
+
+            fn resolve(self, task: &CurrentTask) -> Result<Self> {
+                self.map(|it| it.resolve(task)).transpose()
             }
 
             fn show(register: u64, task: &CurrentTask) -> String {

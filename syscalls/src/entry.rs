@@ -53,7 +53,8 @@ macro_rules! handlers {
             Function: FnOnce(&CurrentTask, $($arg),*) -> Result<Output>,
         {
             fn call(self, task: &CurrentTask, _args: &[u64; 6]) -> Result<u64> {
-                self(task, $($arg::decode(_args[$index])?),*).map(Output::encode)
+                let output = self(task, $($arg::decode(_args[$index])?.resolve(task)?),*)?;
+                Ok(output.present(task).encode())
             }
 
             fn describe(self, _task: &CurrentTask, _args: &[u64; 6]) -> Description {

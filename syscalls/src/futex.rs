@@ -69,11 +69,7 @@ pub fn get_robust_list(
     len: UserPtr<usize>,
 ) -> Result<()> {
     let target = find_task(task, id)?;
-    if target.process().pid() != task.process().pid()
-        && !task.credentials().may_inspect(&target.credentials())
-    {
-        return Err(Errno::EPERM);
-    }
+    task.check_may_trace(&target)?;
     task.write(len, &size_of::<RobustListHead>())?;
     task.write(head, &target.robust_list())
 }

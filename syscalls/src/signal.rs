@@ -127,7 +127,7 @@ fn read_info(
     if (info.code >= 0 || info.code == raw::SI_TKILL) && to != task.tid() {
         return Err(Errno::EPERM);
     }
-    Ok(signal.map(|signal| SigInfo { signo: signal.number(), ..info }))
+    Ok(signal.map(|signal| task.view().resolve_sender(SigInfo { signo: signal.number(), ..info })))
 }
 
 pub fn rt_sigqueueinfo(

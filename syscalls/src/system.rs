@@ -3,28 +3,27 @@
 use ravelin_abi::arch::MACHINE;
 use ravelin_abi::process::{Caps, Sysinfo, Utsname};
 use ravelin_sentry::Kernel;
+use ravelin_sentry::namespace::UtsNamespace;
 use ravelin_sentry::vfs::with_scratch;
 
 use crate::prelude::*;
-
-const LONGEST_NAME: usize = 64;
 
 pub fn uname(task: &CurrentTask, to: UserPtr<Utsname>) -> Result<()> {
     let field = |text: &[u8]| std::array::from_fn(|index| text.get(index).copied().unwrap_or(0));
     let name = Utsname {
         sysname: field(b"Linux"),
-        nodename: field(&task.kernel().hostname()),
+        nodename: field(&task.namespaces().uts.hostname()),
         release: field(Kernel::RELEASE.as_bytes()),
         version: field(Kernel::VERSION.as_bytes()),
         machine: field(MACHINE.as_bytes()),
-        domainname: field(&task.kernel().domain_name()),
+        domainname: field(&task.namespaces().uts.domain_name()),
     };
     task.write(to, &name)
 }
 
 fn read_name(task: &CurrentTask, name: UserPtr<u8>, len: u32) -> Result<Vec<u8>> {
-    task.credentials().require(Caps::SYS_ADMIN)?;
-    if len as usize > LONGEST_NAME {
+    task.namespaces().uts.header.require(task, Caps::SYS_ADMIN)?;
+    if len as usize > UtsNamespace::LONGEST_NAME {
         Err(Errno::EINVAL)
     } else {
         task.read_array(name, len as usize)
@@ -32,11 +31,11 @@ fn read_name(task: &CurrentTask, name: UserPtr<u8>, len: u32) -> Result<Vec<u8>>
 }
 
 pub fn sethostname(task: &CurrentTask, name: UserPtr<u8>, len: u32) -> Result<()> {
-    read_name(task, name, len).map(|name| task.kernel().set_hostname(name))
+    read_name(task, name, len).map(|name| task.namespaces().uts.set_hostname(name))
 }
 
 pub fn setdomainname(task: &CurrentTask, name: UserPtr<u8>, len: u32) -> Result<()> {
-    read_name(task, name, len).map(|name| task.kernel().set_domain_name(name))
+    read_name(task, name, len).map(|name| task.namespaces().uts.set_domain_name(name))
 }
 
 pub fn sysinfo(task: &CurrentTask, to: UserPtr<Sysinfo>) -> Result<()> {

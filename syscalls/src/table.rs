@@ -14,6 +14,7 @@ pub const TABLE: &[Entry] = syscalls! {
     clone => partial(life::clone, "new namespaces return EPERM, and CLONE_PIDFD EINVAL"),
     clone3 => partial(life::clone3, "as clone; set_tid and CLONE_INTO_CGROUP return EINVAL"),
     unshare => partial(life::unshare, "new namespaces return EPERM"),
+    setns => full(life::setns),
     execve => partial(life::execve, "32-bit programs return ENOEXEC, and files have no capabilities"),
     execveat => partial(life::execveat, "as execve"),
     exit => full(life::exit),

@@ -1,13 +1,12 @@
 //! The vocabulary in which the trees are written.
 
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use ravelin_abi::process::Caps;
 use ravelin_abi::{Errno, Fd, Result};
 
 use super::text::Text;
-use crate::task::Task;
+use crate::namespace::{PidNamespace, View};
+use crate::task::{Credentials, Task};
 use crate::vfs::Location;
 use crate::{CurrentTask, Kernel};
 
@@ -25,7 +24,7 @@ pub enum Kind {
     Folder(&'static [Entry], Option<&'static Numbered>),
     File(Render, Option<Store>),
     /// A symlink whose text depends on who reads it.
-    Link(fn(&CurrentTask) -> String),
+    Link(LinkText),
     /// A symlink that leads straight to a file of a task.
     Magic(fn(&Subject) -> Result<Location>),
 }
@@ -37,6 +36,8 @@ pub enum Render {
     Global(fn(&Kernel, &mut Text) -> Result<()>),
     OfTask(fn(&Subject, &mut Text) -> Result<()>),
 }
+
+pub type LinkText = fn(&CurrentTask, &Scope) -> Result<String>;
 
 /// Takes the bytes of one `write`.
 pub type Store = fn(&Subject, &[u8]) -> Result<()>;
@@ -50,8 +51,12 @@ pub struct Numbered {
 }
 
 /// What the numbers in a node's path stand for.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Scope {
+    /// That of whoever mounted the file system.
+    pub pids: Arc<PidNamespace>,
+    /// Who opened the file, or mounted the file system.
+    pub opener: Arc<Credentials>,
     pub task: Option<Weak<Task>>,
     /// Whether it is about the one thread, rather than its process.
     pub is_thread: bool,
@@ -100,7 +105,7 @@ impl Entry {
         Self::file(name, Render::OfTask(render))
     }
 
-    pub const fn link(name: &'static str, text: fn(&CurrentTask) -> String) -> Self {
+    pub const fn link(name: &'static str, text: LinkText) -> Self {
         Self::new(name, 0o777, Kind::Link(text))
     }
 
@@ -126,6 +131,16 @@ impl Entry {
 }
 
 impl Scope {
+    pub fn root(mounter: &CurrentTask) -> Self {
+        let (pids, opener) = (mounter.view().pids, mounter.credentials());
+        Self { pids, opener, task: None, is_thread: false, fd: None, position: 0 }
+    }
+
+    /// How ids are shown in a file.
+    pub fn view(&self) -> View {
+        View { pids: self.pids.clone(), users: self.opener.namespace.clone() }
+    }
+
     /// Fails with `ESRCH` once the task is gone, even if another has its id by now.
     pub fn subject<'a>(&'a self, reader: &'a CurrentTask) -> Result<Subject<'a>> {
         let task = self.task.as_ref().and_then(Weak::upgrade).ok_or(Errno::ESRCH)?;
@@ -142,16 +157,7 @@ impl Subject<'_> {
         Arc::ptr_eq(self.task.process(), self.reader.process())
     }
 
-    /// A task that has changed its ids keeps what it learned before from its new user.
-    pub fn is_dumpable(&self) -> bool {
-        self.task.memory().is_none_or(|memory| memory.is_dumpable.load(Ordering::Relaxed))
-    }
-
-    /// Whether the reader may trace it: "Ptrace access mode checking" in ptrace(2).
     pub fn is_open_to_reader(&self) -> bool {
-        let who = self.reader.credentials();
-        self.is_reader()
-            || who.has(Caps::SYS_PTRACE)
-            || (who.may_inspect(&self.task.credentials()) && self.is_dumpable())
+        self.reader.may_inspect(&self.task)
     }
 }

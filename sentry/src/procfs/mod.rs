@@ -10,6 +10,7 @@ mod entry;
 mod machine;
 mod memory;
 mod mounts;
+mod namespaces;
 mod network;
 mod node;
 mod process;
@@ -35,14 +36,14 @@ static PROC: Entry = Entry::folder(
         Entry::fixed("filesystems", mounts::FILE_SYSTEMS),
         Entry::global("loadavg", machine::loadavg),
         Entry::global("meminfo", machine::meminfo),
-        Entry::link("mounts", |_| "self/mounts".into()),
-        Entry::link("net", |_| "self/net".into()),
-        Entry::link("self", |reader| reader.process().pid().to_string()),
+        Entry::link("mounts", |_, _| Ok("self/mounts".into())),
+        Entry::link("net", |_, _| Ok("self/net".into())),
+        Entry::link("self", process::own_process),
         Entry::global("stat", machine::stat),
         Entry::fixed("swaps", "Filename\t\t\t\tType\t\tSize\t\tUsed\t\tPriority\n"),
         Entry::folder("sys", sysctl::ENTRIES),
         Entry::folder("sysvipc", &[Entry::global("shm", machine::segments)]),
-        Entry::link("thread-self", |it| format!("{}/task/{}", it.process().pid(), it.tid())),
+        Entry::link("thread-self", process::own_thread),
         Entry::global("uptime", machine::uptime),
         Entry::global("version", machine::version),
         Entry::global("vmstat", machine::vmstat),
@@ -52,10 +53,10 @@ static PROC: Entry = Entry::folder(
 
 /// The root of a new `/proc`.
 pub fn proc(task: &CurrentTask) -> Arc<Inode> {
-    node::root(&task.kernel().vfs().new_file_system("proc", raw::PROC_SUPER_MAGIC), &PROC)
+    node::root(task, &task.kernel().vfs().new_file_system("proc", raw::PROC_SUPER_MAGIC), &PROC)
 }
 
 /// The root of a new `/sys`.
 pub fn sys(task: &CurrentTask) -> Arc<Inode> {
-    node::root(&task.kernel().vfs().new_file_system("sysfs", raw::SYSFS_MAGIC), &sysfs::ROOT)
+    node::root(task, &task.kernel().vfs().new_file_system("sysfs", raw::SYSFS_MAGIC), &sysfs::ROOT)
 }

@@ -23,8 +23,8 @@ struct Node {
     number: u64,
 }
 
-pub fn root(fs: &Arc<FileSystem>, entry: &'static Entry) -> Arc<Inode> {
-    Node { entry, scope: Scope::default(), number: ROOT_NUMBER }.into_inode(fs)
+pub fn root(task: &CurrentTask, fs: &Arc<FileSystem>, entry: &'static Entry) -> Arc<Inode> {
+    Node { entry, scope: Scope::root(task), number: ROOT_NUMBER }.into_inode(fs)
 }
 
 impl Node {
@@ -79,11 +79,17 @@ impl Node {
         let Ok(subject) = self.scope.subject(reader) else { return (Uid::ROOT, Gid::ROOT) };
         let is_folder = file_type(self.entry) == FileType::Directory;
         // Anyone may learn whose a process is, and it may always look at its own descriptors.
-        if subject.is_dumpable() || (is_folder && (!self.entry.is_private || subject.is_reader())) {
+        if subject.task.is_dumpable()
+            || (is_folder && (!self.entry.is_private || subject.is_reader()))
+        {
             let who = subject.task.credentials();
             (who.uid.effective, who.gid.effective)
         } else {
-            (Uid::ROOT, Gid::ROOT)
+            let view = subject.task.view();
+            (
+                view.resolve(Uid::ROOT).unwrap_or_default(),
+                view.resolve(Gid::ROOT).unwrap_or_default(),
+            )
         }
     }
 }
@@ -121,6 +127,7 @@ impl InodeOps for Node {
             return Err(Errno::EACCES);
         }
         let mut node = self.clone();
+        node.scope.opener = task.credentials();
         node.scope.position = descriptors::position(task, &node.scope).unwrap_or(0);
         Ok(Box::new(Rendered { node, render, store, text: Mutex::default() }))
     }
@@ -128,7 +135,7 @@ impl InodeOps for Node {
     fn read_link(&self, task: &CurrentTask) -> Result<Link> {
         self.check_name(task)?;
         match self.entry.kind {
-            Kind::Link(text) => Ok(Link::Path(text(task).as_bytes().into())),
+            Kind::Link(text) => Ok(Link::Path(text(task, &self.scope)?.as_bytes().into())),
             Kind::Magic(target) => target(&self.scope.subject(task)?).map(Link::Magic),
             _ => Err(Errno::EINVAL),
         }

@@ -8,7 +8,7 @@ use ravelin_abi::{Errno, Result, Tid};
 
 use super::entry::{Entry, Numbered, Scope, Subject};
 use super::text::Text;
-use super::{descriptors, memory, mounts, network, status};
+use super::{descriptors, memory, mounts, namespaces, network, status};
 use crate::CurrentTask;
 use crate::vfs::Location;
 
@@ -24,20 +24,21 @@ const ENTRIES: &[Entry] = &[
     Entry::magic("exe", exe),
     descriptors::FD,
     descriptors::FDINFO,
-    Entry::fixed("gid_map", ALL_IDS),
+    namespaces::GID_MAP,
     Entry::of_task("limits", limits),
     Entry::of_task("maps", memory::maps).private(0o444),
     Entry::of_task("mountinfo", mounts::mountinfo),
     Entry::of_task("mounts", mounts::mounts),
     network::NET,
+    namespaces::NS,
     Entry::of_task("oom_score_adj", oom_score_adj).writable(set_oom_score_adj),
     Entry::magic("root", |it| it.task.fs().ok_or(Errno::ENOENT)?.root()),
+    namespaces::SETGROUPS,
     Entry::of_task("stat", status::stat),
     Entry::of_task("statm", status::statm),
     Entry::of_task("status", status::status),
-    Entry::fixed("uid_map", ALL_IDS),
+    namespaces::UID_MAP,
 ];
-const ALL_IDS: &str = "         0          0 4294967295\n";
 
 const THREADS: Numbered =
     Numbered { list: threads, find: thread, each: Entry::folder("", ENTRIES) };
@@ -50,33 +51,51 @@ const WITH_THREADS: [Entry; ENTRIES.len() + 1] = {
     entries
 };
 
-pub fn all(reader: &CurrentTask, _: &Scope) -> Result<Vec<i32>> {
-    Ok(reader.kernel().tasks().processes().iter().map(|process| process.pid().0).collect())
+fn number(scope: &Scope, id: Tid) -> Result<Tid> {
+    scope.pids.number_of(id).ok_or(Errno::ENOENT)
+}
+
+pub fn own_process(reader: &CurrentTask, scope: &Scope) -> Result<String> {
+    Ok(number(scope, reader.process().pid())?.to_string())
+}
+
+pub fn own_thread(reader: &CurrentTask, scope: &Scope) -> Result<String> {
+    Ok(format!("{}/task/{}", own_process(reader, scope)?, number(scope, reader.tid())?))
+}
+
+pub fn all(reader: &CurrentTask, scope: &Scope) -> Result<Vec<i32>> {
+    let processes = reader.kernel().tasks().processes().into_iter();
+    let mut numbers: Vec<_> =
+        processes.filter_map(|it| Some(scope.pids.number_of(it.pid())?.0)).collect();
+    numbers.sort_unstable();
+    Ok(numbers)
 }
 
 /// Finds any thread, although only the first of each process is listed.
-pub fn find(reader: &CurrentTask, _: &Scope, id: i32) -> Option<Scope> {
-    let task = reader.kernel().tasks().task(Tid(id))?;
-    Some(Scope { task: Some(Arc::downgrade(&task)), ..Scope::default() })
+pub fn find(reader: &CurrentTask, scope: &Scope, number: i32) -> Option<Scope> {
+    let task = reader.kernel().tasks().task(scope.pids.id_of(Tid(number))?)?;
+    Some(Scope { task: Some(Arc::downgrade(&task)), ..scope.clone() })
 }
 
 /// The first thread is there for as long as the process is, even once it has exited.
 pub fn threads(reader: &CurrentTask, scope: &Scope) -> Result<Vec<i32>> {
     let process = scope.subject(reader)?.task.process().clone();
     let others = process.threads().into_iter().map(|it| it.tid()).filter(|&it| it != process.pid());
-    Ok([process.pid()].into_iter().chain(others).map(|id| id.0).collect())
+    let ids = [process.pid()].into_iter().chain(others);
+    Ok(ids.filter_map(|id| Some(scope.pids.number_of(id)?.0)).collect())
 }
 
-fn thread(reader: &CurrentTask, scope: &Scope, id: i32) -> Option<Scope> {
-    let (leader, task) = (scope.subject(reader).ok()?.task, reader.kernel().tasks().task(Tid(id))?);
-    let scope = Scope { task: Some(Arc::downgrade(&task)), is_thread: true, ..Scope::default() };
-    Arc::ptr_eq(task.process(), leader.process()).then_some(scope)
+fn thread(reader: &CurrentTask, scope: &Scope, number: i32) -> Option<Scope> {
+    let found = Scope { is_thread: true, ..find(reader, scope, number)? };
+    let (leader, thread) = (scope.subject(reader).ok()?.task, found.subject(reader).ok()?.task);
+    Arc::ptr_eq(thread.process(), leader.process()).then_some(found)
 }
 
 /// Children belong to a process here, so they are all listed under its first thread.
 fn children(it: &Subject, out: &mut Text) -> Result<()> {
     if it.task.tid() == it.task.process().pid() {
-        it.task.process().children().iter().for_each(|pid| write!(out, "{pid} "));
+        let view = it.scope.view();
+        it.task.process().children().iter().for_each(|pid| write!(out, "{} ", view.show(*pid)));
     }
     Ok(())
 }

@@ -75,11 +75,15 @@ pub fn stat(it: &Subject, out: &mut Text) -> Result<()> {
     let image = memory.as_ref().map_or(&nowhere, |memory| memory.image());
 
     // 1 to 9
-    write!(out, "{} (", task.tid());
+    let view = it.scope.view();
+    let [tid, parent, group, session] =
+        [task.tid(), process.parent(), group.id(), group.session().id()].map(|id| view.show(id));
+    write!(out, "{tid} (");
     out.push(&task.name());
-    write!(out, ") {} {} {} {}", state(it).0, process.parent(), group.id(), group.session().id());
+    write!(out, ") {} {parent} {group} {session}", state(it).0);
     let device = terminal.as_ref().map_or(0, |terminal| terminal.device().encode());
-    let foreground = terminal.and_then(|terminal| terminal.foreground()).map_or(-1, |id| id.0);
+    let foreground =
+        terminal.and_then(|terminal| terminal.foreground()).map_or(-1, |id| view.show(id).0);
     write!(out, " {device} {foreground} 0");
 
     // 10 to 17
@@ -143,7 +147,7 @@ pub fn status(it: &Subject, out: &mut Text) -> Result<()> {
         ("CapPrm", who.permitted.bits()),
         ("CapEff", who.effective.bits()),
         ("CapBnd", who.bounding.bits()),
-        ("CapAmb", 0),
+        ("CapAmb", who.ambient.bits()),
     ] {
         writeln!(out, "{label}:\t{bits:016x}");
     }
@@ -164,18 +168,27 @@ fn identity(it: &Subject, who: &Credentials, out: &mut Text) {
     }
     writeln!(out);
     task.fs().inspect(|fs| writeln!(out, "Umask:\t{:04o}", fs.umask().bits()));
-    let ((letter, word), pid, tid) = (state(it), process.pid(), task.tid());
+    let (view, group, (letter, word)) = (it.scope.view(), process.group(), state(it));
+    let [pid, tid, parent] = [process.pid(), task.tid(), process.parent()].map(|id| view.show(id));
     writeln!(out, "State:\t{letter} ({word})\nTgid:\t{pid}\nNgid:\t0\nPid:\t{tid}");
-    writeln!(out, "PPid:\t{}\nTracerPid:\t0", process.parent());
-    let Credentials { uid, gid, groups, .. } = who;
+    writeln!(out, "PPid:\t{parent}\nTracerPid:\t0");
+    let (uid, gid) = (who.uid.map(|id| view.show(id)), who.gid.map(|id| view.show(id)));
     writeln!(out, "Uid:\t{}\t{}\t{}\t{}", uid.real, uid.effective, uid.saved, uid.fs);
     writeln!(out, "Gid:\t{}\t{}\t{}\t{}", gid.real, gid.effective, gid.saved, gid.fs);
     writeln!(out, "FDSize:\t{}", task.files().map_or(0, |files| files.capacity()));
-    let groups: Vec<_> = groups.iter().map(ToString::to_string).collect();
+    let groups: Vec<_> = who.groups.iter().map(|&id| view.show(id).to_string()).collect();
     writeln!(out, "Groups:\t{} ", groups.join(" "));
-    let group = process.group();
-    writeln!(out, "NStgid:\t{pid}\nNSpid:\t{tid}");
-    writeln!(out, "NSpgid:\t{}\nNSsid:\t{}", group.id(), group.session().id());
+
+    let lineage = process.pid_namespace().lineage();
+    let levels: Vec<_> = lineage.take_while(|level| level.is_within(&view.pids)).collect();
+    let ids = [process.pid(), task.tid(), group.id(), group.session().id()];
+    for (label, id) in ["NStgid", "NSpid", "NSpgid", "NSsid"].into_iter().zip(ids) {
+        write!(out, "{label}:");
+        for level in levels.iter().rev() {
+            write!(out, "\t{}", level.number_of(id).unwrap_or_default());
+        }
+        writeln!(out);
+    }
 }
 
 fn memory(it: &Subject, sizes: &Sizes, out: &mut Text) {

@@ -53,8 +53,8 @@ const FS: &[Entry] = &[
 const KERNEL: &[Entry] = &[
     Entry::number("cap_last_cap", ravelin_abi::raw::CAP_LAST_CAP as u64),
     Entry::fixed("core_pattern", "core\n"),
-    Entry::global("domainname", |kernel, out| line(out, &kernel.domain_name())),
-    Entry::global("hostname", |kernel, out| line(out, &kernel.hostname())),
+    Entry::global("domainname", |kernel, out| line(out, &kernel.namespaces().uts.domain_name())),
+    Entry::global("hostname", |kernel, out| line(out, &kernel.namespaces().uts.hostname())),
     Entry::number("ngroups_max", ravelin_abi::raw::NGROUPS_MAX as u64),
     Entry::global("osrelease", |_, out| line(out, Kernel::RELEASE.as_bytes())),
     Entry::fixed("ostype", "Linux\n"),

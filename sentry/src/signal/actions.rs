@@ -74,6 +74,17 @@ impl Actions {
 }
 
 impl ProcessSignals {
+    pub(super) fn effect(&self, signal: Signal) -> Effect {
+        match self.actions.effect(signal) {
+            Effect::Kill | Effect::Stop
+                if self.is_init && !SigSet::UNBLOCKABLE.contains(signal) =>
+            {
+                Effect::Ignore
+            }
+            effect => effect,
+        }
+    }
+
     /// Drops pending signals, of the process and of each thread.
     pub(crate) fn discard(&mut self, is_unwanted: impl Fn(&SigInfo) -> bool) {
         self.shared.discard(&is_unwanted);

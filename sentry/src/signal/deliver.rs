@@ -50,7 +50,7 @@ impl CurrentTask {
             }
             let info = self.dequeue(&mut signals, !self.signal_mask())?;
             let (signal, continues) = (info.signal(), signals.continues);
-            match signals.actions.effect(signal) {
+            match signals.effect(signal) {
                 Effect::Ignore => {}
                 Effect::Kill => signals.begin_exit(ExitStatus::Killed(signal)),
                 Effect::Stop => {

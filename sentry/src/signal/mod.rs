@@ -36,6 +36,8 @@ pub(crate) struct ProcessSignals {
     /// Signals that any thread may take.
     shared: Pending,
     phase: Phase,
+    /// Process 1 of a namespace gets only the signals that it has asked for.
+    is_init: bool,
     /// Counts `SIGCONT`s. One cancels a stop signal that has been taken and not yet acted on.
     continues: u64,
     /// A stop or a continuation that the parent has not waited for.
@@ -82,9 +84,17 @@ pub struct SignalSets {
 }
 
 impl ProcessSignals {
-    pub fn new(actions: Actions) -> Self {
+    pub fn new(actions: Actions, is_init: bool) -> Self {
         let (shared, phase) = (Pending::default(), Phase::Running);
-        Self { actions, threads: Vec::new(), shared, phase, continues: 0, unreported: None }
+        Self {
+            actions,
+            threads: Vec::new(),
+            shared,
+            phase,
+            is_init,
+            continues: 0,
+            unreported: None,
+        }
     }
 
     /// Works out anew whether `task` has anything to attend to.

@@ -26,6 +26,8 @@ impl Tree {
     /// Makes a signal pending for `thread`, or else for any thread of `process`.
     pub fn send(&self, process: &Process, thread: Option<&Task>, info: SigInfo) -> Result<()> {
         let (signal, share) = (info.signal(), self.take_signal_share(process));
+        let receiver = thread.or_else(|| self.task(process.pid()).map(|it| &**it));
+        let info = receiver.map_or(info, |receiver| receiver.view().show_sender(info));
         let mut signals = process.signals.lock();
         if process.pid() == Tasks::INIT || matches!(signals.phase, Phase::Exiting(_)) {
             return Ok(());
@@ -62,7 +64,7 @@ impl ProcessSignals {
         share: Option<Share>,
     ) -> Result<()> {
         let signal = info.signal();
-        let effect = self.actions.effect(signal);
+        let effect = self.effect(signal);
         // A blocked signal is kept, since its action may change before it is unblocked.
         let addressee = thread.or(self.threads.first().map(|first| &**first));
         if effect == Effect::Ignore
@@ -140,9 +142,12 @@ impl CurrentTask {
 
     /// Sends the guest's signal. With none, only checks that one could be sent.
     pub fn kill(&self, target: Target, info: Option<SigInfo>) -> Result<()> {
-        let tree = self.process().tasks.read();
+        let (tree, namespace) = (self.process().tasks.read(), self.process().pid_namespace());
         let send = |task: &Task, thread: Option<&Task>| {
             self.check_may_signal(task, info.map(|info| info.signal()))?;
+            // Only from outside its namespace can process 1 be killed or stopped by force.
+            let is_immune = namespace.init() == Some(task.process().pid());
+            let info = info.filter(|it| !(is_immune && SigSet::UNBLOCKABLE.contains(it.signal())));
             info.map_or(Ok(()), |info| tree.send(task.process(), thread, info))
         };
         let selector = match target {
@@ -158,8 +163,10 @@ impl CurrentTask {
             }
             Target::Processes(selector) => selector,
         };
-        let is_spared =
-            |pid| selector == Selector::Any && [Tasks::INIT, self.process().pid()].contains(&pid);
+        let is_spared = |pid| {
+            let is_in_reach = namespace.number_of(pid).is_some_and(|it| it != Tasks::INIT);
+            selector == Selector::Any && (!is_in_reach || pid == self.process().pid())
+        };
         let leaders = tree
             .select(selector)
             .filter(|it| !is_spared(it.pid()))
@@ -182,7 +189,11 @@ impl CurrentTask {
                 .any(|id| [owner.real, owner.saved].contains(id))
             || (signal == Some(Signal::SIGCONT)
                 && session(target.process()) == session(self.process()));
-        if is_allowed { Ok(()) } else { who.require(Caps::KILL) }
+        if is_allowed {
+            Ok(())
+        } else {
+            who.require_in(&target.credentials().namespace, Caps::KILL)
+        }
     }
 
     pub(crate) fn raise_fault(&self, fault: &Fault) {

@@ -15,6 +15,7 @@ use super::{
 use crate::Kernel;
 use crate::loader::{Command, LoadError, Program};
 use crate::mm::Memory;
+use crate::namespace::{PidNamespace, UserNamespace, View};
 use crate::signal::Actions;
 use crate::wait::{Sleeper, Watcher};
 
@@ -92,13 +93,14 @@ impl Kernel {
         let context =
             context.map_err(|errno| StartError::Setup(format!("cannot start a stub: {errno}")))?;
         let memory = Arc::new(Memory::new(context.space()));
-        let resources = Resources { memory, files: Arc::default(), fs: Arc::default() };
+        let namespaces = self.namespaces().clone();
+        let resources = Resources { memory, files: Arc::default(), fs: Arc::default(), namespaces };
         let command = self.command().clone();
         let task = CurrentTask::new(self, command, context, resources);
         task.sleeper().bind();
         prepare(&task).map_err(StartError::Setup)?;
 
-        task.set_credentials(Credentials::new(init.uid, init.gid));
+        task.set_credentials(Credentials::new(task.view().users, init.uid, init.gid));
         let name =
             String::from_utf8_lossy(init.args.first().map_or(&[], Vec::as_slice)).into_owned();
         let explain = |error: LoadError| match (error.errno, &error.cause) {
@@ -147,13 +149,18 @@ impl Init {
 impl Tasks {
     /// Makes process 1, and the command's process below it. As under a shell that is not interactive,
     /// the command leads neither its session nor its group, and so is free to found either.
-    pub(crate) fn boot(&self) -> (Arc<Process>, Arc<Task>) {
+    pub(crate) fn boot(
+        &self,
+        users: &Arc<UserNamespace>,
+        pids: &Arc<PidNamespace>,
+    ) -> (Arc<Process>, Arc<Task>) {
         let mut tree = self.write();
-        let [init, job, pid] = [(); 3].map(|()| tree.new_id().unwrap_or_default());
+        let [init, job, pid] = [(); 3].map(|()| tree.new_id(pids, &[]).unwrap_or_default());
         let first_group = ProcessGroup::found_session(init, self.clone());
         let mut found = |pid, parent, group| {
-            let process = Arc::new(Process::new(pid, self.clone(), group, Actions::default()));
-            let root = Arc::new(Credentials::new(Uid::ROOT, Gid::ROOT));
+            let view = View { pids: pids.clone(), users: users.clone() };
+            let process = Arc::new(Process::new(pid, view, group, Actions::default()));
+            let root = Arc::new(Credentials::new(users.clone(), Uid::ROOT, Gid::ROOT));
             let task = Arc::new(Task::new(pid, process.clone(), root, Default::default()));
             tree.add_process(&process, parent, Some(Signal::SIGCHLD));
             tree.tasks.insert(pid, task.clone());

@@ -10,11 +10,12 @@ use ravelin_abi::{Errno, GuestAddr, Result, Tid, Uid};
 use ravelin_platform::{Context, CpuTime, FpState};
 
 use super::thread::Resources;
-use super::{CurrentTask, Process, Task, Tree};
+use super::{Credentials, CurrentTask, Process, Task, Tasks, Tree};
+use crate::namespace::{Namespaces, PidNamespace};
 use crate::user::UserPtr;
+use crate::vfs::FsContext;
 use crate::wait::Sleeper;
 
-#[derive(Clone, Copy)]
 pub struct CloneRequest {
     pub flags: CloneFlags,
     pub exit_signal: Option<Signal>,
@@ -23,6 +24,8 @@ pub struct CloneRequest {
     pub parent_tid: UserPtr<Tid>,
     pub child_tid: UserPtr<Tid>,
     pub tls: u64,
+    /// The numbers that the child is to have, from its own pid namespace outwards.
+    pub numbers: Vec<Tid>,
 }
 
 /// What a child has left to do on its own thread, before its first instruction.
@@ -46,15 +49,6 @@ impl Vfork {
 }
 
 impl CloneRequest {
-    const NAMESPACES: CloneFlags = CloneFlags::NEWNS
-        .union(CloneFlags::NEWCGROUP)
-        .union(CloneFlags::NEWUTS)
-        .union(CloneFlags::NEWIPC)
-        .union(CloneFlags::NEWUSER)
-        .union(CloneFlags::NEWPID)
-        .union(CloneFlags::NEWNET)
-        .union(CloneFlags::NEWTIME);
-
     /// fork(2), with `flags` added.
     pub fn fork(flags: CloneFlags) -> Self {
         let (stack, none) = (GuestAddr::NULL, UserPtr::new(GuestAddr::NULL));
@@ -65,33 +59,48 @@ impl CloneRequest {
             parent_tid: none,
             child_tid: none,
             tls: 0,
+            numbers: Vec::new(),
         }
     }
 
-    fn check(&self) -> Result<()> {
+    fn check(&self, parent: &CurrentTask) -> Result<()> {
         use CloneFlags as F;
         let has = |flags| self.flags.contains(flags);
         let is_invalid = (has(F::THREAD) && !has(F::SIGHAND))
             || (has(F::SIGHAND) && !has(F::VM))
             || has(F::SIGHAND | F::CLEAR_SIGHAND)
             || (has(F::FS) && self.flags.intersects(F::NEWNS | F::NEWUSER))
-            || (has(F::THREAD) && self.flags.intersects(F::NEWUSER | F::NEWPID));
+            || (has(F::THREAD) && self.flags.intersects(F::NEWUSER | F::NEWPID))
+            || has(F::NEWIPC | F::SYSVSEM)
+            || (has(F::PARENT) && parent.process().is_init())
+            || (has(F::THREAD)
+                && parent.namespaces().pid_for_children != *parent.process().pid_namespace());
         if is_invalid || self.flags.intersects(F::PIDFD | F::INTO_CGROUP) {
             return Err(Errno::EINVAL);
         }
-        let has_bad_tls = has(F::SETTLS) && self.tls >= USER_END.0;
-        if has_bad_tls || self.flags.intersects(Self::NAMESPACES) {
-            return Err(Errno::EPERM);
+        if has(F::SETTLS) && self.tls >= USER_END.0 { Err(Errno::EPERM) } else { Ok(()) }
+    }
+
+    /// To choose a number takes rights over the namespace in which it counts.
+    fn check_numbers(&self, who: &Credentials, namespace: &PidNamespace) -> Result<()> {
+        if self.numbers.len() > namespace.lineage().count() {
+            return Err(Errno::EINVAL);
+        }
+        let mut owners = namespace.lineage().filter_map(|it| it.header.owner());
+        for (number, owner) in self.numbers.iter().zip(&mut owners) {
+            if !(1..Tasks::ID_LIMIT).contains(&number.0) {
+                return Err(Errno::EINVAL);
+            } else if !who.has_in(owner, Caps::CHECKPOINT_RESTORE) {
+                who.require_in(owner, Caps::SYS_ADMIN)?;
+            }
         }
         Ok(())
     }
 }
 
-/// The checks that only `clone3` makes.
-impl TryFrom<CloneArgs> for CloneRequest {
-    type Error = Errno;
-
-    fn try_from(args: CloneArgs) -> Result<Self> {
+impl CloneRequest {
+    /// With the checks that only `clone3` makes.
+    pub fn from_args(task: &CurrentTask, args: CloneArgs) -> Result<Self> {
         let flags = CloneFlags::from_bits(args.flags).ok_or(Errno::EINVAL)?;
         let exit_signal = match args.exit_signal {
             0 => None,
@@ -103,27 +112,31 @@ impl TryFrom<CloneArgs> for CloneRequest {
         let stack = args.stack.checked_add(args.stack_size).filter(|&top| top <= USER_END);
         let is_valid = args.stack.is_null() == (args.stack_size == 0)
             && !flags.contains(CloneFlags::DETACHED)
-            && args.set_tid.is_null()
-            && args.set_tid_size == 0;
+            && args.set_tid.is_null() == (args.set_tid_size == 0)
+            && args.set_tid_size <= 32;
         let stack = stack.filter(|_| is_valid).ok_or(Errno::EINVAL)?;
         let (parent_tid, child_tid) = (args.parent_tid.into(), args.child_tid.into());
-        Ok(Self { flags, exit_signal, stack, parent_tid, child_tid, tls: args.tls })
+        let numbers = task.read_array(args.set_tid.into(), args.set_tid_size as usize)?;
+        Ok(Self { flags, exit_signal, stack, parent_tid, child_tid, tls: args.tls, numbers })
     }
 }
 
 impl CurrentTask {
-    /// Starts a child, and gives its id.
+    /// Starts a child, and gives the caller's number for it.
     pub fn clone_task(&self, request: CloneRequest) -> Result<Tid> {
-        request.check()?;
+        request.check(self)?;
         let has = |flag| request.flags.contains(flag);
         let broadcasts = self.check_room_for_child()?;
+        let fs = if has(CloneFlags::FS) { self.fs() } else { Arc::new(self.fs().fork()) };
+        let (who, namespaces) = self.found_namespaces(request.flags, &fs)?;
+        request.check_numbers(&self.credentials(), &namespaces.pid_for_children)?;
         let worker = self.kernel().workers().hire()?;
         let birth = Birth {
             fp_state: self.context().fp_state()?,
             has_own_memory: !has(CloneFlags::VM),
             set_tid: has(CloneFlags::CHILD_SETTID).then_some(request.child_tid),
         };
-        let (context, resources) = self.resources_for_child(request.flags)?;
+        let (context, resources) = self.resources_for_child(request.flags, fs, namespaces)?;
         // The host measures whole address spaces. One that is only borrowed is its owner's to pay for.
         let space = context.space();
         let account = match (has(CloneFlags::VM), has(CloneFlags::THREAD) || has(CloneFlags::VFORK))
@@ -133,14 +146,14 @@ impl CurrentTask {
             (true, true) => None,
         };
 
-        let task = self.enrol_child(&request, broadcasts, &resources)?;
+        let task = self.enrol_child(&request, broadcasts, who, &resources)?;
         let child = CurrentTask::new(self.kernel().clone(), task, context, resources);
         if !has(CloneFlags::THREAD) {
             child.process().move_account(account);
             child.process().watch_cpu_limit(self.kernel());
         }
         child.inherit_from(self, &request);
-        let tid = child.tid();
+        let tid = self.view().show(child.tid());
         if has(CloneFlags::PARENT_SETTID) {
             // Linux ignores a bad address too.
             let _ = self.publish(request.parent_tid, &tid);
@@ -155,32 +168,11 @@ impl CurrentTask {
         Ok(tid)
     }
 
-    /// unshare(2).
-    pub fn unshare(&self, flags: CloneFlags) -> Result<()> {
-        use CloneFlags as F;
-        let only_if_alone = F::THREAD | F::SIGHAND | F::VM;
-        let known = only_if_alone | F::FS | F::FILES | F::SYSVSEM | CloneRequest::NAMESPACES;
-        let is_alone = self.process().threads().len() == 1;
-        if !known.contains(flags) || (flags.intersects(only_if_alone) && !is_alone) {
-            return Err(Errno::EINVAL);
-        }
-        if flags.intersects(CloneRequest::NAMESPACES) {
-            return Err(Errno::EPERM);
-        }
-        if flags.contains(F::FS) {
-            self.unshare_fs();
-        }
-        if flags.contains(F::FILES) {
-            self.unshare_files();
-        }
-        Ok(())
-    }
-
     /// Applies `RLIMIT_NPROC`, and gives the count of broadcasts so far.
     fn check_room_for_child(&self) -> Result<u64> {
         let (who, limit) = (self.credentials(), self.process().limit(Resource::Processes).soft);
-        let is_exempt = who.uid.real == Uid::ROOT
-            || who.effective.intersects(Caps::SYS_RESOURCE | Caps::SYS_ADMIN);
+        let is_exempt =
+            who.uid.real == Uid::ROOT || who.has(Caps::SYS_RESOURCE) || who.has(Caps::SYS_ADMIN);
         let tree = self.process().tasks.read();
         let own = || tree.tasks.values().filter(|task| task.credentials().uid.real == who.uid.real);
         if !is_exempt && tree.tasks.len() as u64 >= limit && own().count() as u64 >= limit {
@@ -191,8 +183,13 @@ impl CurrentTask {
         if self.signal_is_due() { Err(Errno::ERESTARTNOINTR) } else { Ok(broadcasts) }
     }
 
-    fn resources_for_child(&self, flags: CloneFlags) -> Result<(Box<dyn Context>, Resources)> {
-        let Resources { mut memory, mut files, mut fs } = self.resources.borrow().clone();
+    fn resources_for_child(
+        &self,
+        flags: CloneFlags,
+        fs: Arc<FsContext>,
+        namespaces: Arc<Namespaces>,
+    ) -> Result<(Box<dyn Context>, Resources)> {
+        let Resources { mut memory, mut files, .. } = self.resources.borrow().clone();
         let context;
         if flags.contains(CloneFlags::VM) {
             context = self.context().spawn().map_err(|_| Errno::EAGAIN)?;
@@ -202,10 +199,7 @@ impl CurrentTask {
         if !flags.contains(CloneFlags::FILES) {
             files = Arc::new(files.fork());
         }
-        if !flags.contains(CloneFlags::FS) {
-            fs = Arc::new(fs.fork());
-        }
-        Ok((context, Resources { memory, files, fs }))
+        Ok((context, Resources { memory, files, fs, namespaces }))
     }
 
     /// Gives the child its id and its place in the tree. From here on others can see it.
@@ -213,6 +207,7 @@ impl CurrentTask {
         &self,
         request: &CloneRequest,
         broadcasts: u64,
+        who: Arc<Credentials>,
         resources: &Resources,
     ) -> Result<Arc<Task>> {
         let mut tree = self.process().tasks.write();
@@ -220,17 +215,17 @@ impl CurrentTask {
         if tree.broadcasts.load(Ordering::Relaxed) != broadcasts && self.signal_is_due() {
             return Err(Errno::ERESTARTNOINTR);
         }
-        let tid = tree.new_id()?;
+        let pids = &resources.namespaces.pid_for_children;
+        let tid = tree.new_id(pids, &request.numbers)?;
         let process = match request.flags.contains(CloneFlags::THREAD) {
             true => self.process().clone(),
-            false => self.enrol_process(&mut tree, tid, request),
+            false => self.enrol_process(&mut tree, tid, pids, request),
         };
-        let task =
-            Arc::new(Task::new(tid, process, self.credentials(), self.kernel().clocks().now()));
+        let task = Arc::new(Task::new(tid, process, who, self.kernel().clocks().now()));
         task.set_name(&self.task().name());
         task.set_scheduling(self.task().scheduling().for_child());
         *task.resources.lock() = Some(resources.clone());
-        task.process.add_thread(&task, self.task())?;
+        task.process.add_thread(&task, self.task()).inspect_err(|_| tree.release_id(tid))?;
         if tid != task.process.pid() {
             task.process.has_had_threads.store(true, Ordering::Relaxed);
         }
@@ -238,7 +233,13 @@ impl CurrentTask {
         Ok(task)
     }
 
-    fn enrol_process(&self, tree: &mut Tree, pid: Tid, request: &CloneRequest) -> Arc<Process> {
+    fn enrol_process(
+        &self,
+        tree: &mut Tree,
+        pid: Tid,
+        pids: &Arc<PidNamespace>,
+        request: &CloneRequest,
+    ) -> Arc<Process> {
         let has = |flag| request.flags.contains(flag);
         let mut actions = self.process().signals.lock().actions.clone();
         if !has(CloneFlags::SIGHAND) {
@@ -252,7 +253,7 @@ impl CurrentTask {
             Some(own) if has(CloneFlags::PARENT) => (own.parent, own.exit_signal),
             _ => (self.process().pid(), request.exit_signal),
         };
-        let process = Arc::new(self.process().fork(pid, actions));
+        let process = Arc::new(self.process().fork(pid, pids.clone(), actions));
         tree.add_process(&process, parent, exit_signal);
         process
     }
@@ -287,7 +288,7 @@ impl CurrentTask {
             self.cpu_time_base.set(self.context().cpu_time().unwrap_or_default());
         }
         if let Some(word) = birth.set_tid {
-            let _ = self.write(word, &self.tid());
+            let _ = self.write(word, &self.view().show(self.tid()));
         }
     }
 }

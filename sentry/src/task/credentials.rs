@@ -1,7 +1,11 @@
 //! Who a task is, and what it may do: credentials(7) and capabilities(7).
 
-use ravelin_abi::process::Caps;
+use std::sync::Arc;
+
+use ravelin_abi::process::{Caps, SecureBits};
 use ravelin_abi::{Errno, Gid, Result, Uid};
+
+use crate::namespace::{IdKind, UserNamespace};
 
 /// The four user ids of a task, or its four group ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,13 +28,14 @@ pub struct Credentials {
     pub inheritable: Caps,
     pub bounding: Caps,
     pub ambient: Caps,
-    /// Whether permitted capabilities survive giving up root.
-    pub keep_caps: bool,
+    /// Where those capabilities count.
+    pub namespace: Arc<UserNamespace>,
+    pub secure_bits: SecureBits,
     pub no_new_privs: bool,
 }
 
 impl Credentials {
-    pub fn new(uid: Uid, gid: Gid) -> Self {
+    pub fn new(namespace: Arc<UserNamespace>, uid: Uid, gid: Gid) -> Self {
         let caps = if uid == Uid::ROOT { Caps::all() } else { Caps::empty() };
         Self {
             uid: Ids::all(uid),
@@ -41,34 +46,75 @@ impl Credentials {
             inheritable: Caps::empty(),
             bounding: Caps::all(),
             ambient: Caps::empty(),
-            keep_caps: false,
+            namespace,
+            secure_bits: SecureBits::empty(),
             no_new_privs: false,
         }
     }
 
+    /// The same user in another namespace, with every capability there.
+    pub(crate) fn entering(&self, namespace: Arc<UserNamespace>) -> Self {
+        let Self { uid, gid, groups, no_new_privs, .. } = self.clone();
+        Self { uid, gid, groups, no_new_privs, ..Self::new(namespace, Uid::ROOT, Gid::ROOT) }
+    }
+
+    /// Whether it has `caps` over the whole sandbox: in the first user namespace.
     pub fn has(&self, caps: Caps) -> bool {
+        self.has_here(caps) && self.namespace.is_first()
+    }
+
+    /// Whether it has `caps` in its own user namespace.
+    pub fn has_here(&self, caps: Caps) -> bool {
         self.effective.contains(caps)
     }
 
+    /// Whether it has `caps` over what `namespace` owns.
+    pub fn has_in(&self, namespace: &UserNamespace, caps: Caps) -> bool {
+        namespace.lineage().any(|it| match *it == *self.namespace {
+            true => self.has_here(caps),
+            false => it.parent() == Some(&self.namespace) && it.founder == self.uid.effective,
+        })
+    }
+
+    /// Whether it has `caps` over a file of `owner` and `group`: its namespace must map both.
+    pub fn has_over(&self, owner: Uid, group: Gid, caps: Caps) -> bool {
+        let maps = |kind, id| self.namespace.map(kind).number_of(id).is_some();
+        self.has(caps)
+            || (self.has_here(caps) && maps(IdKind::User, owner.0) && maps(IdKind::Group, group.0))
+    }
+
     pub fn require(&self, caps: Caps) -> Result<()> {
-        if self.has(caps) { Ok(()) } else { Err(Errno::EPERM) }
+        self.has(caps).then_some(()).ok_or(Errno::EPERM)
+    }
+
+    pub fn require_here(&self, caps: Caps) -> Result<()> {
+        self.has_here(caps).then_some(()).ok_or(Errno::EPERM)
+    }
+
+    pub fn require_in(&self, namespace: &UserNamespace, caps: Caps) -> Result<()> {
+        self.has_in(namespace, caps).then_some(()).ok_or(Errno::EPERM)
+    }
+
+    /// Whether `uid` is root in this task's namespace.
+    pub fn is_root(&self, uid: Uid) -> bool {
+        self.namespace.root() == Some(uid)
     }
 
     /// Whether file permissions count this task as a member of `gid`.
     pub fn in_group(&self, gid: Gid) -> bool {
         self.gid.fs == gid || self.groups.binary_search(&gid).is_ok()
     }
-
-    /// Whether this may look inside a task of `other`, as through its `/proc` entries.
-    pub fn may_inspect(&self, other: &Self) -> bool {
-        let same = other.uid.all_are(self.uid.fs) && other.gid.all_are(self.gid.fs);
-        self.has(Caps::SYS_PTRACE) || (same && self.permitted.contains(other.permitted))
-    }
 }
 
 impl<T: Copy + PartialEq> Ids<T> {
     fn all(id: T) -> Self {
         Self { real: id, effective: id, saved: id, fs: id }
+    }
+
+    pub fn map<U>(self, change: impl Fn(T) -> U) -> Ids<U> {
+        let [real, effective, saved, fs] =
+            [self.real, self.effective, self.saved, self.fs].map(change);
+        Ids { real, effective, saved, fs }
     }
 
     pub(super) fn all_are(&self, id: T) -> bool {

@@ -16,6 +16,7 @@ use super::{Credentials, Process, Task};
 use crate::Kernel;
 use crate::futex::FutexWait;
 use crate::mm::{Memory, TrapCounts, WritableRange};
+use crate::namespace::Namespaces;
 use crate::signal::LocalSignals;
 use crate::time::Instant;
 use crate::user::UserPtr;
@@ -116,6 +117,10 @@ impl CurrentTask {
         self.resources.borrow().fs.clone()
     }
 
+    pub fn namespaces(&self) -> Arc<Namespaces> {
+        self.resources.borrow().namespaces.clone()
+    }
+
     /// Gives this task a descriptor table that it shares with nobody.
     pub fn unshare_files(&self) {
         // One reference is here, and one in `task`.
@@ -125,10 +130,9 @@ impl CurrentTask {
         }
     }
 
-    /// Gives this task a root, working directory and umask of its own.
-    pub fn unshare_fs(&self) {
-        let fs = Arc::new(self.fs().fork());
-        self.change_resources(|resources| resources.fs = fs);
+    /// Whether another task has the same root, working directory and umask.
+    pub(crate) fn shares_fs(&self) -> bool {
+        Arc::strong_count(&self.resources.borrow().fs) > 2
     }
 
     pub(super) fn change_resources(&self, change: impl FnOnce(&mut Resources)) {

@@ -6,8 +6,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ravelin_abi::Result;
 use ravelin_abi::signal::Signal;
+use ravelin_abi::{Result, Tid};
 use ravelin_platform::CpuTime;
 
 use super::{Credentials, CurrentTask};
@@ -34,9 +34,11 @@ impl CurrentTask {
     fn become_first_thread(&self) {
         let (task, pid) = (self.task(), self.process().pid());
         let mut tree = self.process().tasks.write();
-        tree.tasks.remove(&task.tid());
-        task.tid.store(pid.0, Ordering::Relaxed);
+        let old = Tid(task.tid.swap(pid.0, Ordering::Relaxed));
         tree.tasks.insert(pid, task.clone());
+        if old != pid {
+            tree.remove_task(old);
+        }
         if let Some(node) = tree.processes.get_mut(&pid) {
             (node.has_execed, node.exit_signal) = (true, Some(Signal::SIGCHLD));
         }
@@ -51,6 +53,7 @@ impl CurrentTask {
         if who.is_privileged_program() {
             process.parent_death_signal.store(0, Ordering::Relaxed);
         }
+        *process.exec_namespace.lock() = who.namespace.clone();
         self.set_credentials(who);
         self.task().set_name(&loaded.name);
         self.reset_signals_for_exec();

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ravelin_abi::Pid;
+use ravelin_abi::poll::Events;
 use ravelin_abi::signal::{ActionFlags, SigAction, SigInfo, Signal};
 
 use super::{ChildEvent, CurrentTask, ExitStatus, Process, Task, Tasks, Tree};
 use crate::futex::ANY_BITS;
+use crate::wait::Watcher;
 
 impl CurrentTask {
     /// Ends this thread when its syscall returns.
@@ -47,6 +49,9 @@ impl CurrentTask {
             vfork.release();
         }
         if let Some(status) = task.leave_process(own_status) {
+            if task.process.is_init() {
+                task.empty_namespace();
+            }
             task.process.end(status);
         }
     }
@@ -57,9 +62,37 @@ impl Task {
     fn leave_process(&self, own_status: ExitStatus) -> Option<ExitStatus> {
         let mut tree = self.process.tasks.write();
         if self.tid() != self.process.pid() {
-            tree.tasks.remove(&self.tid());
+            tree.remove_task(self.tid());
         }
         tree.remove_thread(self, own_status)
+    }
+
+    /// Kills the rest of the pid namespace whose process 1 this was, and waits until all are reaped.
+    fn empty_namespace(&self) {
+        let (process, namespace) = (&self.process, self.process.pid_namespace());
+        let mut watcher = Watcher::new(self.sleeper.clone(), Events::all());
+        watcher.watch(&namespace.departures);
+        watcher.watch(&process.child_events);
+        loop {
+            let mut reaped = Vec::new();
+            let mut tree = process.tasks.write();
+            let members = namespace.close().into_iter().filter_map(|id| tree.task(id));
+            let others =
+                members.map(|it| it.process.clone()).filter(|it| it.pid() != process.pid());
+            reaped.extend(others);
+            if reaped.is_empty() {
+                return;
+            }
+            for other in &reaped {
+                other.begin_exit(ExitStatus::Killed(Signal::SIGKILL));
+                let is_child = tree.node(other).is_some_and(|it| it.parent == process.pid());
+                if is_child && other.exit_status().is_some() {
+                    tree.remove_process(other.pid());
+                }
+            }
+            drop(tree);
+            self.sleeper.sleep(None);
+        }
     }
 }
 
@@ -114,10 +147,13 @@ impl Tree {
         }
     }
 
+    /// Orphans stay in the pid namespace of the parent that they had.
     fn guardian_after(&self, dead: &Process) -> Pid {
-        let mut ancestors = std::iter::successors(self.parent(dead), |it| self.parent(it));
-        let subreaper = ancestors.find(|it| it.is_subreaper.load(Ordering::Relaxed));
-        subreaper.map_or(Tasks::INIT, |it| it.pid())
+        let namespace = dead.pid_namespace();
+        let ancestors = std::iter::successors(self.parent(dead), |it| self.parent(it));
+        let mut near = ancestors.take_while(|it| it.pid_namespace() == namespace);
+        let subreaper = near.find(|it| it.is_subreaper.load(Ordering::Relaxed));
+        subreaper.map(|it| it.pid()).or(namespace.init()).unwrap_or(Tasks::INIT)
     }
 
     /// Tells the parent of a zombie, and reaps it if the parent will never wait.

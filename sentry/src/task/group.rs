@@ -32,7 +32,7 @@ impl Session {
 pub struct ProcessGroup {
     id: Pid,
     session: Arc<Session>,
-    tasks: Tasks,
+    pub(super) tasks: Tasks,
 }
 
 impl ProcessGroup {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use ravelin_abi::process::Caps;
+use ravelin_abi::process::{Caps, SecureBits};
 use ravelin_abi::{Errno, Gid, Result, Uid};
 
 use super::{Credentials, CurrentTask, Ids};
@@ -64,25 +64,28 @@ impl<T: Copy + PartialEq> Ids<T> {
 impl Credentials {
     /// capabilities(7), "Effect of user ID changes on capabilities".
     fn follow_uid_change(&mut self, old: Ids<Uid>) {
-        let has_root = |ids: Ids<Uid>| [ids.real, ids.effective, ids.saved].contains(&Uid::ROOT);
-        if has_root(old) && !has_root(self.uid) {
+        if self.secure_bits.contains(SecureBits::NO_SETUID_FIXUP) {
+            return;
+        }
+        let [old, new] = [old, self.uid].map(|ids| ids.map(|id| self.is_root(id)));
+        if !old.all_are(false) && new.all_are(false) {
             self.ambient = Caps::empty();
-            if !self.keep_caps {
+            if !self.secure_bits.contains(SecureBits::KEEP_CAPS) {
                 (self.permitted, self.effective) = (Caps::empty(), Caps::empty());
             }
         }
-        let changes =
-            [(old.effective, self.uid.effective, Caps::all()), (old.fs, self.uid.fs, FILE_CAPS)];
-        for (old, new, caps) in changes {
-            if (old == Uid::ROOT) != (new == Uid::ROOT) {
-                self.effective.set(caps & self.permitted, new == Uid::ROOT);
+        let changes = [(old.effective, new.effective, Caps::all()), (old.fs, new.fs, FILE_CAPS)];
+        for (was_root, is_root, caps) in changes {
+            if was_root != is_root {
+                self.effective.set(caps & self.permitted, is_root);
             }
         }
     }
 
     /// Who runs a program that has these set-id bits. No file has capabilities.
     pub(super) fn after_exec(&self, set_uid: Option<Uid>, set_gid: Option<Gid>) -> Self {
-        let mut new = Self { keep_caps: false, ..self.clone() };
+        let mut new =
+            Self { secure_bits: self.secure_bits - SecureBits::KEEP_CAPS, ..self.clone() };
         if !self.no_new_privs {
             new.uid.effective = set_uid.unwrap_or(self.uid.effective);
             new.gid.effective = set_gid.unwrap_or(self.gid.effective);
@@ -93,13 +96,13 @@ impl Credentials {
             new.ambient = Caps::empty();
         }
         new.permitted = new.ambient;
-        if new.uid.real == Uid::ROOT || new.uid.effective == Uid::ROOT {
+        if new.is_root(new.uid.real) || new.is_root(new.uid.effective) {
             new.permitted |= self.bounding | self.inheritable;
         }
         if self.no_new_privs {
             new.permitted &= self.permitted;
         }
-        new.effective = if new.uid.effective == Uid::ROOT { new.permitted } else { new.ambient };
+        new.effective = if new.is_root(new.uid.effective) { new.permitted } else { new.ambient };
         new
     }
 
@@ -108,9 +111,24 @@ impl Credentials {
         self.uid.effective != self.uid.real || self.gid.effective != self.gid.real
     }
 
+    /// `PR_SET_SECUREBITS`.
+    pub fn set_secure_bits(&mut self, bits: u64) -> Result<()> {
+        const LOCKS: u32 = 0xaaaa_aaaa;
+        let new = u32::try_from(bits).ok().and_then(SecureBits::from_bits).ok_or(Errno::EPERM)?;
+        let (changed, locks) = (new ^ self.secure_bits, self.secure_bits.bits() & LOCKS);
+        if changed.bits() & (locks | locks >> 1) != 0 {
+            return Err(Errno::EPERM);
+        }
+        if changed.is_empty() || !SecureBits::ADVISORY.contains(changed) {
+            self.require_here(Caps::SETPCAP)?;
+        }
+        self.secure_bits = new;
+        Ok(())
+    }
+
     /// capset(2).
     pub fn set_caps(&mut self, effective: Caps, permitted: Caps, inheritable: Caps) -> Result<()> {
-        let may_pass_on = if self.has(Caps::SETPCAP) { Caps::all() } else { self.permitted };
+        let may_pass_on = if self.has_here(Caps::SETPCAP) { Caps::all() } else { self.permitted };
         let is_allowed = (self.inheritable | may_pass_on & self.bounding).contains(inheritable)
             && self.permitted.contains(permitted)
             && permitted.contains(effective);
@@ -152,7 +170,7 @@ impl CurrentTask {
     pub fn change_uids(&self, change: IdChange<Uid>) -> Result<()> {
         self.change_credentials(|who| {
             let old = who.uid;
-            who.uid = old.changed(change, who.has(Caps::SETUID))?;
+            who.uid = old.changed(change, who.has_here(Caps::SETUID))?;
             who.follow_uid_change(old);
             Ok(())
         })
@@ -160,7 +178,7 @@ impl CurrentTask {
 
     pub fn change_gids(&self, change: IdChange<Gid>) -> Result<()> {
         self.change_credentials(|who| {
-            who.gid = who.gid.changed(change, who.has(Caps::SETGID))?;
+            who.gid = who.gid.changed(change, who.has_here(Caps::SETGID))?;
             Ok(())
         })
     }

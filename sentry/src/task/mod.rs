@@ -9,6 +9,7 @@
 //!
 //! Process 1 has no thread. It adopts orphans and reaps them, so the command is an ordinary process.
 
+mod access;
 mod boot;
 mod clone;
 mod credentials;
@@ -24,6 +25,7 @@ mod run;
 mod scheduling;
 mod thread;
 mod tree;
+mod unshare;
 mod usage;
 mod workers;
 

@@ -9,6 +9,7 @@ use ravelin_abi::signal::Signal;
 use super::limits::Limits;
 use super::usage::Account;
 use super::{ProcessGroup, Task, Tasks};
+use crate::namespace::{PidNamespace, UserNamespace, View};
 use crate::signal::{Actions, ProcessSignals};
 use crate::sync::{Mutex, rank};
 use crate::time::ProcessTimers;
@@ -23,6 +24,9 @@ pub enum ExitStatus {
 
 pub struct Process {
     pid: Pid,
+    pid_namespace: Arc<PidNamespace>,
+    /// The user namespace in which it began to run its program.
+    pub(super) exec_namespace: Mutex<Arc<UserNamespace>>,
     pub(crate) tasks: Tasks,
     /// Changed only with the tree locked for writing.
     pub(super) group: Mutex<Arc<ProcessGroup>>,
@@ -47,12 +51,15 @@ pub struct Process {
 }
 
 impl Process {
-    pub(super) fn new(pid: Pid, tasks: Tasks, group: Arc<ProcessGroup>, actions: Actions) -> Self {
+    pub(super) fn new(pid: Pid, view: View, group: Arc<ProcessGroup>, actions: Actions) -> Self {
+        let is_init = view.pids.init() == Some(pid);
         Self {
             pid,
-            tasks,
+            pid_namespace: view.pids,
+            exec_namespace: Mutex::new(view.users),
+            tasks: group.tasks.clone(),
             group: Mutex::new(group),
-            signals: Mutex::new(ProcessSignals::new(actions)),
+            signals: Mutex::new(ProcessSignals::new(actions, is_init)),
             signal_arrivals: WaitQueue::default(),
             child_events: WaitQueue::default(),
             exit_status: OnceLock::new(),
@@ -68,18 +75,32 @@ impl Process {
     }
 
     /// A child, with what it inherits.
-    pub(super) fn fork(&self, pid: Pid, actions: Actions) -> Self {
+    pub(super) fn fork(&self, pid: Pid, pids: Arc<PidNamespace>, actions: Actions) -> Self {
         let limits = *self.limits.lock();
+        let view = View { pids, users: self.exec_namespace() };
         Self {
             limits: Mutex::new(limits),
             personality: self.personality.load(Ordering::Relaxed).into(),
             oom_score_adjustment: self.oom_score_adjustment.load(Ordering::Relaxed).into(),
-            ..Self::new(pid, self.tasks.clone(), self.group(), actions)
+            ..Self::new(pid, view, self.group(), actions)
         }
     }
 
     pub fn pid(&self) -> Pid {
         self.pid
+    }
+
+    pub fn pid_namespace(&self) -> &Arc<PidNamespace> {
+        &self.pid_namespace
+    }
+
+    /// Whether it is process 1 of its namespace.
+    pub fn is_init(&self) -> bool {
+        self.pid_namespace.init() == Some(self.pid)
+    }
+
+    pub(super) fn exec_namespace(&self) -> Arc<UserNamespace> {
+        self.exec_namespace.lock().clone()
     }
 
     /// Zero for process 1, and once reaped. Takes `rank::TASKS`.

@@ -112,7 +112,7 @@ impl Tree {
 }
 
 impl CurrentTask {
-    /// Gives `None` only under `WNOHANG`.
+    /// Gives `None` only under `WNOHANG`. The ids in the report are as the caller sees them.
     pub fn wait_for_child(
         &self,
         selector: Selector,
@@ -131,7 +131,10 @@ impl CurrentTask {
         let parent = self.process();
         let mut tree = parent.tasks.write();
         let (child, event) = tree.find_event(parent, selector, flags)?;
-        let report = tree.report_on(&child, event);
+        let (report, view) = (tree.report_on(&child, event), self.view());
+        // Its numbers go when it is reaped.
+        let report =
+            ChildReport { pid: view.show(report.pid), uid: view.show(report.uid), ..report };
         match event {
             _ if flags.contains(WaitFlags::NOWAIT) => {}
             ChildEvent::Ended(_) => {

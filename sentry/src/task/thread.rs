@@ -9,6 +9,7 @@ use ravelin_platform::Interrupt;
 
 use super::{Credentials, Process, Scheduling};
 use crate::mm::Memory;
+use crate::namespace::Namespaces;
 use crate::signal::ThreadSignals;
 use crate::sync::Mutex;
 use crate::time::Instant;
@@ -43,6 +44,7 @@ pub(super) struct Resources {
     pub memory: Arc<Memory>,
     pub files: Arc<FdTable>,
     pub fs: Arc<FsContext>,
+    pub namespaces: Arc<Namespaces>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +115,10 @@ impl Task {
 
     pub fn fs(&self) -> Option<Arc<FsContext>> {
         self.resources.lock().as_ref().map(|it| it.fs.clone())
+    }
+
+    pub fn namespaces(&self) -> Option<Arc<Namespaces>> {
+        self.resources.lock().as_ref().map(|it| it.namespaces.clone())
     }
 
     pub fn robust_list(&self) -> GuestAddr {

@@ -8,6 +8,7 @@ use ravelin_abi::signal::Signal;
 use ravelin_abi::{Errno, Pid, Result, Tid};
 
 use super::{Process, ProcessGroup, Task};
+use crate::namespace::PidNamespace;
 use crate::quota::Quota;
 use crate::sync::{ReadGuard, RwLock, WriteGuard, rank};
 
@@ -23,6 +24,8 @@ pub(crate) struct Tree {
     pub(super) groups: BTreeMap<Pid, (Arc<ProcessGroup>, BTreeSet<Pid>)>,
     /// How many groups each session has.
     sessions: BTreeMap<Pid, usize>,
+    /// The innermost namespace of each id that has numbers in namespaces other than the first.
+    nested: BTreeMap<Tid, Arc<PidNamespace>>,
     last_id: Tid,
     created: u64,
     /// Counts signals to more than one process, which a fork under way would miss.
@@ -57,6 +60,22 @@ impl Tasks {
     pub const ID_LIMIT: i32 = 32768;
     /// Where ids start again when they have run up to the limit.
     const FIRST_REUSED_ID: i32 = 300;
+
+    /// `wanted`, or else the first number after `last` that is not taken.
+    pub(crate) fn free_number(
+        last: Tid,
+        wanted: Option<Tid>,
+        is_taken: impl Fn(&Tid) -> bool,
+    ) -> Result<Tid> {
+        let after = last.0 + 1;
+        let mut numbers = (after..Self::ID_LIMIT).chain(Self::FIRST_REUSED_ID..after).map(Tid);
+        match wanted {
+            None => numbers.find(|number| !is_taken(number)).ok_or(Errno::EAGAIN),
+            Some(Tid(..1 | Self::ID_LIMIT..)) => Err(Errno::EINVAL),
+            Some(number) if is_taken(&number) => Err(Errno::EEXIST),
+            Some(number) => Ok(number),
+        }
+    }
 
     pub(crate) fn read(&self) -> ReadGuard<'_, Tree> {
         self.0.read()
@@ -130,18 +149,42 @@ impl Tree {
         }
     }
 
-    /// An id that names nothing.
-    pub(super) fn new_id(&mut self) -> Result<Tid> {
-        let after = self.last_id.0 + 1;
-        let mut ids = (after..Tasks::ID_LIMIT).chain(Tasks::FIRST_REUSED_ID..after).map(Tid);
-        let is_taken = |id: &Tid| {
-            self.tasks.contains_key(id)
-                || self.groups.contains_key(id)
-                || self.sessions.contains_key(id)
-        };
-        self.last_id = ids.find(|id| !is_taken(id)).ok_or(Errno::EAGAIN)?;
+    fn is_taken(&self, id: &Tid) -> bool {
+        self.tasks.contains_key(id)
+            || self.groups.contains_key(id)
+            || self.sessions.contains_key(id)
+    }
+
+    /// An id that names nothing, with numbers in `namespace` and its ancestors. Those that are
+    /// `wanted` start with the innermost.
+    pub(super) fn new_id(&mut self, namespace: &Arc<PidNamespace>, wanted: &[Tid]) -> Result<Tid> {
+        let outermost = wanted.get(namespace.lineage().count() - 1).copied();
+        let id = Tasks::free_number(self.last_id, outermost, |id| self.is_taken(id))?;
+        if !namespace.is_first() {
+            namespace.admit(id, wanted)?;
+            self.nested.insert(id, namespace.clone());
+        }
+        if outermost.is_none() {
+            self.last_id = id;
+        }
         self.created += 1;
-        Ok(self.last_id)
+        Ok(id)
+    }
+
+    /// Frees the numbers of `id`, unless it still names something.
+    pub(super) fn release_id(&mut self, id: Tid) {
+        if !self.is_taken(&id)
+            && let Some(namespace) = self.nested.remove(&id)
+        {
+            namespace.release(id);
+        }
+    }
+
+    pub(super) fn remove_task(&mut self, id: Tid) {
+        let Some(task) = self.tasks.remove(&id) else { return };
+        self.release_id(id);
+        let closed = task.process.pid_namespace().lineage().filter(|it| it.is_closed());
+        closed.for_each(|namespace| namespace.departures.notify_all());
     }
 
     pub(super) fn add_process(
@@ -167,7 +210,7 @@ impl Tree {
     /// Forgets a zombie, and frees its id.
     pub(super) fn remove_process(&mut self, pid: Pid) {
         let Some(node) = self.processes.remove(&pid) else { return };
-        self.tasks.remove(&pid);
+        self.remove_task(pid);
         self.leave_group(pid, &node.process.group());
         if let Some(parent) = self.processes.get_mut(&node.parent) {
             parent.children.retain(|&child| child != pid);
@@ -176,8 +219,10 @@ impl Tree {
 
     pub(super) fn move_to_group(&mut self, process: &Process, group: Arc<ProcessGroup>) {
         let old = std::mem::replace(&mut *process.group.lock(), group.clone());
-        self.leave_group(process.pid(), &old);
-        self.enter_group(process.pid(), &group);
+        if !Arc::ptr_eq(&old, &group) {
+            self.enter_group(process.pid(), &group);
+            self.leave_group(process.pid(), &old);
+        }
     }
 
     fn enter_group(&mut self, pid: Pid, group: &Arc<ProcessGroup>) {
@@ -197,6 +242,8 @@ impl Tree {
             if let Some(groups @ 2..) = self.sessions.remove(&session) {
                 self.sessions.insert(session, groups - 1);
             }
+            self.release_id(group.id());
+            self.release_id(session);
         }
     }
 }

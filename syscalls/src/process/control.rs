@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ravelin_abi::arch::USER_END;
 use ravelin_abi::prctl::*;
-use ravelin_abi::process::Caps;
+use ravelin_abi::process::{Caps, SecureBits};
 use ravelin_abi::signal::Signal;
 use ravelin_sentry::task::Scheduling;
 
@@ -18,7 +18,10 @@ pub fn prctl(task: &CurrentTask, option: u32, a: u64, b: u64, c: u64, d: u64) ->
     let (process, thread, to) = (task.process(), task.task(), GuestAddr(a));
     match (option, [a, b, c, d]) {
         (PR_GET_DUMPABLE, _) => return Ok(task.memory().is_dumpable.load(Relaxed).into()),
-        (PR_GET_KEEPCAPS, _) => return Ok(task.credentials().keep_caps.into()),
+        (PR_GET_KEEPCAPS, _) => {
+            return Ok(task.credentials().secure_bits.contains(SecureBits::KEEP_CAPS).into());
+        }
+        (PR_GET_SECUREBITS, _) => return Ok(task.credentials().secure_bits.bits().into()),
         (PR_GET_NO_NEW_PRIVS, [0, 0, 0, 0]) => return Ok(task.credentials().no_new_privs.into()),
         (PR_GET_TIMERSLACK, _) => return Ok(thread.scheduling().timer_slack.as_nanos() as u64),
         (PR_CAPBSET_READ, _) => {
@@ -48,12 +51,17 @@ pub fn prctl(task: &CurrentTask, option: u32, a: u64, b: u64, c: u64, d: u64) ->
                 if a == 0 { Scheduling::default().timer_slack } else { Duration::from_nanos(a) };
             thread.set_scheduling(Scheduling { timer_slack, ..thread.scheduling() });
         }
-        (PR_SET_KEEPCAPS, [0 | 1, ..]) => task.adjust_credentials(|who| who.keep_caps = a == 1),
+        (PR_SET_KEEPCAPS, [0 | 1, ..]) => task.change_credentials(|who| {
+            let is_locked = who.secure_bits.contains(SecureBits::KEEP_CAPS_LOCKED);
+            who.secure_bits.set(SecureBits::KEEP_CAPS, a == 1);
+            if is_locked { Err(Errno::EPERM) } else { Ok(()) }
+        })?,
+        (PR_SET_SECUREBITS, _) => task.change_credentials(|who| who.set_secure_bits(a))?,
         (PR_SET_NO_NEW_PRIVS, [1, 0, 0, 0]) => {
             task.adjust_credentials(|who| who.no_new_privs = true)
         }
         (PR_CAPBSET_DROP, _) => {
-            task.credentials().require(Caps::SETPCAP)?;
+            task.credentials().require_here(Caps::SETPCAP)?;
             let dropped = capability(a)?;
             task.adjust_credentials(|who| who.bounding -= dropped);
         }
@@ -79,7 +87,10 @@ fn ambient(task: &CurrentTask, action: u64, number: u64) -> Result<u64> {
     let (who, cap) = (task.credentials(), capability(number)?);
     let ambient = match u32::try_from(action) {
         Ok(PR_CAP_AMBIENT_IS_SET) => return Ok(who.ambient.contains(cap).into()),
-        Ok(PR_CAP_AMBIENT_RAISE) if (who.permitted & who.inheritable).contains(cap) => {
+        Ok(PR_CAP_AMBIENT_RAISE)
+            if (who.permitted & who.inheritable).contains(cap)
+                && !who.secure_bits.contains(SecureBits::NO_AMBIENT_RAISE) =>
+        {
             who.ambient | cap
         }
         Ok(PR_CAP_AMBIENT_RAISE) => return Err(Errno::EPERM),

@@ -2,6 +2,7 @@
 
 use ravelin_abi::process::{CapData, CapHeader, Caps};
 use ravelin_abi::{Gid, Pid, Plain, Tid, Uid};
+use ravelin_sentry::namespace::{Id, IdKind};
 use ravelin_sentry::task::{IdChange, Ids};
 
 use super::find_task;
@@ -77,9 +78,10 @@ macro_rules! id_calls {
         }
 
         /// Gives the old id, and has no way to say that it failed.
-        pub fn $setfs(task: &CurrentTask, id: Option<$id>) -> Result<$id> {
+        pub fn $setfs(task: &CurrentTask, number: u32) -> Result<$id> {
             let old = task.credentials().$field.fs;
-            let _ = id.map(|id| task.$change(IdChange::FileSystem(id)));
+            let _ =
+                task.view().resolve($id(number)).map(|id| task.$change(IdChange::FileSystem(id)));
             Ok(old)
         }
     };
@@ -88,30 +90,35 @@ macro_rules! id_calls {
 id_calls!(Uid uid change_uids: getuid geteuid getresuid setuid setreuid setresuid setfsuid);
 id_calls!(Gid gid change_gids: getgid getegid getresgid setgid setregid setresgid setfsgid);
 
-fn write_ids<T: Plain>(task: &CurrentTask, to: [UserPtr<T>; 3], ids: Ids<T>) -> Result<()> {
+fn write_ids<T: Plain + Id>(task: &CurrentTask, to: [UserPtr<T>; 3], ids: Ids<T>) -> Result<()> {
     to.into_iter()
         .zip([ids.real, ids.effective, ids.saved])
-        .try_for_each(|(to, id)| task.write(to, &id))
+        .try_for_each(|(to, id)| task.write(to, &task.view().show(id)))
 }
 
 pub fn getgroups(task: &CurrentTask, room: i32, list: UserPtr<Gid>) -> Result<usize> {
-    let groups = &task.credentials().groups;
+    let view = task.view();
+    let groups: Vec<_> = task.credentials().groups.iter().map(|&id| view.show(id)).collect();
     if room != 0 {
         usize::try_from(room).ok().filter(|&room| room >= groups.len()).ok_or(Errno::EINVAL)?;
-        task.write_array(list, groups)?;
+        task.write_array(list, &groups)?;
     }
     Ok(groups.len())
 }
 
 pub fn setgroups(task: &CurrentTask, count: u32, list: UserPtr<Gid>) -> Result<()> {
     task.change_credentials(|who| {
-        who.require(Caps::SETGID)?;
-        if count > raw::NGROUPS_MAX {
+        let view = task.view();
+        who.require_here(Caps::SETGID)?;
+        if !view.users.allows_setgroups() || view.users.map(IdKind::Group).extents().is_empty() {
+            return Err(Errno::EPERM);
+        } else if count > raw::NGROUPS_MAX {
             return Err(Errno::EINVAL);
         }
-        who.groups = task.read_array(list, count as usize)?;
+        let numbers = task.read_array(list, count as usize)?.into_iter();
+        who.groups = numbers.map(|number| view.resolve(number)).collect::<Result<_>>()?;
         who.groups.sort();
-        if who.groups.contains(&Gid(u32::MAX)) { Err(Errno::EINVAL) } else { Ok(()) }
+        Ok(())
     })
 }
 
@@ -138,7 +145,7 @@ pub fn capget(
         Ok((Tid(..0), _)) => return Err(Errno::EINVAL),
         header => header?,
     };
-    let who = find_task(task, pid)?.credentials();
+    let who = find_task(task, task.view().resolve(pid)?)?.credentials();
     let half = |shift: u32| {
         let [effective, permitted, inheritable] = [who.effective, who.permitted, who.inheritable]
             .map(|caps| (caps.bits() >> shift) as u32);
@@ -153,7 +160,7 @@ pub fn capset(
     data: UserPtr<CapData>,
 ) -> Result<()> {
     let (pid, halves) = read_cap_header(task, header)?;
-    if ![Tid(0), task.tid()].contains(&pid) {
+    if ![Tid(0), task.view().show(task.tid())].contains(&pid) {
         return Err(Errno::EPERM);
     }
     let halves = task.read_array(data, halves)?;

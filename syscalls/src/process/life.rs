@@ -5,6 +5,7 @@ use ravelin_abi::process::{CloneArgs, CloneFlags, Rusage, WaitFlags};
 use ravelin_abi::signal::{SigInfo, Signal};
 use ravelin_abi::{Pid, Tid};
 use ravelin_sentry::loader::{Command, read_strings};
+use ravelin_sentry::namespace::NamespaceFile;
 use ravelin_sentry::task::{CloneRequest, ExitStatus, Selector};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -15,12 +16,19 @@ flag_args! {
     strict WaitFlags;
 }
 
-pub fn fork(task: &CurrentTask) -> Result<Tid> {
-    task.clone_task(CloneRequest::fork(CloneFlags::empty()))
+/// A process id that was translated while it still had its numbers.
+type Number = i32;
+
+fn start(task: &CurrentTask, request: CloneRequest) -> Result<Number> {
+    task.clone_task(request).map(|number| number.0)
 }
 
-pub fn vfork(task: &CurrentTask) -> Result<Tid> {
-    task.clone_task(CloneRequest::fork(CloneFlags::VM | CloneFlags::VFORK))
+pub fn fork(task: &CurrentTask) -> Result<Number> {
+    start(task, CloneRequest::fork(CloneFlags::empty()))
+}
+
+pub fn vfork(task: &CurrentTask) -> Result<Number> {
+    start(task, CloneRequest::fork(CloneFlags::VM | CloneFlags::VFORK))
 }
 
 pub fn clone(
@@ -30,22 +38,32 @@ pub fn clone(
     parent_tid: UserPtr<Tid>,
     child_tid: UserPtr<Tid>,
     tls: GuestAddr,
-) -> Result<Tid> {
+) -> Result<Number> {
     // The lowest byte is the exit signal, and the upper half is ignored.
     let exit_signal = Signal::new((flags.bits() as u32 & raw::CSIGNAL) as i32).ok();
     let flags = CloneFlags::from_bits_truncate((flags.bits() as u32 & !raw::CSIGNAL).into());
-    task.clone_task(CloneRequest { flags, exit_signal, stack, parent_tid, child_tid, tls: tls.0 })
+    let plain = CloneRequest::fork(flags);
+    start(task, CloneRequest { exit_signal, stack, parent_tid, child_tid, tls: tls.0, ..plain })
 }
 
-pub fn clone3(task: &CurrentTask, args: UserPtr<CloneArgs>, size: usize) -> Result<Tid> {
+pub fn clone3(task: &CurrentTask, args: UserPtr<CloneArgs>, size: usize) -> Result<Number> {
     if size < raw::CLONE_ARGS_SIZE_VER0 as usize {
         return Err(Errno::EINVAL);
     }
-    task.clone_task(task.read_extensible(args, size)?.try_into()?)
+    start(task, CloneRequest::from_args(task, task.read_extensible(args, size)?)?)
 }
 
 pub fn unshare(task: &CurrentTask, flags: CloneFlags) -> Result<()> {
     task.unshare(flags)
+}
+
+pub fn setns(task: &CurrentTask, fd: Fd, kind: u32) -> Result<()> {
+    let file = task.files().get(fd)?;
+    let NamespaceFile(target) = file.downcast().ok_or(Errno::EINVAL)?;
+    if kind != 0 && u64::from(kind) != target.kind().flag().bits() {
+        return Err(Errno::EINVAL);
+    }
+    task.enter_namespaces(std::slice::from_ref(target))
 }
 
 pub fn execve(
@@ -89,15 +107,15 @@ pub fn wait4(
     status: UserPtr<i32>,
     flags: WaitFlags,
     usage: UserPtr<Rusage>,
-) -> Result<Pid> {
+) -> Result<Number> {
     if flags.intersects(WaitFlags::EXITED | WaitFlags::NOWAIT) {
         return Err(Errno::EINVAL);
     }
     let report = task.wait_for_child(task.selector(pid)?, flags | WaitFlags::EXITED)?;
-    let Some(report) = report else { return Ok(Tid(0)) };
+    let Some(report) = report else { return Ok(0) };
     task.write_optional(status, &report.event.wait_status())?;
     task.write_optional(usage, &report.usage.into())?;
-    Ok(report.pid)
+    Ok(report.pid.0)
 }
 
 pub fn waitid(

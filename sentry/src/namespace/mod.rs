@@ -1,0 +1,185 @@
+//! Namespaces inside the sandbox: namespaces(7).
+//!
+//! They are the Sentry's own, and the host knows nothing of them. A thread's user namespace is in
+//! its [`Credentials`](crate::task::Credentials), its pid namespace in its process, and the rest in
+//! its [`Namespaces`]. The sandbox has one network, and one time.
+
+mod enter;
+mod file;
+mod id_map;
+mod ipc;
+mod mount;
+mod pid;
+mod user;
+mod uts;
+mod view;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ravelin_abi::process::{Caps, CloneFlags};
+use ravelin_abi::{Errno, Result};
+
+pub use self::file::NamespaceFile;
+pub use self::id_map::{IdKind, IdMap};
+pub use self::ipc::IpcNamespace;
+pub use self::mount::MountNamespace;
+pub use self::pid::PidNamespace;
+pub use self::user::UserNamespace;
+pub use self::uts::UtsNamespace;
+pub use self::view::{Id, View};
+use crate::CurrentTask;
+use crate::quota::{Quota, Share};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Ipc,
+    Uts,
+    User,
+    Pid,
+    Cgroup,
+    Network,
+    Mount,
+}
+
+impl Kind {
+    /// In the order in which they are entered: the user namespace gives the rights for the rest.
+    pub const ALL: [Self; 7] =
+        [Self::User, Self::Mount, Self::Uts, Self::Ipc, Self::Pid, Self::Cgroup, Self::Network];
+
+    /// Its name in `/proc/PID/ns`, its flag, and the number that Linux gives the first of its kind.
+    const fn facts(self) -> (&'static str, CloneFlags, u64) {
+        match self {
+            Self::Ipc => ("ipc", CloneFlags::NEWIPC, 0xefff_ffff),
+            Self::Uts => ("uts", CloneFlags::NEWUTS, 0xefff_fffe),
+            Self::User => ("user", CloneFlags::NEWUSER, 0xefff_fffd),
+            Self::Pid => ("pid", CloneFlags::NEWPID, 0xefff_fffc),
+            Self::Cgroup => ("cgroup", CloneFlags::NEWCGROUP, 0xefff_fffb),
+            Self::Network => ("net", CloneFlags::NEWNET, 0xefff_fff9),
+            Self::Mount => ("mnt", CloneFlags::NEWNS, 0xefff_fff8),
+        }
+    }
+
+    pub const fn name(self) -> &'static str {
+        self.facts().0
+    }
+
+    pub const fn flag(self) -> CloneFlags {
+        self.facts().1
+    }
+}
+
+/// What every namespace has.
+pub struct Header {
+    /// The inode number of its files. None is used twice.
+    number: u64,
+    /// Missing only for the first user namespace.
+    owner: Option<Arc<UserNamespace>>,
+    _share: Option<Share>,
+}
+
+impl Header {
+    /// That of a namespace that the sandbox starts with.
+    pub(crate) fn first(kind: Kind, owner: &Arc<UserNamespace>) -> Self {
+        Self { number: kind.facts().2, owner: Some(owner.clone()), _share: None }
+    }
+
+    /// Fails with `ENOSPC` once the sandbox has all the namespaces that it may.
+    pub(crate) fn new(task: &CurrentTask, owner: &Arc<UserNamespace>) -> Result<Self> {
+        const FIRST_NUMBER: u64 = 0xf000_0000;
+        let census = task.kernel().namespace_census();
+        let share = census.alive.take(Census::MOST).ok_or(Errno::ENOSPC)?;
+        let number = FIRST_NUMBER + census.made.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { number, owner: Some(owner.clone()), _share: Some(share) })
+    }
+
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    pub fn owner(&self) -> Option<&Arc<UserNamespace>> {
+        self.owner.as_ref()
+    }
+
+    /// Whether `task` has `caps` in the user namespace that owns this one.
+    pub fn grants(&self, task: &CurrentTask, caps: Caps) -> bool {
+        self.owner().is_some_and(|owner| task.credentials().has_in(owner, caps))
+    }
+
+    pub fn require(&self, task: &CurrentTask, caps: Caps) -> Result<()> {
+        if self.grants(task, caps) { Ok(()) } else { Err(Errno::EPERM) }
+    }
+}
+
+/// Counts the namespaces that guests make, of all kinds together.
+#[derive(Default)]
+pub struct Census {
+    alive: Quota<{ Self::MOST }>,
+    made: AtomicU64,
+    files: file::Store,
+}
+
+impl Census {
+    pub const MOST: u64 = 4096;
+}
+
+/// The namespaces of a thread, but for its user and pid namespaces.
+#[derive(Clone)]
+pub struct Namespaces {
+    pub mount: Arc<MountNamespace>,
+    pub uts: Arc<UtsNamespace>,
+    pub ipc: Arc<IpcNamespace>,
+    pub pid_for_children: Arc<PidNamespace>,
+    /// The sandbox has one control group, so all of these look alike.
+    pub cgroup: Arc<Header>,
+    pub network: Arc<Header>,
+}
+
+impl Namespaces {
+    /// Those that the sandbox starts with.
+    pub(crate) fn first(owner: &Arc<UserNamespace>, hostname: Vec<u8>) -> Self {
+        let header = |kind| Header::first(kind, owner);
+        Self {
+            mount: MountNamespace::first(header(Kind::Mount)),
+            uts: UtsNamespace::first(header(Kind::Uts), hostname),
+            ipc: IpcNamespace::new(header(Kind::Ipc)),
+            pid_for_children: PidNamespace::first(header(Kind::Pid)),
+            cgroup: Arc::new(header(Kind::Cgroup)),
+            network: Arc::new(header(Kind::Network)),
+        }
+    }
+}
+
+/// A namespace of any kind.
+#[derive(Clone)]
+pub enum Namespace {
+    User(Arc<UserNamespace>),
+    Mount(Arc<MountNamespace>),
+    Uts(Arc<UtsNamespace>),
+    Ipc(Arc<IpcNamespace>),
+    Pid(Arc<PidNamespace>),
+    Cgroup(Arc<Header>),
+    Network(Arc<Header>),
+}
+
+impl Namespace {
+    pub fn kind(&self) -> Kind {
+        self.parts().0
+    }
+
+    pub fn header(&self) -> &Header {
+        self.parts().1
+    }
+
+    fn parts(&self) -> (Kind, &Header) {
+        match self {
+            Self::User(it) => (Kind::User, &it.header),
+            Self::Mount(it) => (Kind::Mount, &it.header),
+            Self::Uts(it) => (Kind::Uts, &it.header),
+            Self::Ipc(it) => (Kind::Ipc, &it.header),
+            Self::Pid(it) => (Kind::Pid, &it.header),
+            Self::Cgroup(header) => (Kind::Cgroup, header),
+            Self::Network(header) => (Kind::Network, header),
+        }
+    }
+}

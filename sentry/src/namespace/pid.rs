@@ -1,0 +1,137 @@
+//! Pid namespaces: pid_namespaces(7).
+//!
+//! The kernel knows a thread by its id in the first namespace. Each of the others is only a table of
+//! the numbers that it gives to those ids, which changes with the task tree locked for writing.
+
+use std::collections::BTreeMap;
+use std::iter;
+use std::sync::Arc;
+
+use ravelin_abi::{Errno, Result, Tid};
+
+use super::Header;
+use crate::sync::Mutex;
+use crate::task::Tasks;
+use crate::wait::WaitQueue;
+
+pub struct PidNamespace {
+    pub header: Header,
+    parent: Option<Arc<Self>>,
+    numbers: Mutex<Numbers>,
+    /// Notified when one of its threads is forgotten, once it is closed.
+    pub(crate) departures: WaitQueue,
+}
+
+#[derive(Default)]
+struct Numbers {
+    by_id: BTreeMap<Tid, Tid>,
+    ids: BTreeMap<Tid, Tid>,
+    last: Tid,
+    /// Its first process has ended, so it takes no more.
+    is_closed: bool,
+}
+
+impl PidNamespace {
+    const MOST_ANCESTORS: usize = 32;
+
+    fn new(header: Header, parent: Option<Arc<Self>>) -> Arc<Self> {
+        let (numbers, departures) = Default::default();
+        Arc::new(Self { header, parent, numbers, departures })
+    }
+
+    pub(super) fn first(header: Header) -> Arc<Self> {
+        Self::new(header, None)
+    }
+
+    pub(super) fn child(self: &Arc<Self>, header: Header) -> Result<Arc<Self>> {
+        match self.lineage().count() > Self::MOST_ANCESTORS {
+            true => Err(Errno::ENOSPC),
+            false => Ok(Self::new(header, Some(self.clone()))),
+        }
+    }
+
+    pub fn parent(&self) -> Option<&Arc<Self>> {
+        self.parent.as_ref()
+    }
+
+    pub fn is_first(&self) -> bool {
+        self.parent.is_none()
+    }
+
+    /// This one, its parent, and so on.
+    pub fn lineage(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |it| it.parent.as_deref())
+    }
+
+    /// Whether this is `other` or lies below it.
+    pub fn is_within(&self, other: &Self) -> bool {
+        self.lineage().any(|it| it == other)
+    }
+
+    pub fn number_of(&self, id: Tid) -> Option<Tid> {
+        let is_same = self.is_first() || id.0 <= 0;
+        if is_same { Some(id) } else { self.numbers.lock().by_id.get(&id).copied() }
+    }
+
+    pub fn id_of(&self, number: Tid) -> Option<Tid> {
+        let is_same = self.is_first() || number.0 <= 0;
+        if is_same { Some(number) } else { self.numbers.lock().ids.get(&number).copied() }
+    }
+
+    /// The process that adopts its orphans.
+    pub fn init(&self) -> Option<Tid> {
+        self.id_of(Tasks::INIT)
+    }
+
+    /// Gives `id` a number here and in each ancestor but the first. `wanted` starts with this one's.
+    pub(crate) fn admit(&self, id: Tid, wanted: &[Tid]) -> Result<()> {
+        let Some(parent) = &self.parent else { return Ok(()) };
+        let number = self.numbers.lock().choose(wanted.first().copied())?;
+        parent.admit(id, wanted.get(1..).unwrap_or_default())?;
+        let mut numbers = self.numbers.lock();
+        numbers.by_id.insert(id, number);
+        numbers.ids.insert(number, id);
+        if wanted.is_empty() {
+            numbers.last = number;
+        }
+        Ok(())
+    }
+
+    /// Takes back the numbers of `id`.
+    pub(crate) fn release(&self, id: Tid) {
+        for namespace in self.lineage() {
+            let mut numbers = namespace.numbers.lock();
+            if let Some(number) = numbers.by_id.remove(&id) {
+                numbers.ids.remove(&number);
+                numbers.is_closed |= number == Tasks::INIT;
+            }
+        }
+    }
+
+    /// Admits no more, and gives the ids that have numbers here.
+    pub(crate) fn close(&self) -> Vec<Tid> {
+        let mut numbers = self.numbers.lock();
+        numbers.is_closed = true;
+        numbers.by_id.keys().copied().collect()
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.numbers.lock().is_closed
+    }
+}
+
+impl Numbers {
+    fn choose(&self, wanted: Option<Tid>) -> Result<Tid> {
+        match wanted {
+            _ if self.is_closed => Err(Errno::ENOMEM),
+            Some(number) if number != Tasks::INIT && self.ids.is_empty() => Err(Errno::EINVAL),
+            _ => Tasks::free_number(self.last, wanted, |number| self.ids.contains_key(number)),
+        }
+    }
+}
+
+impl PartialEq for PidNamespace {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}

@@ -1,0 +1,72 @@
+//! A task's `ns` folder, and the files that set up its user namespace.
+
+use ravelin_abi::process::Caps;
+use ravelin_abi::{Errno, Result};
+
+use super::entry::{Entry, Subject};
+use super::text::Text;
+use crate::namespace::{IdKind, Kind, Namespace};
+use crate::vfs::Location;
+
+pub const NS: Entry = Entry::folder(
+    "ns",
+    &[
+        Entry::magic("cgroup", |it| link(it, Kind::Cgroup)),
+        Entry::magic("ipc", |it| link(it, Kind::Ipc)),
+        Entry::magic("mnt", |it| link(it, Kind::Mount)),
+        Entry::magic("net", |it| link(it, Kind::Network)),
+        Entry::magic("pid", |it| link(it, Kind::Pid)),
+        Entry::magic("pid_for_children", pid_for_children),
+        Entry::magic("user", |it| link(it, Kind::User)),
+        Entry::magic("uts", |it| link(it, Kind::Uts)),
+    ],
+);
+
+pub const UID_MAP: Entry = Entry::of_task("uid_map", |it, out| map(it, IdKind::User, out))
+    .writable(|it, text| set_map(it, IdKind::User, text));
+pub const GID_MAP: Entry = Entry::of_task("gid_map", |it, out| map(it, IdKind::Group, out))
+    .writable(|it, text| set_map(it, IdKind::Group, text));
+pub const SETGROUPS: Entry = Entry::of_task("setgroups", setgroups).writable(set_setgroups);
+
+fn link(it: &Subject, kind: Kind) -> Result<Location> {
+    Ok(it.task.namespace(kind).ok_or(Errno::ENOENT)?.location(it.reader))
+}
+
+/// It cannot be entered before it has its process 1.
+fn pid_for_children(it: &Subject) -> Result<Location> {
+    let namespace = it.task.namespaces().ok_or(Errno::ENOENT)?.pid_for_children.clone();
+    if namespace.init().is_none() && !namespace.is_closed() {
+        return Err(Errno::ENOENT);
+    }
+    Ok(Namespace::Pid(namespace).location(it.reader))
+}
+
+/// The second column is in the reader's numbers, or from inside, in those of the parent.
+fn map(it: &Subject, kind: IdKind, out: &mut Text) -> Result<()> {
+    let (namespace, own) = (it.task.view().users, &it.scope.opener.namespace);
+    let outer = namespace.parent().filter(|_| namespace == *own).unwrap_or(own).map(kind);
+    for extent in namespace.map(kind).extents() {
+        let outside = outer.number_of(extent.id).unwrap_or(u32::MAX);
+        writeln!(out, "{:10} {outside:10} {:10}", extent.number, extent.len);
+    }
+    Ok(())
+}
+
+fn set_map(it: &Subject, kind: IdKind, text: &[u8]) -> Result<()> {
+    it.task.view().users.set_map(kind, text, &it.scope.opener, &it.reader.credentials())
+}
+
+fn setgroups(it: &Subject, out: &mut Text) -> Result<()> {
+    out.push_line(if it.task.view().users.allows_setgroups() { b"allow" } else { b"deny" });
+    Ok(())
+}
+
+fn set_setgroups(it: &Subject, text: &[u8]) -> Result<()> {
+    let namespace = it.task.view().users;
+    it.scope.opener.require_in(&namespace, Caps::SYS_ADMIN).map_err(|_| Errno::EACCES)?;
+    match text.trim_ascii_end() {
+        b"allow" => namespace.set_allows_setgroups(true),
+        b"deny" => namespace.set_allows_setgroups(false),
+        _ => Err(Errno::EINVAL),
+    }
+}
