@@ -1,11 +1,11 @@
-//! A task's `ns` folder, and the files that set up its user namespace.
+//! A task's `ns` folder, and the files that set up user and UTS namespaces.
 
 use ravelin_abi::process::Caps;
 use ravelin_abi::{Errno, Result};
 
 use super::entry::{Entry, Subject};
 use super::text::Text;
-use crate::namespace::{IdKind, Kind, Namespace};
+use crate::namespace::{IdKind, Kind, Namespace, UtsNamespace};
 use crate::vfs::Location;
 
 pub const NS: Entry = Entry::folder(
@@ -27,6 +27,25 @@ pub const UID_MAP: Entry = Entry::of_task("uid_map", |it, out| map(it, IdKind::U
 pub const GID_MAP: Entry = Entry::of_task("gid_map", |it, out| map(it, IdKind::Group, out))
     .writable(|it, text| set_map(it, IdKind::Group, text));
 pub const SETGROUPS: Entry = Entry::of_task("setgroups", setgroups).writable(set_setgroups);
+
+pub const HOSTNAME: Entry =
+    Entry::of_task("hostname", |it, out| show_name(it, UtsNamespace::hostname, out))
+        .writable(|it, text| set_name(it, UtsNamespace::set_hostname, text));
+pub const DOMAIN_NAME: Entry =
+    Entry::of_task("domainname", |it, out| show_name(it, UtsNamespace::domain_name, out))
+        .writable(|it, text| set_name(it, UtsNamespace::set_domain_name, text));
+
+fn show_name(it: &Subject, get: fn(&UtsNamespace) -> Vec<u8>, out: &mut Text) -> Result<()> {
+    out.push_line(&get(&it.reader.namespaces().uts));
+    Ok(())
+}
+
+/// A name that is too long is cut.
+fn set_name(it: &Subject, set: fn(&UtsNamespace, Vec<u8>), text: &[u8]) -> Result<()> {
+    let line = text.iter().copied().take_while(|byte| !b"\n\0".contains(byte));
+    set(&it.reader.namespaces().uts, line.take(UtsNamespace::LONGEST_NAME).collect());
+    Ok(())
+}
 
 fn link(it: &Subject, kind: Kind) -> Result<Location> {
     Ok(it.task.namespace(kind).ok_or(Errno::ENOENT)?.location(it.reader))

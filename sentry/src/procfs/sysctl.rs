@@ -6,6 +6,7 @@
 use ravelin_abi::{Errno, Result};
 
 use super::entry::{Entry, Subject};
+use super::namespaces;
 use super::text::Text;
 use crate::Kernel;
 use crate::mm::Segments;
@@ -53,8 +54,8 @@ const FS: &[Entry] = &[
 const KERNEL: &[Entry] = &[
     Entry::number("cap_last_cap", ravelin_abi::raw::CAP_LAST_CAP as u64),
     Entry::fixed("core_pattern", "core\n"),
-    Entry::global("domainname", |kernel, out| line(out, &kernel.namespaces().uts.domain_name())),
-    Entry::global("hostname", |kernel, out| line(out, &kernel.namespaces().uts.hostname())),
+    namespaces::DOMAIN_NAME,
+    namespaces::HOSTNAME,
     Entry::number("ngroups_max", ravelin_abi::raw::NGROUPS_MAX as u64),
     Entry::global("osrelease", |_, out| line(out, Kernel::RELEASE.as_bytes())),
     Entry::fixed("ostype", "Linux\n"),
