@@ -42,6 +42,19 @@ bitflags::bitflags! {
         const INVALIDATE = raw::MS_INVALIDATE;
         const SYNC = raw::MS_SYNC;
     }
+
+    /// The commands of membarrier(2), less those for restartable sequences.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Barriers: u32 {
+        const GLOBAL = 1;
+        const GLOBAL_EXPEDITED = 1 << 1;
+        const REGISTER_GLOBAL_EXPEDITED = 1 << 2;
+        const PRIVATE = 1 << 3;
+        const REGISTER_PRIVATE = 1 << 4;
+        const SYNC_CORE = 1 << 5;
+        const REGISTER_SYNC_CORE = 1 << 6;
+        const GET_REGISTRATIONS = 1 << 9;
+    }
 }
 
 impl Prot {

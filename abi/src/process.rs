@@ -234,3 +234,13 @@ layouts! {
 impl Rlimit {
     pub const INFINITY: u64 = u64::MAX;
 }
+
+layouts! {
+    /// `struct futex_waitv`.
+    pub struct FutexEntry {
+        pub expected: u64,
+        pub address: GuestAddr,
+        pub flags: u32,
+        pub reserved: u32,
+    }
+}

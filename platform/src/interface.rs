@@ -222,6 +222,9 @@ pub trait Interrupt: Send + Sync {
     /// makes the next one return at once.
     fn interrupt(&self);
 
+    /// Tells the run that is under way, if one is, from all others.
+    fn current_run(&self) -> Option<u64>;
+
     /// What [`Context::cpu_time`] would show, but up to a tick of the host's behind.
     fn cpu_time(&self) -> Option<Duration>;
 }

@@ -21,6 +21,8 @@ pub mod rank {
     }
 
     in_order! {
+        /// Held across a change to the word of a futex that is a lock.
+        FUTEX_GATE,
         /// Held across a change to an address space.
         MEMORY_CHANGE,
         /// An epoll instance's interest list, held while its files are polled.

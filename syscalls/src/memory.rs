@@ -1,6 +1,6 @@
 //! The `mmap` family.
 
-use ravelin_abi::memory::{MapFlags, Prot, RemapFlags, SyncFlags};
+use ravelin_abi::memory::{Barriers, MapFlags, Prot, RemapFlags, SyncFlags};
 use ravelin_sentry::mm::{Advice, MapRequest, Marks};
 
 use crate::prelude::*;
@@ -8,6 +8,7 @@ use crate::prelude::*;
 flag_args! {
     retained MapFlags;
     retained Prot;
+    strict Barriers;
     strict RemapFlags;
     strict SyncFlags;
 }
@@ -111,4 +112,8 @@ pub fn mlockall(task: &CurrentTask, flags: u32) -> Result<()> {
 
 pub fn munlockall(task: &CurrentTask) -> Result<()> {
     task.lock_all_memory(Some(false), false)
+}
+
+pub fn membarrier(task: &CurrentTask, command: Barriers, flags: u32) -> Result<u32> {
+    if flags == 0 { task.memory_barrier(command) } else { Err(Errno::EINVAL) }
 }

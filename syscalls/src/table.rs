@@ -102,13 +102,18 @@ pub const TABLE: &[Entry] = syscalls! {
     mlockall => partial(memory::mlockall, "as mlock"),
     munlock => full(memory::munlock),
     munlockall => full(memory::munlockall),
+    membarrier => full(memory::membarrier),
 
     shmget => partial(segments::shmget, "SHM_HUGETLB returns ENOMEM"),
     shmat => full(segments::shmat),
     shmdt => full(segments::shmdt),
     shmctl => partial(segments::shmctl, "only shmat and shmdt set the times and the last user, and the host may swap locked pages out"),
 
-    futex => partial(futex::futex, "priority inheritance returns ENOSYS"),
+    futex => full(futex::futex),
+    futex_waitv => full(futex::futex_waitv),
+    futex_wait => full(futex::futex_wait),
+    futex_wake => full(futex::futex_wake),
+    futex_requeue => full(futex::futex_requeue),
     set_robust_list => full(futex::set_robust_list),
     get_robust_list => full(futex::get_robust_list),
 

@@ -4,6 +4,7 @@
 //! joins the queue first and reads afterwards: a waker that changed the word too late for that read
 //! finds the waiter in the queue.
 
+mod lock;
 mod robust;
 mod table;
 
@@ -14,7 +15,7 @@ use ravelin_abi::{Errno, GuestAddr, Result, raw};
 use ravelin_platform::Width;
 
 pub(crate) use self::table::Futexes;
-use self::table::{Key, Waiter};
+use self::table::{Key, Purpose, Waiter};
 use crate::CurrentTask;
 use crate::mm::Object;
 use crate::task::Restart;
@@ -70,25 +71,56 @@ impl CurrentTask {
     }
 
     pub fn futex_wait(&self, wait: FutexWait) -> Result<()> {
-        let (futexes, key) = (self.kernel().futexes(), self.key(wait.futex)?);
-        let waiter = Waiter::new(key, wait.bits, self.sleeper().clone());
-        futexes.add(&waiter);
-        let found = self.read::<u32>(wait.futex.address.into());
-        if found != Ok(wait.expected) {
-            // It had no business in the queue. A wake that it took there belongs to the next.
-            if let Some((key, bits)) = futexes.leave(&waiter) {
-                futexes.wake(key, bits, 1);
-            }
-            return found.and(Err(Errno::EAGAIN));
-        }
-        let attempt = || if waiter.is_woken() { Ok(()) } else { Err(Errno::EAGAIN) };
-        match self.block_on(wait.deadline, |_| (), attempt) {
-            Err(_) if futexes.leave(&waiter).is_some() => Ok(()),
+        match self.await_any(
+            &[(wait.futex, wait.expected)],
+            Purpose::Wake(wait.bits),
+            wait.deadline,
+        ) {
             Err(Errno::ERESTARTSYS) if wait.deadline.is_some() => {
                 Err(self.restart_with(Restart::Futex(wait)))
             }
-            outcome => outcome,
+            outcome => outcome.map(drop),
         }
+    }
+
+    /// Waits on several words, each with the value that it should have. Says which was woken.
+    pub fn futex_wait_any(
+        &self,
+        words: &[(Futex, u32)],
+        deadline: Option<Instant>,
+    ) -> Result<usize> {
+        self.await_any(words, Purpose::Wake(ANY_BITS), deadline)
+    }
+
+    fn await_any(
+        &self,
+        words: &[(Futex, u32)],
+        purpose: Purpose,
+        deadline: Option<Instant>,
+    ) -> Result<usize> {
+        let futexes = self.kernel().futexes();
+        let waiter =
+            |&(futex, _): &_| Ok(Waiter::new(self.key(futex)?, purpose, self.sleeper().clone()));
+        let waiters = words.iter().map(waiter).collect::<Result<Vec<_>>>()?;
+        waiters.iter().for_each(|waiter| futexes.add(waiter));
+        let as_expected = words.iter().try_for_each(|&(futex, expected)| {
+            (self.read::<u32>(futex.address.into())? == expected).then_some(()).ok_or(Errno::EAGAIN)
+        });
+        if let Err(errno) = as_expected {
+            // It had no business in the queue. A wake that it took there belongs to the next.
+            for (key, bits) in waiters.iter().filter_map(|waiter| futexes.leave(waiter)) {
+                match purpose {
+                    Purpose::Wake(_) => _ = futexes.wake(key, bits, 1),
+                    Purpose::Lock(to) => _ = futexes.send_on(key, to, 1),
+                }
+            }
+            return Err(errno);
+        }
+        let attempt = || waiters.iter().position(|it| it.is_woken()).ok_or(Errno::EAGAIN);
+        let outcome = self.block_on(deadline, |_| (), attempt);
+        let was_woken = |waiter: &Arc<Waiter>| waiter.is_woken() || futexes.leave(waiter).is_some();
+        let woken = waiters.iter().enumerate().filter(|(_, waiter)| was_woken(waiter));
+        woken.fold(outcome, |_, (index, _)| Ok(index))
     }
 
     /// Wakes up to `count` of the waiters that have one of `bits`, and says how many there were.

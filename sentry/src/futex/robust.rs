@@ -15,6 +15,7 @@ impl CurrentTask {
             // The list is the guest's. Linux too stops at the first thing wrong with it.
             let _ = self.walk_robust_list(head);
         }
+        self.abandon_locks();
     }
 
     fn walk_robust_list(&self, head: GuestAddr) -> Result<()> {
@@ -37,7 +38,8 @@ impl CurrentTask {
 
     fn abandon(&self, word: GuestAddr, was_changing_hands: bool) -> Result<()> {
         self.key(word.into())?;
-        let is_ours = |value: u32| value & raw::FUTEX_TID_MASK == self.tid().0 as u32;
+        let own_id = self.id_in_word(self.task());
+        let is_ours = |value: u32| value & raw::FUTEX_TID_MASK == own_id;
         let old = self.update_word(word, |old| {
             is_ours(old).then_some(old & raw::FUTEX_WAITERS | raw::FUTEX_OWNER_DIED)
         })?;

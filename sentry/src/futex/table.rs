@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use ravelin_abi::GuestAddr;
+use ravelin_abi::{Errno, GuestAddr, Result};
 
+use super::lock::Locks;
 use crate::sync::{Mutex, rank};
 use crate::vfs::FileId;
 use crate::wait::Sleeper;
@@ -18,8 +19,16 @@ pub enum Key {
     File(FileId, u64),
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// To be woken with one of these bits.
+    Wake(u32),
+    /// To be sent on to this lock by `FUTEX_CMP_REQUEUE_PI`.
+    Lock(Key),
+}
+
 pub struct Waiter {
-    bits: u32,
+    purpose: Purpose,
     sleeper: Arc<Sleeper>,
     /// Changed only with the table locked.
     place: Mutex<Place>,
@@ -33,8 +42,8 @@ struct Place {
 }
 
 impl Waiter {
-    pub fn new(key: Key, bits: u32, sleeper: Arc<Sleeper>) -> Arc<Self> {
-        Arc::new(Self { bits, sleeper, place: Mutex::new(Place { key, woken_by: None }) })
+    pub fn new(key: Key, purpose: Purpose, sleeper: Arc<Sleeper>) -> Arc<Self> {
+        Arc::new(Self { purpose, sleeper, place: Mutex::new(Place { key, woken_by: None }) })
     }
 
     pub fn is_woken(&self) -> bool {
@@ -45,25 +54,49 @@ impl Waiter {
 type Queues = BTreeMap<Key, VecDeque<Arc<Waiter>>>;
 
 #[derive(Default)]
-pub struct Futexes(Mutex<Queues, { rank::FUTEX }>);
+pub struct Futexes {
+    queues: Mutex<Queues, { rank::FUTEX }>,
+    pub(super) locks: Locks,
+}
 
 impl Futexes {
     pub(super) fn add(&self, waiter: &Arc<Waiter>) {
         let key = waiter.place.lock().key;
-        self.0.lock().entry(key).or_default().push_back(waiter.clone());
+        self.queues.lock().entry(key).or_default().push_back(waiter.clone());
     }
 
     /// Takes `waiter` out of its queue. If a wake already has, gives the key and bits of that wake.
     pub(super) fn leave(&self, waiter: &Arc<Waiter>) -> Option<(Key, u32)> {
-        let mut queues = self.0.lock();
+        let mut queues = self.queues.lock();
         let Place { key, woken_by } = *waiter.place.lock();
         take(&mut queues, key, 1, |other| Arc::ptr_eq(other, waiter));
         woken_by.map(|bits| (key, bits))
     }
 
     pub(super) fn wake(&self, key: Key, bits: u32, count: usize) -> usize {
-        let mut queues = self.0.lock();
-        let woken = take(&mut queues, key, count, |waiter| waiter.bits & bits != 0);
+        self.wake_if(key, bits, count, |it| matches!(it, Purpose::Wake(own) if own & bits != 0))
+    }
+
+    /// Wakes waiters to go for the lock `to`. Fails if any is waiting for something else.
+    pub(super) fn send_on(&self, key: Key, to: Key, count: usize) -> Result<usize> {
+        let is_wanted = |purpose| purpose == Purpose::Lock(to);
+        let queues = self.queues.lock();
+        if !queues.get(&key).into_iter().flatten().take(count).all(|it| is_wanted(it.purpose)) {
+            return Err(Errno::EINVAL);
+        }
+        drop(queues);
+        Ok(self.wake_if(key, super::ANY_BITS, count, is_wanted))
+    }
+
+    fn wake_if(
+        &self,
+        key: Key,
+        bits: u32,
+        count: usize,
+        is_wanted: impl Fn(Purpose) -> bool,
+    ) -> usize {
+        let mut queues = self.queues.lock();
+        let woken = take(&mut queues, key, count, |waiter| is_wanted(waiter.purpose));
         woken.iter().for_each(|waiter| waiter.place.lock().woken_by = Some(bits));
         drop(queues);
         woken.iter().for_each(|waiter| waiter.sleeper.rouse());
@@ -71,8 +104,8 @@ impl Futexes {
     }
 
     pub(super) fn requeue(&self, from: Key, to: Key, count: usize) -> usize {
-        let mut queues = self.0.lock();
-        let moved = take(&mut queues, from, count, |_| true);
+        let mut queues = self.queues.lock();
+        let moved = take(&mut queues, from, count, |it| matches!(it.purpose, Purpose::Wake(_)));
         for waiter in &moved {
             waiter.place.lock().key = to;
             queues.entry(to).or_default().push_back(waiter.clone());

@@ -6,6 +6,7 @@
 
 mod advice;
 mod attach;
+mod barrier;
 mod heap;
 mod map;
 mod mapping;
@@ -17,7 +18,7 @@ mod segment;
 mod stack;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 pub use advice::Advice;
 use map::Map;
@@ -40,6 +41,8 @@ pub struct Memory {
     /// Goes up with every change to the map.
     generation: AtomicU64,
     image: Arc<Image>,
+    /// The commands of membarrier(2) by which it has registered.
+    barriers: AtomicU32,
     /// Whether tasks of the same user may look inside.
     pub is_dumpable: AtomicBool,
 }
@@ -78,6 +81,7 @@ impl Memory {
             map: RwLock::new(Map::new()),
             generation: 1.into(),
             image: Arc::default(),
+            barriers: 0.into(),
             is_dumpable: true.into(),
         }
     }
@@ -162,6 +166,7 @@ impl CurrentTask {
                 changing: Mutex::new(patches.clone()),
                 map: RwLock::new(memory.map.read().clone()),
                 image: memory.image.clone(),
+                barriers: memory.barriers.load(Ordering::Relaxed).into(),
                 is_dumpable: memory.is_dumpable.load(Ordering::Relaxed).into(),
                 ..Memory::new(context.space())
             };

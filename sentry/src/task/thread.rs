@@ -154,6 +154,10 @@ impl Task {
         }
     }
 
+    pub(crate) fn interrupter(&self) -> Option<Arc<dyn Interrupt>> {
+        self.interrupter.lock().clone()
+    }
+
     /// Brings the thread out of guest code, or out of any sleep.
     pub(crate) fn wake(&self) {
         self.sleeper.rouse();

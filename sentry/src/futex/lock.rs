@@ -1,0 +1,239 @@
+//! Futexes that are locks with an owner: `FUTEX_LOCK_PI` and its kin in futex(2).
+//!
+//! An unlock hands the lock to the waiter of the highest priority. No priority needs lending, since
+//! the host runs all guest threads alike.
+//!
+//! A lock's gate is held while its word is changed, which may wait for a stub. Only those who use
+//! the same word wait with it, and whoever can write that word could hold them up anyway.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ravelin_abi::raw::{FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS};
+use ravelin_abi::{Errno, GuestAddr, Result, Tid};
+
+use super::Futex;
+use super::table::{Key, Purpose};
+use crate::CurrentTask;
+use crate::sync::{Mutex, rank};
+use crate::task::Task;
+use crate::time::Instant;
+
+/// How often a waiter looks whether an owner that is exiting has finished.
+const EXIT_POLL: Duration = Duration::from_millis(1);
+
+/// The locks that some thread is in a syscall about.
+#[derive(Default)]
+pub(super) struct Locks(Mutex<BTreeMap<Key, Lock>, { rank::FUTEX }>);
+
+#[derive(Default)]
+struct Lock {
+    gate: Arc<Mutex<(), { rank::FUTEX_GATE }>>,
+    /// Whom the waiters wait for. None once it has exited.
+    owner: Option<Tid>,
+    waiters: Vec<Arc<Task>>,
+}
+
+impl Locks {
+    /// Runs `action` with the lock's gate held.
+    fn enter<T>(&self, key: Key, action: impl FnOnce() -> T) -> T {
+        let gate = self.with(key, |lock| lock.gate.clone());
+        let outcome = {
+            let _entered = gate.lock();
+            action()
+        };
+        let mut all = self.0.lock();
+        drop(gate);
+        let is_idle = |it: &Lock| it.waiters.is_empty() && Arc::strong_count(&it.gate) == 1;
+        if all.get(&key).is_some_and(is_idle) {
+            all.remove(&key);
+        }
+        outcome
+    }
+
+    fn with<T>(&self, key: Key, action: impl FnOnce(&mut Lock) -> T) -> T {
+        action(self.0.lock().entry(key).or_default())
+    }
+
+    /// Whether `owner` waits, by way of any others, for a lock that `task` has.
+    fn leads_back(&self, owner: Tid, task: Tid) -> bool {
+        let all = self.0.lock();
+        let awaited = |&waiter: &Tid| all.values().find(|it| it.is_awaited_by(waiter))?.owner;
+        std::iter::successors(Some(owner), awaited).take(all.len() + 1).any(|it| it == task)
+    }
+}
+
+impl Lock {
+    fn is_awaited_by(&self, task: Tid) -> bool {
+        self.waiters.iter().any(|it| it.tid() == task)
+    }
+
+    fn leave(&mut self, task: Tid) {
+        self.waiters.retain(|it| it.tid() != task);
+    }
+}
+
+/// How an attempt to take a lock ended, if not in an error.
+#[derive(PartialEq)]
+enum Attempt {
+    Taken,
+    Queued,
+    /// Its owner is about to mark it as abandoned, or to leave it as it is.
+    OwnerIsExiting,
+}
+
+impl CurrentTask {
+    pub fn futex_lock(&self, futex: Futex, deadline: Option<Instant>) -> Result<()> {
+        let (key, locks) = (self.key(futex)?, &self.kernel().futexes().locks);
+        let mut is_queued = false;
+        loop {
+            let left = deadline.map(|deadline| deadline.since(self.kernel().clocks().now()));
+            let attempt = locks.enter(key, || {
+                let attempt = match self.attempt_lock(key, futex.address, is_queued) {
+                    done @ (Ok(Attempt::Taken) | Err(_)) => done,
+                    _ if left == Some(Duration::ZERO) => Err(Errno::ETIMEDOUT),
+                    _ if self.signal_is_due() => Err(Errno::ERESTARTNOINTR),
+                    waiting => waiting,
+                };
+                is_queued = attempt == Ok(Attempt::Queued);
+                if !is_queued {
+                    locks.with(key, |lock| lock.leave(self.tid()));
+                }
+                attempt
+            });
+            match attempt? {
+                Attempt::Taken => return Ok(()),
+                Attempt::Queued => self.sleep(left),
+                Attempt::OwnerIsExiting => self.sleep(Some(EXIT_POLL)),
+            }
+        }
+    }
+
+    pub fn futex_try_lock(&self, futex: Futex) -> Result<()> {
+        let outcome = self.futex_lock(futex, Some(Instant::default()));
+        outcome.map_err(|errno| if errno == Errno::ETIMEDOUT { Errno::EAGAIN } else { errno })
+    }
+
+    fn attempt_lock(&self, key: Key, word: GuestAddr, was_queued: bool) -> Result<Attempt> {
+        let (locks, own_id) = (&self.kernel().futexes().locks, self.id_in_word(self.task()));
+        let (is_queued, has_waiters, has_owner) = locks.with(key, |lock| {
+            (lock.is_awaited_by(self.tid()), !lock.waiters.is_empty(), lock.owner.is_some())
+        });
+        match (was_queued, is_queued) {
+            (true, false) => return Ok(Attempt::Taken),
+            (true, true) if has_owner => return Ok(Attempt::Queued),
+            _ => {}
+        }
+        let is_abandoned = has_waiters && !has_owner;
+        let is_free = |value| is_abandoned || value & FUTEX_TID_MASK == 0;
+        let old = self.update_word(word, |old| match old & FUTEX_TID_MASK {
+            _ if is_abandoned => Some(own_id | FUTEX_OWNER_DIED | FUTEX_WAITERS),
+            0 if has_waiters => Some(own_id | old & FUTEX_OWNER_DIED | FUTEX_WAITERS),
+            0 => Some(own_id | old & FUTEX_OWNER_DIED),
+            owner => (owner != own_id).then_some(old | FUTEX_WAITERS),
+        })?;
+        if is_free(old) {
+            locks.with(key, |lock| lock.owner = Some(self.tid()));
+            return Ok(Attempt::Taken);
+        }
+        let owner = self.owner_in_word(old).filter(|it| it.memory().is_some());
+        let Some(owner) = owner else {
+            // It may have marked the lock as abandoned just before it went.
+            let is_unchanged = self.read::<u32>(word.into())? == old | FUTEX_WAITERS;
+            return if is_unchanged { Err(Errno::ESRCH) } else { Ok(Attempt::OwnerIsExiting) };
+        };
+        if locks.leads_back(owner.tid(), self.tid()) {
+            return Err(Errno::EDEADLK);
+        }
+        locks.with(key, |lock| {
+            // Asked with the table locked: an owner that is not doomed yet will find us there.
+            if owner.signals.is_doomed() {
+                return Ok(Attempt::OwnerIsExiting);
+            }
+            lock.owner = Some(owner.tid());
+            lock.waiters.push(self.task().clone());
+            Ok(Attempt::Queued)
+        })
+    }
+
+    pub fn futex_unlock(&self, futex: Futex) -> Result<()> {
+        let own_id = self.id_in_word(self.task());
+        let is_own = |value: u32| value & FUTEX_TID_MASK == own_id;
+        if !is_own(self.read(futex.address.into())?) {
+            return Err(Errno::EPERM);
+        }
+        let (key, locks) = (self.key(futex)?, &self.kernel().futexes().locks);
+        locks.enter(key, || {
+            let waiters = locks.with(key, |lock| lock.waiters.clone());
+            let next = waiters.iter().min_by_key(|it| Reverse(it.scheduling().priority));
+            let new = next.map_or(0, |next| self.id_in_word(next) | FUTEX_WAITERS);
+            if !is_own(self.update_word(futex.address, |old| is_own(old).then_some(new))?) {
+                return Err(Errno::EPERM);
+            }
+            if let Some(next) = next {
+                locks.with(key, |lock| {
+                    lock.owner = Some(next.tid());
+                    lock.leave(next.tid());
+                });
+                next.sleeper.rouse();
+            }
+            Ok(())
+        })
+    }
+
+    /// `FUTEX_WAIT_REQUEUE_PI`: waits on `condition`, and then takes `lock`.
+    pub fn futex_wait_then_lock(
+        &self,
+        (condition, expected): (Futex, u32),
+        lock: Futex,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        let purpose = Purpose::Lock(self.other_key(condition, lock)?);
+        match self.await_any(&[(condition, expected)], purpose, deadline) {
+            Err(Errno::ERESTARTSYS) => Err(Errno::ERESTARTNOINTR),
+            Err(errno) => Err(errno),
+            // A restart would wait on the condition again.
+            Ok(_) => self
+                .futex_lock(lock, deadline)
+                .map_err(|errno| if errno.is_restart() { Errno::EAGAIN } else { errno }),
+        }
+    }
+
+    /// `FUTEX_CMP_REQUEUE_PI`: sends `count` waiters on to `lock`, which each takes for itself.
+    pub fn futex_requeue_to_lock(
+        &self,
+        (condition, expected): (Futex, u32),
+        lock: Futex,
+        count: usize,
+    ) -> Result<usize> {
+        let target = self.other_key(condition, lock)?;
+        if self.read::<u32>(condition.address.into())? != expected {
+            return Err(Errno::EAGAIN);
+        }
+        self.kernel().futexes().send_on(self.key(condition)?, target, count)
+    }
+
+    /// Tells those who wait for this thread's locks that it will never unlock them.
+    pub(super) fn abandon_locks(&self) {
+        let mut all = self.kernel().futexes().locks.0.lock();
+        for lock in all.values_mut().filter(|lock| lock.owner == Some(self.tid())) {
+            lock.owner = None;
+            lock.waiters.iter().for_each(|waiter| waiter.sleeper.rouse());
+        }
+    }
+
+    fn other_key(&self, condition: Futex, lock: Futex) -> Result<Key> {
+        let key = self.key(lock)?;
+        if key == self.key(condition)? { Err(Errno::EINVAL) } else { Ok(key) }
+    }
+
+    pub(super) fn id_in_word(&self, task: &Task) -> u32 {
+        task.tid().0 as u32
+    }
+
+    fn owner_in_word(&self, value: u32) -> Option<Arc<Task>> {
+        self.kernel().tasks().task(Tid((value & FUTEX_TID_MASK) as i32))
+    }
+}

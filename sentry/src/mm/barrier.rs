@@ -1,0 +1,65 @@
+//! Memory barriers on other threads: membarrier(2).
+//!
+//! A thread passes a full barrier whenever it enters or leaves guest code. So each that is in guest
+//! code is interrupted, and the caller waits until it has come out.
+
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
+
+use ravelin_abi::memory::Barriers;
+use ravelin_abi::{Errno, Result};
+
+use crate::CurrentTask;
+use crate::task::Task;
+
+/// The waiter yields this many times before it takes naps.
+const YIELDS: u32 = 64;
+const NAP: Duration = Duration::from_micros(100);
+
+impl CurrentTask {
+    /// Carries out one command, or with none says which there are.
+    pub fn memory_barrier(&self, command: Barriers) -> Result<u32> {
+        let registered = &self.memory().barriers;
+        let has = |it: Barriers| registered.load(Ordering::Relaxed) & it.bits() != 0;
+        match command {
+            _ if command.is_empty() => return Ok(Barriers::all().bits()),
+            Barriers::GET_REGISTRATIONS => return Ok(registered.load(Ordering::Relaxed)),
+            Barriers::REGISTER_GLOBAL_EXPEDITED
+            | Barriers::REGISTER_PRIVATE
+            | Barriers::REGISTER_SYNC_CORE => {
+                _ = registered.fetch_or(command.bits(), Ordering::Relaxed)
+            }
+            Barriers::GLOBAL | Barriers::GLOBAL_EXPEDITED => self.await_barriers(|_| true),
+            Barriers::PRIVATE if !has(Barriers::REGISTER_PRIVATE) => return Err(Errno::EPERM),
+            Barriers::SYNC_CORE if !has(Barriers::REGISTER_SYNC_CORE) => return Err(Errno::EPERM),
+            Barriers::PRIVATE | Barriers::SYNC_CORE => self.await_barriers(|thread| {
+                thread.memory().is_some_and(|memory| Arc::ptr_eq(&memory, &self.memory()))
+            }),
+            _ => return Err(Errno::EINVAL),
+        }
+        Ok(0)
+    }
+
+    fn await_barriers(&self, is_meant: impl Fn(&Task) -> bool) {
+        fence(Ordering::SeqCst);
+        let mut runs = Vec::new();
+        for thread in self.kernel().tasks().threads().iter().filter(|it| is_meant(it)) {
+            if let Some(context) = thread.interrupter()
+                && let Some(run) = context.current_run()
+            {
+                context.interrupt();
+                runs.push((context, run));
+            }
+        }
+        // A stub that ignores an interrupt is killed in the end, which ends its run.
+        for look in 0.. {
+            runs.retain(|(context, run)| context.current_run() == Some(*run));
+            match look {
+                _ if runs.is_empty() || self.task().signals.is_doomed() => break,
+                ..YIELDS => self.yield_now(),
+                _ => self.sleep(Some(NAP)),
+            }
+        }
+    }
+}
