@@ -230,10 +230,10 @@ impl CurrentTask {
     }
 
     pub(super) fn id_in_word(&self, task: &Task) -> u32 {
-        task.tid().0 as u32
+        self.view().show(task.tid()).0 as u32
     }
 
     fn owner_in_word(&self, value: u32) -> Option<Arc<Task>> {
-        self.kernel().tasks().task(Tid((value & FUTEX_TID_MASK) as i32))
+        self.kernel().tasks().task(self.view().resolve(Tid((value & FUTEX_TID_MASK) as i32)).ok()?)
     }
 }
