@@ -30,32 +30,27 @@ pub fn fchmodat2(
     find(task, at, path, only(flags, RESOLUTION)?)?.set_mode(task, mode)
 }
 
-pub fn chown(task: &CurrentTask, path: UserStr, uid: Uid, gid: Gid) -> Result<()> {
+pub fn chown(task: &CurrentTask, path: UserStr, uid: Option<Uid>, gid: Option<Gid>) -> Result<()> {
     fchownat(task, Fd::CWD, path, uid, gid, FOLLOW)
 }
 
-pub fn lchown(task: &CurrentTask, path: UserStr, uid: Uid, gid: Gid) -> Result<()> {
+pub fn lchown(task: &CurrentTask, path: UserStr, uid: Option<Uid>, gid: Option<Gid>) -> Result<()> {
     fchownat(task, Fd::CWD, path, uid, gid, NOFOLLOW)
 }
 
-pub fn fchown(task: &CurrentTask, fd: Fd, uid: Uid, gid: Gid) -> Result<()> {
-    set_owner(task, &opened(task, fd)?, uid, gid)
+pub fn fchown(task: &CurrentTask, fd: Fd, uid: Option<Uid>, gid: Option<Gid>) -> Result<()> {
+    opened(task, fd)?.set_owner(task, uid, gid)
 }
 
 pub fn fchownat(
     task: &CurrentTask,
     at: Fd,
     path: UserStr,
-    uid: Uid,
-    gid: Gid,
+    uid: Option<Uid>,
+    gid: Option<Gid>,
     flags: AtFlags,
 ) -> Result<()> {
-    set_owner(task, &find(task, at, path, only(flags, RESOLUTION)?)?, uid, gid)
-}
-
-/// An id of -1 stays as it is.
-fn set_owner(task: &CurrentTask, place: &Location, uid: Uid, gid: Gid) -> Result<()> {
-    place.set_owner(task, (uid.0 != u32::MAX).then_some(uid), (gid.0 != u32::MAX).then_some(gid))
+    find(task, at, path, only(flags, RESOLUTION)?)?.set_owner(task, uid, gid)
 }
 
 pub fn utime(task: &CurrentTask, path: UserStr, seconds: UserPtr<[i64; 2]>) -> Result<()> {
