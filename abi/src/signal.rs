@@ -205,6 +205,11 @@ impl SigInfo {
         Self::new(signal, code).with_sender(pid, uid)
     }
 
+    /// Adds the value that goes with a queued signal.
+    pub fn with_value(self, value: u64) -> Self {
+        self.with(1, value)
+    }
+
     pub fn fault(signal: Signal, code: i32, addr: GuestAddr) -> Self {
         Self::new(signal, code).with(0, addr.0)
     }

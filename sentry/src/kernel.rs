@@ -11,7 +11,7 @@ use ravelin_platform::Platform;
 use crate::CurrentTask;
 use crate::dev::Devices;
 use crate::futex::Futexes;
-use crate::mm::Segments;
+use crate::ipc::Budget;
 use crate::namespace::{Census, Namespaces, UserNamespace};
 use crate::net::{Network, Outside};
 use crate::sync::Mutex;
@@ -58,7 +58,7 @@ pub struct Kernel {
     command: Arc<Task>,
     workers: Workers,
     futexes: Futexes,
-    segments: Segments,
+    ipc_budget: Budget,
     vfs: Vfs,
     devices: Devices,
     network: Network,
@@ -89,7 +89,7 @@ impl Kernel {
             command,
             workers: Workers::default(),
             futexes: Futexes::default(),
-            segments: Segments::default(),
+            ipc_budget: Budget::default(),
             vfs: Vfs::new(config.gofer),
             devices: Devices::default(),
             network: Network::new(config.outside),
@@ -156,8 +156,8 @@ impl Kernel {
         &self.tasks
     }
 
-    pub fn segments(&self) -> &Segments {
-        &self.segments
+    pub(crate) fn ipc_budget(&self) -> &Budget {
+        &self.ipc_budget
     }
 
     pub fn vfs(&self) -> &Vfs {

@@ -12,6 +12,7 @@ pub mod dev;
 pub mod event;
 pub mod fs;
 pub mod futex;
+pub mod ipc;
 mod kernel;
 pub mod loader;
 pub mod mm;

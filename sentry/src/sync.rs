@@ -48,6 +48,10 @@ pub mod rank {
         FILE_SYSTEM,
         MOUNTS,
         DENTRY,
+        /// A table of System V objects.
+        IPC_TABLE,
+        /// The contents of a message queue or of a set of semaphores.
+        IPC_OBJECT,
         /// Tables that name sockets or terminals.
         NAMES,
         /// A socket's connection state.

@@ -4,10 +4,11 @@ use ravelin_abi::Tid;
 use ravelin_abi::process::{FutexEntry, RobustListHead};
 use ravelin_abi::time::{ClockId, Timespec};
 use ravelin_sentry::futex::{ANY_BITS, Futex, FutexWait};
-use ravelin_sentry::time::{Clock, Instant};
+use ravelin_sentry::time::Clock;
 
 use crate::prelude::*;
 use crate::process::find_task;
+use crate::time::read_deadline;
 
 /// `timeout` is a second count to the commands that do not wait.
 pub fn futex(
@@ -31,14 +32,13 @@ pub fn futex(
     let wait = |bits, deadline| {
         task.futex_wait(FutexWait { futex, expected: value, bits, deadline }).map(|()| 0)
     };
-    let read_deadline =
-        |clock| Ok::<_, Errno>(read_timeout()?.map(|time| clocks.when(clock, time)));
+    let absolute = |clock| Ok::<_, Errno>(read_timeout()?.map(|time| clocks.when(clock, time)));
     match command {
         raw::FUTEX_WAIT_BITSET | raw::FUTEX_WAKE_BITSET if value3 == 0 => Err(Errno::EINVAL),
-        raw::FUTEX_WAIT_BITSET => wait(value3, read_deadline(clock)?),
-        raw::FUTEX_LOCK_PI2 => task.futex_lock(futex, read_deadline(clock)?).map(|()| 0),
+        raw::FUTEX_WAIT_BITSET => wait(value3, absolute(clock)?),
+        raw::FUTEX_LOCK_PI2 => task.futex_lock(futex, absolute(clock)?).map(|()| 0),
         raw::FUTEX_WAIT_REQUEUE_PI => {
-            task.futex_wait_then_lock((futex, value), second, read_deadline(clock)?).map(|()| 0)
+            task.futex_wait_then_lock((futex, value), second, absolute(clock)?).map(|()| 0)
         }
         _ if clock == Clock::Realtime => Err(Errno::ENOSYS),
         raw::FUTEX_WAIT => wait(ANY_BITS, read_timeout()?.map(|time| clocks.now() + time)),
@@ -56,7 +56,7 @@ pub fn futex(
                 (command == raw::FUTEX_CMP_REQUEUE).then_some(value3),
             )
         }
-        raw::FUTEX_LOCK_PI => task.futex_lock(futex, read_deadline(Clock::Realtime)?).map(|()| 0),
+        raw::FUTEX_LOCK_PI => task.futex_lock(futex, absolute(Clock::Realtime)?).map(|()| 0),
         raw::FUTEX_TRYLOCK_PI => task.futex_try_lock(futex).map(|()| 0),
         raw::FUTEX_UNLOCK_PI => task.futex_unlock(futex).map(|()| 0),
         raw::FUTEX_CMP_REQUEUE_PI => match counts {
@@ -101,20 +101,6 @@ fn expectation(task: &CurrentTask, entry: FutexEntry) -> Result<(Futex, u32)> {
     Ok((sized(task, entry.address, entry.flags)?, word(entry.expected)?))
 }
 
-fn deadline(
-    task: &CurrentTask,
-    time: UserPtr<Timespec>,
-    clock: ClockId,
-) -> Result<Option<Instant>> {
-    let clock = match clock {
-        _ if time.is_null() => return Ok(None),
-        ClockId::REALTIME => Clock::Realtime,
-        ClockId::MONOTONIC => Clock::Monotonic,
-        _ => return Err(Errno::EINVAL),
-    };
-    Ok(Some(task.kernel().clocks().when(clock, task.read(time)?.duration()?)))
-}
-
 pub fn futex_waitv(
     task: &CurrentTask,
     entries: UserPtr<FutexEntry>,
@@ -126,7 +112,7 @@ pub fn futex_waitv(
     if flags != 0 || !(1..=raw::FUTEX_WAITV_MAX).contains(&count) || entries.is_null() {
         return Err(Errno::EINVAL);
     }
-    let deadline = deadline(task, time, clock)?;
+    let deadline = read_deadline(task, time, clock)?;
     let entries = task.read_array(entries, count as usize)?.into_iter();
     let words = entries.map(|entry| expectation(task, entry)).collect::<Result<Vec<_>>>()?;
     task.futex_wait_any(&words, deadline)
@@ -141,7 +127,8 @@ pub fn futex_wait(
     time: UserPtr<Timespec>,
     clock: ClockId,
 ) -> Result<()> {
-    let (expected, bits, deadline) = (word(expected)?, bits(mask)?, deadline(task, time, clock)?);
+    let (expected, bits, deadline) =
+        (word(expected)?, bits(mask)?, read_deadline(task, time, clock)?);
     task.futex_wait(FutexWait { futex: sized(task, address, flags)?, expected, bits, deadline })
 }
 

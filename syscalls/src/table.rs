@@ -6,7 +6,7 @@ use crate::files::{
 };
 use crate::io::{epoll, event, message, pipe, poll, socket};
 use crate::process::{control, identity, life, limits, scheduling};
-use crate::{Entry, futex, memory, segments, signal, system, time};
+use crate::{Entry, futex, ipc, memory, mqueue, signal, system, time};
 
 pub const TABLE: &[Entry] = syscalls! {
     fork => full(life::fork),
@@ -104,10 +104,24 @@ pub const TABLE: &[Entry] = syscalls! {
     munlockall => full(memory::munlockall),
     membarrier => full(memory::membarrier),
 
-    shmget => partial(segments::shmget, "SHM_HUGETLB returns ENOMEM"),
-    shmat => full(segments::shmat),
-    shmdt => full(segments::shmdt),
-    shmctl => partial(segments::shmctl, "only shmat and shmdt set the times and the last user, and the host may swap locked pages out"),
+    shmget => full(ipc::shmget),
+    shmat => full(ipc::shmat),
+    shmdt => full(ipc::shmdt),
+    shmctl => full(ipc::shmctl),
+    msgget => full(ipc::msgget),
+    msgsnd => full(ipc::msgsnd),
+    msgrcv => full(ipc::msgrcv),
+    msgctl => full(ipc::msgctl),
+    semget => full(ipc::semget),
+    semop => full(ipc::semop),
+    semtimedop => full(ipc::semtimedop),
+    semctl => full(ipc::semctl),
+    mq_open => full(mqueue::mq_open),
+    mq_unlink => full(mqueue::mq_unlink),
+    mq_timedsend => full(mqueue::mq_timedsend),
+    mq_timedreceive => full(mqueue::mq_timedreceive),
+    mq_notify => full(mqueue::mq_notify),
+    mq_getsetattr => full(mqueue::mq_getsetattr),
 
     futex => full(futex::futex),
     futex_waitv => full(futex::futex_waitv),

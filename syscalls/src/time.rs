@@ -4,12 +4,27 @@ use std::time::Duration;
 
 use ravelin_abi::signal::SigEvent;
 use ravelin_abi::time::{ClockId, Itimerspec, Itimerval, Timespec, Timeval};
-use ravelin_sentry::time::{Alarm, Clock, Setting, TimeSource};
+use ravelin_sentry::time::{Alarm, Clock, Instant, Setting, TimeSource};
 
 use crate::prelude::*;
 
 enum_args! {
     Alarm: |which| [Alarm::Real, Alarm::Virtual, Alarm::Profile].get(which as usize).copied();
+}
+
+/// Reads a time on `clock` through a pointer that may be null.
+pub fn read_deadline(
+    task: &CurrentTask,
+    time: UserPtr<Timespec>,
+    clock: ClockId,
+) -> Result<Option<Instant>> {
+    let clock = match clock {
+        _ if time.is_null() => return Ok(None),
+        ClockId::REALTIME => Clock::Realtime,
+        ClockId::MONOTONIC => Clock::Monotonic,
+        _ => return Err(Errno::EINVAL),
+    };
+    Ok(Some(task.kernel().clocks().when(clock, task.read(time)?.duration()?)))
 }
 
 pub fn clock_gettime(task: &CurrentTask, clock: ClockId, to: UserPtr<Timespec>) -> Result<()> {

@@ -52,6 +52,8 @@ pub fn populate(task: &CurrentTask) -> Result<()> {
     }
     mount_at_boot(task, b"/dev", root, MountFlags::NOSUID)?;
     mount_at_boot(task, b"/dev/pts", tty::devpts(task), MountFlags::NOSUID | MountFlags::NOEXEC)?;
+    let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount_at_boot(task, b"/dev/mqueue", crate::ipc::mqueue(task), inert)?;
     let shared_memory = fs::tmpfs(task, Mode::new(0o1777));
     mount_at_boot(task, b"/dev/shm", shared_memory, MountFlags::NOSUID | MountFlags::NODEV)
 }

@@ -1,13 +1,22 @@
 //! Attaching and detaching System V segments: shmop(2).
 
+use std::sync::Arc;
+
 use ravelin_abi::ipc::AttachFlags;
 use ravelin_abi::memory::{MapFlags, Prot};
 use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
 use ravelin_platform::{GUEST_RANGE, Hints, Source};
 
-use super::segment::now;
-use super::{Mapping, Marks, Object};
+use super::{Mapping, Marks, Memory, Object};
 use crate::CurrentTask;
+use crate::ipc::Segment;
+
+impl Memory {
+    pub(crate) fn attachments_of(&self, segment: &Segment) -> u64 {
+        self.map.read().segments(GUEST_RANGE).filter(|it| std::ptr::eq(&***it, segment)).count()
+            as u64
+    }
+}
 
 impl CurrentTask {
     pub fn attach(&self, id: i32, address: GuestAddr, flags: AttachFlags) -> Result<GuestAddr> {
@@ -16,7 +25,7 @@ impl CurrentTask {
         {
             return Err(Errno::EINVAL);
         }
-        let segment = self.kernel().segments().find(self.kernel(), id)?;
+        let segment = self.ipc().segments.find(self, id)?;
         let (writes, runs) =
             (!flags.contains(AttachFlags::RDONLY), flags.contains(AttachFlags::EXEC));
         segment.check_access(self, 0o4 | u32::from(writes) << 1 | u32::from(runs))?;
@@ -30,7 +39,7 @@ impl CurrentTask {
             _ if replaces => MapFlags::FIXED,
             _ => MapFlags::FIXED_NOREPLACE,
         };
-        let len = segment.status.lock().size.next_multiple_of(PAGE_SIZE);
+        let len = segment.size.next_multiple_of(PAGE_SIZE);
         let mapping = Mapping::of(Object::Segment(segment.clone()), prot, rights);
         let start = self.edit_memory(|editor| {
             let range = editor.place(start, len, placement);
@@ -40,14 +49,13 @@ impl CurrentTask {
                 .map(range, mapping, Source::Shared(host, 0), Hints::empty())
                 .map(|()| range.start)
         })?;
-        let (now, mut status) = (now(self), segment.status.lock());
-        (status.attached, status.last_user) = (now, self.process().pid());
+        segment.note_use(self, true);
         Ok(start)
     }
 
     /// Unmaps whatever is left of the segment that was attached at `address`.
     pub fn detach(&self, address: GuestAddr) -> Result<()> {
-        let segment = self.edit_memory(|editor| {
+        self.edit_memory(|editor| {
             let above = GuestRange::new(address.min(GUEST_RANGE.end), GUEST_RANGE.end);
             let parts: Vec<_> = editor.look(|map| {
                 let parts = map.within(above).filter_map(|(part, mapping)| {
@@ -58,11 +66,13 @@ impl CurrentTask {
                 parts.collect()
             });
             let (_, first) = parts.first().ok_or(Errno::EINVAL)?;
-            let mut own = parts.iter().filter(|(_, segment)| segment.id == first.id);
-            own.try_for_each(|(part, _)| editor.unmap(*part)).map(|()| first.clone())
-        })?;
-        let (now, mut status) = (now(self), segment.status.lock());
-        (status.detached, status.last_user) = (now, self.process().pid());
-        Ok(())
+            let mut own = parts.iter().filter(|(_, segment)| Arc::ptr_eq(segment, first));
+            own.try_for_each(|(part, _)| editor.unmap(*part))
+        })
+    }
+
+    /// Tells the segments in `range` that their mappings are being copied, or are going.
+    pub(crate) fn note_attachments(&self, range: GuestRange, are_copied: bool) {
+        self.memory().map.read().segments(range).for_each(|it| it.note_use(self, are_copied));
     }
 }

@@ -1,6 +1,7 @@
 //! The mappings of an address space, by address.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rangemap::RangeMap;
 use ravelin_abi::memory::Prot;
@@ -8,6 +9,7 @@ use ravelin_abi::{GuestAddr, GuestRange};
 use ravelin_platform::{GUEST_RANGE, VDSO};
 
 use super::{Mapping, Marks, Object};
+use crate::ipc::Segment;
 
 #[derive(Clone)]
 pub struct Map {
@@ -19,6 +21,8 @@ pub struct Map {
     pub heap_end: GuestAddr,
     /// What every new mapping is marked with, after `mlockall`.
     pub future_marks: Marks,
+    /// False if it never had a System V segment, which spares the search for any.
+    may_have_segments: bool,
 }
 
 impl Map {
@@ -30,6 +34,7 @@ impl Map {
             crowded: (top, 0),
             heap_end,
             future_marks: Marks::empty(),
+            may_have_segments: false,
         };
         map.insert(VDSO, Mapping::of(Object::Vdso, Prot::READ_EXEC, Prot::READ_EXEC));
         map
@@ -56,6 +61,15 @@ impl Map {
         parts
             .map(move |(whole, mapping)| (whole.intersect(range), mapping))
             .filter(|(part, _)| !part.is_empty())
+    }
+
+    /// The segment of each mapping in `range` that has one.
+    pub fn segments(&self, range: GuestRange) -> impl Iterator<Item = &Arc<Segment>> {
+        let mappings = self.may_have_segments.then(|| self.within(range)).into_iter().flatten();
+        mappings.filter_map(|(_, mapping)| match &mapping.object {
+            Object::Segment(segment) => Some(segment),
+            _ => None,
+        })
     }
 
     pub fn pieces(&self, range: GuestRange) -> Vec<(GuestRange, Mapping)> {
@@ -111,6 +125,7 @@ impl Map {
 
     pub fn insert(&mut self, range: GuestRange, mapping: Mapping) {
         if !range.is_empty() {
+            self.may_have_segments |= matches!(mapping.object, Object::Segment(_));
             self.mappings.insert(range.start..range.end, mapping);
         }
     }

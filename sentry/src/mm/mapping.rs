@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ravelin_abi::GuestAddr;
 use ravelin_abi::memory::Prot;
 
-use super::Segment;
+use crate::ipc::Segment;
 use crate::vfs::File;
 
 /// Holds no address of its own, so that the parts of a split mapping stay equal, and equal

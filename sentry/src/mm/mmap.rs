@@ -228,6 +228,7 @@ impl Editor<'_> {
             self.check_split(range)?;
             self.retire_patches(range);
             self.order(Change::Unmap(range))?;
+            self.task.note_attachments(range, false);
             self.record(range, |map| map.remove(range));
         }
         Ok(())

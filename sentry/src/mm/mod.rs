@@ -14,7 +14,6 @@ mod mmap;
 mod patches;
 mod remap;
 mod remote;
-mod segment;
 mod stack;
 
 use std::sync::Arc;
@@ -27,12 +26,11 @@ pub use mmap::MapRequest;
 pub(crate) use patches::TrapCounts;
 use ravelin_abi::memory::Prot;
 use ravelin_abi::{GuestAddr, GuestRange, Result};
-use ravelin_platform::{AddressSpace, Change, Context, Resident};
-pub use segment::{Segment, Segments};
+use ravelin_platform::{AddressSpace, Change, Context, GUEST_RANGE, Resident};
 
-use crate::CurrentTask;
 use crate::sync::{Mutex, MutexGuard, RwLock, rank};
 use crate::vfs::Executable;
+use crate::{CurrentTask, Kernel};
 
 pub struct Memory {
     space: Arc<dyn AddressSpace>,
@@ -135,6 +133,16 @@ impl Memory {
     }
 }
 
+impl Kernel {
+    /// Each once, however many threads use it.
+    pub(crate) fn address_spaces(&self) -> Vec<Arc<Memory>> {
+        let mut all: Vec<_> = self.tasks().threads().iter().filter_map(|it| it.memory()).collect();
+        all.sort_by_key(Arc::as_ptr);
+        all.dedup_by_key(|memory| Arc::as_ptr(memory));
+        all
+    }
+}
+
 impl CurrentTask {
     fn edit_memory<T>(&self, edit: impl FnOnce(&mut Editor) -> T) -> T {
         let memory = self.memory();
@@ -162,6 +170,7 @@ impl CurrentTask {
     pub(crate) fn fork_memory(&self) -> Result<(Box<dyn Context>, Arc<Memory>)> {
         self.edit_memory(|Editor { memory, patches, .. }| {
             let context = self.context().fork()?;
+            self.note_attachments(GUEST_RANGE, true);
             let child = Memory {
                 changing: Mutex::new(patches.clone()),
                 map: RwLock::new(memory.map.read().clone()),

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use ravelin_abi::{Errno, Fd, Result};
+use ravelin_abi::{Errno, Fd, Result, Uid};
 
 use super::text::Text;
 use crate::namespace::{PidNamespace, View};
@@ -17,6 +17,8 @@ pub struct Entry {
     pub kind: Kind,
     /// Whether it is only for those who may trace its task.
     pub is_private: bool,
+    /// Whose it is to a reader, if it is outside the folders of tasks.
+    pub owner: fn(&CurrentTask) -> Uid,
 }
 
 #[derive(Clone, Copy)]
@@ -75,7 +77,7 @@ pub struct Subject<'a> {
 
 impl Entry {
     const fn new(name: &'static str, mode: u32, kind: Kind) -> Self {
-        Self { name, mode, kind, is_private: false }
+        Self { name, mode, kind, is_private: false, owner: |_| Uid::ROOT }
     }
 
     const fn file(name: &'static str, render: Render) -> Self {
@@ -123,6 +125,10 @@ impl Entry {
     pub const fn writable(self, store: Store) -> Self {
         let Kind::File(render, _) = self.kind else { panic!("not a file") };
         Self { mode: 0o644, kind: Kind::File(render, Some(store)), ..self }
+    }
+
+    pub const fn owned_by(self, owner: fn(&CurrentTask) -> Uid) -> Self {
+        Self { owner, ..self }
     }
 
     pub const fn private(self, mode: u32) -> Self {

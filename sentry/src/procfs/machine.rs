@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use ravelin_abi::ipc::Ownership;
 use ravelin_abi::time::ticks;
 use ravelin_abi::{PAGE_SIZE, Result};
 use ravelin_platform::CpuTime;
@@ -96,21 +95,6 @@ pub fn loadavg(kernel: &Kernel, out: &mut Text) -> Result<()> {
 
 pub fn version(_: &Kernel, out: &mut Text) -> Result<()> {
     writeln!(out, "Linux version {} (ravelin) (rustc) {}", Kernel::RELEASE, Kernel::VERSION);
-    Ok(())
-}
-
-pub fn segments(kernel: &Kernel, out: &mut Text) -> Result<()> {
-    write!(out, "       key      shmid perms                  size  cpid  lpid nattch   uid   gid");
-    write!(out, "  cuid  cgid      atime      dtime      ctime                   rss");
-    writeln!(out, "                  swap");
-    for (segment, it) in kernel.segments().all(kernel) {
-        let Ownership { key, mode, uid, gid, creator_uid, creator_gid, .. } = it.ownership;
-        write!(out, "{key:10} {:10}  {mode:4o} {:21} ", segment.id, it.size);
-        write!(out, "{:5} {:5}  {:5} ", it.creator.0, it.last_user.0, it.attachments);
-        write!(out, "{:5} {:5} {:5} {:5} ", uid.0, gid.0, creator_uid.0, creator_gid.0);
-        write!(out, "{:10} {:10} {:10} ", it.attached, it.detached, it.changed);
-        writeln!(out, "{:21} {:21}", segment.resident(), 0);
-    }
     Ok(())
 }
 

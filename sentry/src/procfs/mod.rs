@@ -17,6 +17,7 @@ mod process;
 mod status;
 mod sysctl;
 mod sysfs;
+mod sysvipc;
 mod text;
 
 use std::sync::Arc;
@@ -42,7 +43,7 @@ static PROC: Entry = Entry::folder(
         Entry::global("stat", machine::stat),
         Entry::fixed("swaps", "Filename\t\t\t\tType\t\tSize\t\tUsed\t\tPriority\n"),
         Entry::folder("sys", sysctl::ENTRIES),
-        Entry::folder("sysvipc", &[Entry::global("shm", machine::segments)]),
+        Entry::folder("sysvipc", sysvipc::ENTRIES),
         Entry::link("thread-self", process::own_thread),
         Entry::global("uptime", machine::uptime),
         Entry::global("version", machine::version),

@@ -76,7 +76,9 @@ impl Node {
     }
 
     fn owner(&self, reader: &CurrentTask) -> (Uid, Gid) {
-        let Ok(subject) = self.scope.subject(reader) else { return (Uid::ROOT, Gid::ROOT) };
+        let Ok(subject) = self.scope.subject(reader) else {
+            return ((self.entry.owner)(reader), Gid::ROOT);
+        };
         let is_folder = file_type(self.entry) == FileType::Directory;
         // Anyone may learn whose a process is, and it may always look at its own descriptors.
         if subject.task.is_dumpable()

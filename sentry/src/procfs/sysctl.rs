@@ -3,15 +3,14 @@
 //! To add one, declare it in [`Tunables`](crate::tunables::Tunables) or in its namespace, and list
 //! it here with `tunable!`.
 
-use ravelin_abi::{Errno, Result};
+use ravelin_abi::{Errno, Result, Uid};
 
 use super::entry::{Entry, Subject};
 use super::namespaces;
 use super::text::Text;
-use crate::Kernel;
-use crate::mm::Segments;
 use crate::task::Tasks;
 use crate::tunables::Tunable;
+use crate::{CurrentTask, Kernel};
 
 /// A file that shows one of the sandbox's tunables, or else some that its user leads to.
 macro_rules! tunable {
@@ -27,6 +26,24 @@ macro_rules! tunable {
             let $task = it.reader;
             store(&[$(&$holder.$field),+], text)
         })
+    };
+}
+
+/// Limits of the user's IPC namespace, whose root may change them.
+macro_rules! ipc_limit {
+    ($name:literal, $($field:ident),+) => {
+        tunable!($name, |task| task.ipc().limits, $($field),+).owned_by(ipc_root)
+    };
+}
+
+/// The id of the next object in a table, or -1 for any.
+macro_rules! next_id {
+    ($name:literal, $table:ident) => {
+        Entry::of_task($name, |it, out| {
+            line(out, it.reader.ipc().$table.next_id().unwrap_or(-1).to_string().as_bytes())
+        })
+        .writable(|it, text| parse_id(text).map(|id| it.reader.ipc().$table.set_next_id(id)))
+        .owned_by(ipc_root)
     };
 }
 
@@ -47,8 +64,17 @@ const FS: &[Entry] = &[
             Entry::number("max_user_watches", 1 << 17),
         ],
     ),
+    Entry::folder("mqueue", MQUEUE),
     tunable!("nr_open", nr_open),
     tunable!("pipe-max-size", pipe_max_size).writable(set_pipe_max_size),
+];
+
+const MQUEUE: &[Entry] = &[
+    ipc_limit!("msg_default", msg_default),
+    ipc_limit!("msg_max", msg_max),
+    ipc_limit!("msgsize_default", msgsize_default),
+    ipc_limit!("msgsize_max", msgsize_max),
+    ipc_limit!("queues_max", queues_max),
 ];
 
 const KERNEL: &[Entry] = &[
@@ -56,6 +82,10 @@ const KERNEL: &[Entry] = &[
     Entry::fixed("core_pattern", "core\n"),
     namespaces::DOMAIN_NAME,
     namespaces::HOSTNAME,
+    next_id!("msg_next_id", queues),
+    ipc_limit!("msgmax", msgmax),
+    ipc_limit!("msgmnb", msgmnb),
+    ipc_limit!("msgmni", msgmni),
     Entry::number("ngroups_max", ravelin_abi::raw::NGROUPS_MAX as u64),
     Entry::global("osrelease", |_, out| line(out, Kernel::RELEASE.as_bytes())),
     Entry::fixed("ostype", "Linux\n"),
@@ -64,9 +94,12 @@ const KERNEL: &[Entry] = &[
     Entry::number("pid_max", Tasks::ID_LIMIT as u64),
     Entry::folder("random", RANDOM),
     tunable!("sched_rr_timeslice_ms", sched_rr_timeslice_ms),
-    Entry::number("shmall", Segments::LIMITS.max_pages),
-    Entry::number("shmmax", Segments::LIMITS.max_size),
-    Entry::number("shmmni", Segments::LIMITS.max_count),
+    ipc_limit!("sem", semmsl, semmns, semopm, semmni),
+    next_id!("sem_next_id", sets),
+    next_id!("shm_next_id", segments),
+    ipc_limit!("shmall", shmall),
+    ipc_limit!("shmmax", shmmax),
+    ipc_limit!("shmmni", shmmni),
     Entry::number("tainted", 0),
     Entry::number("threads-max", Tasks::ID_LIMIT as u64),
     Entry::global("version", |_, out| line(out, Kernel::VERSION.as_bytes())),
@@ -107,6 +140,17 @@ fn parse(text: &[u8], count: usize) -> Result<Vec<u64>> {
     let words = str::from_utf8(text).unwrap_or_default().split_ascii_whitespace();
     let numbers: Option<Vec<_>> = words.take(count).map(number).collect();
     numbers.filter(|it| !it.is_empty()).ok_or(Errno::EINVAL)
+}
+
+fn parse_id(text: &[u8]) -> Result<Option<i32>> {
+    match text.trim_ascii() {
+        b"-1" => Ok(None),
+        text => parse(text, 1)?[0].try_into().map(Some).map_err(|_| Errno::EINVAL),
+    }
+}
+
+fn ipc_root(reader: &CurrentTask) -> Uid {
+    reader.ipc().header.owner().and_then(|users| users.root()).unwrap_or_default()
 }
 
 /// Rounded up as the size of a pipe is.

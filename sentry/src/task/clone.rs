@@ -269,6 +269,9 @@ impl CurrentTask {
         if has(CloneFlags::SETTLS) {
             registers.set_thread_pointer(request.tls);
         }
+        if has(CloneFlags::SYSVSEM) {
+            self.share_undo_list(parent);
+        }
         if has(CloneFlags::CHILD_CLEARTID) {
             self.clear_tid.set(request.child_tid.addr());
         }

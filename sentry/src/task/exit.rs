@@ -21,6 +21,9 @@ impl CurrentTask {
     /// Tells those who wait in the memory that this thread is about to leave.
     pub(super) fn leave_memory(&self) {
         self.release_robust_futexes();
+        if !self.memory_has_other_users() {
+            self.note_attachments(ravelin_platform::GUEST_RANGE, false);
+        }
         let word = self.clear_tid.take();
         if !word.is_null()
             && self.memory_has_other_users()
@@ -38,6 +41,7 @@ impl CurrentTask {
     /// Gives up all that the thread has. The last thread leaves its process as a zombie.
     pub(super) fn end(self) {
         self.leave_memory();
+        self.leave_undo_list();
         let (task, vfork) = (self.task().clone(), self.vfork.take());
         let own_status = ExitStatus::Exited(self.exit_code.get());
         // Files are closed before anyone can hear of the exit, and the stub is ended only after.

@@ -8,6 +8,7 @@ use ravelin_abi::{GuestAddr, Tid};
 use ravelin_platform::Interrupt;
 
 use super::{Credentials, Process, Scheduling};
+use crate::ipc::UndoList;
 use crate::mm::Memory;
 use crate::namespace::Namespaces;
 use crate::signal::ThreadSignals;
@@ -30,6 +31,7 @@ pub struct Task {
     pub(super) resources: Mutex<Option<Resources>>,
     pub(super) scheduling: Mutex<Scheduling>,
     pub(super) robust_list: AtomicU64,
+    pub(crate) undo_list: Mutex<Option<Arc<UndoList>>>,
     /// Nanoseconds of processor time, when the thread last asked.
     pub(super) last_cpu_time: AtomicU64,
     pub(crate) signals: ThreadSignals,
@@ -72,6 +74,7 @@ impl Task {
             resources: Mutex::default(),
             scheduling: Mutex::default(),
             robust_list: 0.into(),
+            undo_list: Mutex::default(),
             last_cpu_time: 0.into(),
             signals: ThreadSignals::default(),
             sleeper: Arc::default(),

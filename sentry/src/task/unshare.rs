@@ -22,6 +22,9 @@ impl CurrentTask {
         let fs = if own_fs { Arc::new(self.fs().fork()) } else { self.fs() };
         let (who, namespaces) = self.found_namespaces(flags, &fs)?;
         self.settle_in(who, namespaces, Some(fs));
+        if flags.contains(F::SYSVSEM) {
+            self.leave_undo_list();
+        }
         if flags.contains(F::FILES) {
             self.unshare_files();
         }
@@ -35,6 +38,9 @@ impl CurrentTask {
         namespaces: Arc<Namespaces>,
         fs: Option<Arc<FsContext>>,
     ) {
+        if !Arc::ptr_eq(&namespaces.ipc, &self.ipc()) {
+            self.leave_undo_list();
+        }
         self.set_credentials(Arc::unwrap_or_clone(who));
         self.change_resources(|resources| {
             resources.namespaces = namespaces;

@@ -211,6 +211,7 @@ impl FdTable {
             && !file.flags().contains(OpenFlags::PATH)
         {
             file.inode().release_locks(self.into());
+            file.ops().flush(self.into());
         }
     }
 

@@ -141,7 +141,7 @@ impl File {
 
     /// Whether readiness ever changes. If not, epoll refuses the file with `EPERM`.
     pub fn can_wait(&self) -> bool {
-        matches!(self.shape, Shape::Stream | Shape::Messages)
+        matches!(self.shape, Shape::Stream | Shape::Messages) || self.ops.can_be_polled()
     }
 
     /// Notified of every event at the last close, when a `Weak<File>` no longer upgrades.

@@ -101,6 +101,14 @@ pub trait FileOps: Any + Send + Sync {
         Events::READABLE | Events::WRITABLE
     }
 
+    /// Whether its readiness changes, even if its shape says otherwise.
+    fn can_be_polled(&self) -> bool {
+        false
+    }
+
+    /// Called whenever a descriptor of it is closed in `table`.
+    fn flush(&self, table: super::LockOwner) {}
+
     /// Subscribes to the queues that are notified when readiness may have changed.
     fn watch(&self, task: &CurrentTask, watcher: &mut Watcher) {}
 

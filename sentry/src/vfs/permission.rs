@@ -52,7 +52,7 @@ impl Inode {
     }
 
     /// Whether `who` may take a name of `file` out of this directory.
-    pub(super) fn check_removal(
+    pub(crate) fn check_removal(
         &self,
         task: &CurrentTask,
         who: &Credentials,

@@ -94,21 +94,32 @@ impl Netlink {
         };
         reply.finish(outcome, setup.switches >> NETLINK_CAP_ACK & 1 == 1)
     }
+}
 
-    /// Queues a whole answer, if the last ones have been read.
-    fn deliver(&self, datagrams: Vec<Vec<u8>>) {
-        let (own, from) = (&self.endpoint, Some(address(0, 0)));
-        let fits = own.has_receive_room(datagrams.iter().map(Vec::len).sum());
-        own.update(|state| {
-            if !fits {
-                return state.error = Some(Errno::ENOBUFS);
-            }
-            for bytes in datagrams {
-                let envelope = Envelope { from: from.clone(), ..Envelope::default() };
-                state.queue.push_message(Segment::new(&bytes, envelope, own.charge(&bytes)));
-            }
-        });
+impl Socket {
+    pub(crate) fn is_netlink(&self) -> bool {
+        self.endpoint().kind.family == net::AF_NETLINK
     }
+
+    /// Queues a datagram on a netlink socket.
+    pub(crate) fn tell_from_kernel(&self, bytes: Vec<u8>) {
+        deliver(self.endpoint(), vec![bytes]);
+    }
+}
+
+/// Queues a whole answer, if the last ones have been read.
+fn deliver(own: &Arc<Endpoint>, datagrams: Vec<Vec<u8>>) {
+    let from = Some(address(0, 0));
+    let fits = own.has_receive_room(datagrams.iter().map(Vec::len).sum());
+    own.update(|state| {
+        if !fits {
+            return state.error = Some(Errno::ENOBUFS);
+        }
+        for bytes in datagrams {
+            let envelope = Envelope { from: from.clone(), ..Envelope::default() };
+            state.queue.push_message(Segment::new(&bytes, envelope, own.charge(&bytes)));
+        }
+    });
 }
 
 impl Protocol for Netlink {
@@ -146,7 +157,7 @@ impl Protocol for Netlink {
                 self.endpoint.update(|state| state.error = Some(Errno::ENOBUFS));
                 break;
             }
-            self.deliver(self.answer(task, request, setup));
+            deliver(&self.endpoint, self.answer(task, request, setup));
         }
         Ok(bytes.len())
     }

@@ -1,0 +1,128 @@
+//! What all System V objects have: an id, a key, owners and permissions.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use ravelin_abi::ipc::Ownership;
+use ravelin_abi::process::Caps;
+use ravelin_abi::{Errno, Result};
+
+use crate::namespace::UserNamespace;
+use crate::quota::Share;
+use crate::sync::Mutex;
+use crate::{CurrentTask, Kernel};
+
+/// Rights, as in the last digit of a mode.
+pub const READ: u32 = 0o4;
+pub const WRITE: u32 = 0o2;
+pub(super) const PERMISSIONS: u32 = 0o777;
+
+/// What an object of one kind holds.
+pub trait Body: Sized {
+    /// What `IPC_STAT` gives.
+    type Status;
+
+    /// `changed` is the time of the object's making or last setting.
+    fn status(
+        this: &Object<Self>,
+        task: &CurrentTask,
+        ownership: Ownership,
+        changed: i64,
+    ) -> Self::Status;
+
+    /// Its part of what a namespace may have in all: pages, or semaphores.
+    fn weight(&self) -> u64 {
+        0
+    }
+
+    /// Called once, when it is removed.
+    fn close(this: &Object<Self>);
+
+    /// Whether its id still works although it has been removed.
+    fn lingers(_this: &Object<Self>, _kernel: &Kernel) -> bool {
+        false
+    }
+}
+
+pub struct Object<T> {
+    pub id: i32,
+    /// That of its IPC namespace, where capabilities over it count.
+    pub(super) users: Option<Arc<UserNamespace>>,
+    pub(super) label: Mutex<Label>,
+    pub(super) body: T,
+    pub(super) _share: Share,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Label {
+    pub ownership: Ownership,
+    pub changed: i64,
+}
+
+impl<T> Deref for Object<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.body
+    }
+}
+
+impl<T: Body> Object<T> {
+    pub fn key(&self) -> i32 {
+        self.label.lock().ownership.key
+    }
+
+    /// With ids as `task` sees them.
+    pub fn status(&self, task: &CurrentTask) -> T::Status {
+        let (Label { mut ownership, changed }, view) = (*self.label.lock(), task.view());
+        let Ownership { uid, gid, creator_uid, creator_gid, .. } = &mut ownership;
+        [*uid, *creator_uid] = [*uid, *creator_uid].map(|it| view.show(it));
+        [*gid, *creator_gid] = [*gid, *creator_gid].map(|it| view.show(it));
+        T::status(self, task, ownership, changed)
+    }
+
+    pub fn check_access(&self, task: &CurrentTask, wanted: u32) -> Result<()> {
+        let (who, owner) = (task.credentials(), self.label.lock().ownership);
+        let granted = match () {
+            _ if self.belongs_to(task) => owner.mode >> 6,
+            _ if who.in_group(owner.gid) || who.in_group(owner.creator_gid) => owner.mode >> 3,
+            _ => owner.mode,
+        };
+        let is_allowed = wanted & !granted & 0o7 == 0 || self.yields_to(task, Caps::IPC_OWNER);
+        if is_allowed { Ok(()) } else { Err(Errno::EACCES) }
+    }
+
+    /// Whether `task` is its owner or its creator, or has the `overriding` capability.
+    pub(super) fn check_owner(&self, task: &CurrentTask, overriding: Caps) -> Result<()> {
+        (self.belongs_to(task) || self.yields_to(task, overriding))
+            .then_some(())
+            .ok_or(Errno::EPERM)
+    }
+
+    fn belongs_to(&self, task: &CurrentTask) -> bool {
+        let owner = self.label.lock().ownership;
+        [owner.uid, owner.creator_uid].contains(&task.credentials().uid.effective)
+    }
+
+    pub(super) fn yields_to(&self, task: &CurrentTask, caps: Caps) -> bool {
+        self.users.as_ref().is_some_and(|users| task.credentials().has_in(users, caps))
+    }
+
+    /// `IPC_SET`, with ids as `task` sees them.
+    pub fn set_ownership(&self, task: &CurrentTask, new: Ownership) -> Result<()> {
+        self.check_owner(task, Caps::SYS_ADMIN)?;
+        if new.uid.0 == u32::MAX || new.gid.0 == u32::MAX {
+            return Err(Errno::EINVAL);
+        }
+        let (uid, gid) = (task.view().resolve(new.uid)?, task.view().resolve(new.gid)?);
+        self.touch(task);
+        let old = &mut self.label.lock().ownership;
+        let mode = old.mode & !PERMISSIONS | new.mode & PERMISSIONS;
+        *old = Ownership { uid, gid, mode, ..*old };
+        Ok(())
+    }
+
+    pub(super) fn touch(&self, task: &CurrentTask) {
+        self.label.lock().changed = task.seconds();
+    }
+}

@@ -1,0 +1,163 @@
+//! System V shared memory segments: shmget(2) and shmctl(2).
+//!
+//! A segment is a host `memfd` of a sealed size. The table keeps it until it is removed, and from
+//! then on only its mappings do. Attachments are not counted as they come and go, but looked up in
+//! the address spaces.
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::Seals;
+use ravelin_abi::ipc::*;
+use ravelin_abi::process::{Caps, Resource};
+use ravelin_abi::{Errno, PAGE_SIZE, Pid, Result};
+use ravelin_platform::HostFile;
+
+use super::table::Room;
+use super::{Body, Object};
+use crate::fs::host_io;
+use crate::namespace::IpcNamespace;
+use crate::sync::Mutex;
+use crate::{CurrentTask, Kernel};
+
+pub type Segment = Object<SharedPages>;
+
+pub struct SharedPages {
+    pub(crate) size: u64,
+    pub(crate) read_write: Arc<HostFile>,
+    /// For the stubs of those who attach it read-only.
+    pub(crate) read_only: Arc<HostFile>,
+    creator: Pid,
+    history: Mutex<History>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct History {
+    attached: i64,
+    detached: i64,
+    last_user: Pid,
+}
+
+impl Body for SharedPages {
+    type Status = SegmentStatus;
+
+    fn status(
+        this: &Segment,
+        task: &CurrentTask,
+        ownership: Ownership,
+        changed: i64,
+    ) -> SegmentStatus {
+        let History { attached, detached, last_user } = *this.history.lock();
+        let [creator, last_user] = [this.creator, last_user].map(|it| task.view().show(it));
+        let (size, attachments) = (this.size, this.attachments(task.kernel()));
+        SegmentStatus {
+            ownership,
+            size,
+            attached,
+            detached,
+            changed,
+            creator,
+            last_user,
+            attachments,
+            unused: [0; 2],
+        }
+    }
+
+    fn weight(&self) -> u64 {
+        self.size.div_ceil(PAGE_SIZE)
+    }
+
+    fn close(this: &Segment) {
+        let ownership = &mut this.label.lock().ownership;
+        (ownership.key, ownership.mode) = (IPC_PRIVATE, ownership.mode | SHM_DEST);
+    }
+
+    fn lingers(this: &Segment, kernel: &Kernel) -> bool {
+        this.attachments(kernel) > 0
+    }
+}
+
+impl IpcNamespace {
+    /// `shmget`.
+    pub fn get_segment(&self, task: &CurrentTask, key: i32, size: u64, flags: u32) -> Result<i32> {
+        let room = Room { count: self.limits.shmmni.get(), weight: self.limits.shmall.get() };
+        let make = || {
+            if !(1..=self.limits.shmmax.get().min(i64::MAX as u64 - PAGE_SIZE)).contains(&size) {
+                return Err(Errno::EINVAL);
+            }
+            let [read_write, read_only] = allocate(task.kernel(), size, flags)?.map(Arc::new);
+            let (creator, history) = (task.process().pid(), Mutex::default());
+            Ok(SharedPages { size, read_write, read_only, creator, history })
+        };
+        self.segments.get(task, (key, flags), room, |it| size <= it.size, make)
+    }
+
+    pub fn segment_limits(&self) -> SegmentLimits {
+        let max_count = self.limits.shmmni.get();
+        SegmentLimits {
+            max_size: self.limits.shmmax.get(),
+            min_size: 1,
+            max_count,
+            max_per_process: max_count,
+            max_pages: self.limits.shmall.get(),
+            unused: [0; 4],
+        }
+    }
+
+    pub fn segment_usage(&self, task: &CurrentTask) -> SegmentUsage {
+        let all = self.segments.all(task);
+        SegmentUsage {
+            count: all.len() as u32,
+            pages: all.iter().fold(0, |sum, it| it.weight().saturating_add(sum)),
+            resident_pages: all.iter().map(|it| it.resident() / PAGE_SIZE).sum(),
+            ..SegmentUsage::default()
+        }
+    }
+}
+
+impl Segment {
+    /// Tells this memory from all other.
+    pub fn memory_id(&self) -> u64 {
+        self.read_write.id()
+    }
+
+    /// How many of its bytes are in RAM.
+    pub fn resident(&self) -> u64 {
+        host_io::stat(&self.read_write).map_or(0, |stat| stat.blocks * 512)
+    }
+
+    fn attachments(&self, kernel: &Kernel) -> u64 {
+        kernel.address_spaces().iter().map(|memory| memory.attachments_of(self)).sum()
+    }
+
+    /// Notes that `task` has gained a mapping of this, or lost one.
+    pub(crate) fn note_use(&self, task: &CurrentTask, has_gained: bool) {
+        let (now, mut history) = (task.seconds(), self.history.lock());
+        history.last_user = task.process().pid();
+        *if has_gained { &mut history.attached } else { &mut history.detached } = now;
+    }
+
+    /// Locks or unlocks it, as far as the guest can tell. The host may still swap it out.
+    pub fn set_locked(&self, task: &CurrentTask, locked: bool) -> Result<()> {
+        self.check_owner(task, Caps::IPC_LOCK)?;
+        let limit = task.process().limit(Resource::LockedMemory).soft;
+        if locked && !self.yields_to(task, Caps::IPC_LOCK) && self.size > limit {
+            return Err(if limit == 0 { Errno::EPERM } else { Errno::ENOMEM });
+        }
+        let mode = &mut self.label.lock().ownership.mode;
+        *mode = if locked { *mode | SHM_LOCKED } else { *mode & !SHM_LOCKED };
+        Ok(())
+    }
+}
+
+/// A zeroed host file, opened for writing and for reading only.
+fn allocate(kernel: &Kernel, size: u64, flags: u32) -> Result<[HostFile; 2]> {
+    // As on a machine that has set no huge pages aside, and that refuses plain overcommitment.
+    if flags & SHM_HUGETLB != 0 || (size > kernel.machine().memory && flags & SHM_NORESERVE == 0) {
+        return Err(Errno::ENOMEM);
+    }
+    let scratch = kernel.vfs().gofer().memory(b"segment").map_err(|_| Errno::ENFILE)?;
+    let files = [scratch.read_write, scratch.read_only].map(HostFile::new);
+    host_io::truncate(&files[0], size.next_multiple_of(PAGE_SIZE))?;
+    host_io::add_seals(&files[0], Seals::GROW | Seals::SHRINK)?;
+    Ok(files)
+}
