@@ -59,6 +59,17 @@ impl Errno {
         self.0 >= Self::ERESTARTSYS.0
     }
 
+    /// The restart code that a result register holds, if it holds one.
+    pub fn restart_in(register: u64) -> Option<Self> {
+        let codes = [
+            Self::ERESTARTSYS,
+            Self::ERESTARTNOINTR,
+            Self::ERESTARTNOHAND,
+            Self::ERESTART_RESTARTBLOCK,
+        ];
+        codes.into_iter().find(|code| code.to_register() == register)
+    }
+
     /// The error with this number, or `EIO` if none can have it.
     pub const fn from_raw(number: i32) -> Self {
         match number {

@@ -29,12 +29,13 @@ pub mod process;
 pub mod signal;
 pub mod socket;
 pub mod time;
+pub mod trace;
 pub mod tty;
 
 pub use addr::{GuestAddr, GuestRange, PAGE_SIZE};
 pub use errno::{Errno, Result};
 pub use ids::{Fd, Gid, Pid, Tid, Uid};
-pub use linux_raw_sys::{auxvec, general as raw, ioctl, net, prctl};
+pub use linux_raw_sys::{auxvec, elf_uapi as elf, general as raw, ioctl, net, prctl, ptrace};
 
 /// A value that is nothing but its bytes.
 pub trait Plain: zerocopy::FromBytes + zerocopy::IntoBytes + zerocopy::Immutable {}

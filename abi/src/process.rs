@@ -177,6 +177,18 @@ layouts! {
         pub cgroup: u64,
     }
 
+    /// `struct pidfd_info`.
+    #[derive(Default)]
+    pub struct PidInfo {
+        pub mask: u64,
+        pub cgroup: u64,
+        /// The thread, its process and that one's parent.
+        pub ids: [crate::Pid; 3],
+        /// A user and a group each: real, effective, saved and file-system.
+        pub credentials: [[u32; 2]; 4],
+        pub exit_code: i32,
+    }
+
     /// `struct tms`, in ticks.
     pub struct Times {
         pub user: u64,
@@ -229,6 +241,13 @@ layouts! {
         pub mem_unit: u32,
         pub tail: u32,
     }
+}
+
+impl PidInfo {
+    pub const FIRST_LEN: usize = 64;
+    pub const PID: u64 = 1;
+    pub const CREDS: u64 = 1 << 1;
+    pub const EXIT: u64 = 1 << 3;
 }
 
 impl Rlimit {

@@ -214,6 +214,13 @@ impl SigInfo {
         Self::new(signal, code).with(0, addr.0)
     }
 
+    /// A seccomp filter has refused a syscall, with `detail` in its result.
+    pub fn bad_call(call: &crate::trace::CallData, detail: i32) -> Self {
+        let info =
+            Self { errno: detail, ..Self::fault(Signal::SIGSYS, raw::SYS_SECCOMP as i32, call.ip) };
+        info.with(1, u64::from(call.number as u32) | u64::from(call.arch) << 32)
+    }
+
     /// A descriptor has become ready for the events in `band`.
     pub fn poll(signal: Signal, code: i32, band: u32, fd: crate::Fd) -> Self {
         Self::new(signal, code).with(0, band.into()).with(1, u64::from(fd.0 as u32))

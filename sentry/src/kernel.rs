@@ -14,6 +14,7 @@ use crate::futex::Futexes;
 use crate::ipc::Budget;
 use crate::namespace::{Census, Namespaces, UserNamespace};
 use crate::net::{Network, Outside};
+use crate::seccomp::Filters;
 use crate::sync::Mutex;
 use crate::task::{Process, Task, Tasks, Workers};
 use crate::time::{Clocks, Timers};
@@ -65,6 +66,7 @@ pub struct Kernel {
     missing_calls: Mutex<BTreeSet<u32>>,
     namespaces: Arc<Namespaces>,
     namespace_census: Census,
+    filters: Filters,
     boot_id: OnceLock<[u8; 16]>,
     strace: Option<std::fs::File>,
 }
@@ -96,6 +98,7 @@ impl Kernel {
             missing_calls: Mutex::default(),
             namespaces,
             namespace_census: Census::default(),
+            filters: Filters::default(),
             boot_id: OnceLock::new(),
             strace: config.strace,
         })
@@ -186,6 +189,10 @@ impl Kernel {
     /// Those that the sandbox started with.
     pub fn namespaces(&self) -> &Arc<Namespaces> {
         &self.namespaces
+    }
+
+    pub(crate) fn filters(&self) -> &Filters {
+        &self.filters
     }
 
     pub(crate) fn namespace_census(&self) -> &Census {

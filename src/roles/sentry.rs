@@ -91,7 +91,7 @@ fn serve(boot: Boot, launcher: &Launcher, in_namespaces: bool) -> Verdict {
     console.finish();
     Ok(match status? {
         ExitStatus::Exited(code) => code,
-        ExitStatus::Killed(signal) => 128 + signal.number() as u8,
+        ExitStatus::Killed(signal) | ExitStatus::Dumped(signal) => 128 + signal.number() as u8,
     })
 }
 

@@ -117,7 +117,7 @@ pub fn tgkill(task: &CurrentTask, pid: Pid, tid: Tid, signal: Option<Signal>) ->
 }
 
 /// Only to itself may a thread pose as the kernel, or as `kill`.
-fn read_info(
+pub fn read_info(
     task: &CurrentTask,
     from: UserPtr<SigInfo>,
     to: Tid,

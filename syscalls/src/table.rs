@@ -5,22 +5,22 @@ use crate::files::{
     transfer, xattr,
 };
 use crate::io::{epoll, event, message, pipe, poll, socket};
-use crate::process::{control, identity, life, limits, scheduling};
+use crate::process::{control, filter, identity, life, limits, pidfd, scheduling, trace};
 use crate::{Entry, futex, ipc, memory, mqueue, signal, system, time};
 
 pub const TABLE: &[Entry] = syscalls! {
     fork => full(life::fork),
     vfork => full(life::vfork),
-    clone => partial(life::clone, "new namespaces return EPERM, and CLONE_PIDFD EINVAL"),
-    clone3 => partial(life::clone3, "as clone; set_tid and CLONE_INTO_CGROUP return EINVAL"),
-    unshare => partial(life::unshare, "new namespaces return EPERM"),
+    clone => partial(life::clone, "new network and time namespaces return EPERM"),
+    clone3 => partial(life::clone3, "as clone"),
+    unshare => partial(life::unshare, "as clone"),
     setns => full(life::setns),
-    execve => partial(life::execve, "32-bit programs return ENOEXEC, and files have no capabilities"),
+    execve => partial(life::execve, "32-bit programs return ENOEXEC"),
     execveat => partial(life::execveat, "as execve"),
     exit => full(life::exit),
     exit_group => full(life::exit_group),
-    wait4 => partial(life::wait4, "__WNOTHREAD is ignored, and no core is ever dumped"),
-    waitid => partial(life::waitid, "as wait4; P_PIDFD returns EINVAL"),
+    wait4 => full(life::wait4),
+    waitid => full(life::waitid),
     set_tid_address => full(life::set_tid_address),
 
     getpid => full(identity::getpid),
@@ -50,8 +50,17 @@ pub const TABLE: &[Entry] = syscalls! {
     capget => full(identity::capget),
     capset => full(identity::capset),
 
-    prctl => partial(control::prctl, "has names, capabilities, subreapers, death signals, dumpability, timer slack and no_new_privs; the rest returns EINVAL"),
-    arch_prctl => partial(control::arch_prctl, "has FS and GS; the rest returns EINVAL"),
+    pidfd_open => full(pidfd::pidfd_open),
+    pidfd_send_signal => full(pidfd::pidfd_send_signal),
+    pidfd_getfd => full(pidfd::pidfd_getfd),
+    kcmp => partial(pidfd::kcmp, "KCMP_EPOLL_TFD returns EOPNOTSUPP"),
+    ptrace => partial(trace::ptrace, "no hardware breakpoints; the requests that only checkpointing uses return EIO"),
+    process_vm_readv => full(trace::process_vm_readv),
+    process_vm_writev => full(trace::process_vm_writev),
+    seccomp => full(filter::seccomp),
+
+    prctl => partial(control::prctl, "PR_SET_MM, PR_SET_MDWE, syscall dispatch, and settings of the processor or of huge pages return EINVAL"),
+    arch_prctl => partial(control::arch_prctl, "AMX and shadow stacks return EINVAL"),
     personality => partial(control::personality, "only ADDR_NO_RANDOMIZE has an effect"),
     getrlimit => full(limits::getrlimit),
     setrlimit => partial(limits::setrlimit, "a lower RLIMIT_STACK holds from the next execve"),

@@ -2,8 +2,8 @@
 
 pub use syscalls::x86_64::Sysno;
 
-use crate::GuestAddr;
 use crate::signal::{SigInfo, SigSet, SigStack};
+use crate::{Errno, GuestAddr, Result};
 
 pub const MACHINE: &str = "x86_64";
 /// `EM_X86_64`.
@@ -16,6 +16,12 @@ pub const USER_END: GuestAddr = GuestAddr(0x7fff_ffff_f000);
 pub const RED_ZONE: u64 = 128;
 /// The `syscall` instruction.
 pub const SYSCALL: [u8; 2] = [0x0f, 0x05];
+
+/// The size of `struct user`, and where the debug registers are in it.
+pub const USER_AREA_LEN: usize = 928;
+pub const USER_AREA_DEBUG: std::ops::Range<usize> = 848..912;
+const CODE_SEGMENT: u16 = 0x33;
+const STACK_SEGMENT: u16 = 0x2b;
 
 /// Bits of `rflags`.
 pub mod flag {
@@ -58,6 +64,38 @@ layouts! {
         pub general: GeneralRegisters,
         pub fs_base: u64,
         pub gs_base: u64,
+    }
+
+    /// `struct user_regs_struct`: the registers as a debugger sees them.
+    #[derive(Default)]
+    pub struct UserRegisters {
+        pub r15: u64,
+        pub r14: u64,
+        pub r13: u64,
+        pub r12: u64,
+        pub rbp: u64,
+        pub rbx: u64,
+        pub r11: u64,
+        pub r10: u64,
+        pub r9: u64,
+        pub r8: u64,
+        pub rax: u64,
+        pub rcx: u64,
+        pub rdx: u64,
+        pub rsi: u64,
+        pub rdi: u64,
+        pub orig_rax: i64,
+        pub rip: u64,
+        pub cs: u64,
+        pub rflags: u64,
+        pub rsp: u64,
+        pub ss: u64,
+        pub fs_base: u64,
+        pub gs_base: u64,
+        pub ds: u64,
+        pub es: u64,
+        pub fs: u64,
+        pub gs: u64,
     }
 
     /// What the processor said about a fault.
@@ -160,6 +198,44 @@ impl Registers {
     }
 }
 
+/// A struct with the general registers of another, and with the fields that follow.
+macro_rules! with_registers_of {
+    ($from:expr, $to:ident { $($rest:tt)* }) => {
+        with_registers_of!($from, $to { $($rest)* } r8 r9 r10 r11 r12 r13 r14 r15 rdi rsi rbp rbx rdx rax rcx rsp rip)
+    };
+    ($from:expr, $to:ident { $($rest:tt)* } $($name:ident)+) => {
+        $to { $($name: $from.$name,)* $($rest)* }
+    };
+}
+
+impl UserRegisters {
+    /// `call` is the syscall that the thread is in, or -1.
+    pub fn new(registers: &Registers, call: i64) -> Self {
+        let Registers { general, fs_base, gs_base } = *registers;
+        let (cs, ss, rflags) = (CODE_SEGMENT.into(), STACK_SEGMENT.into(), general.rflags);
+        with_registers_of!(
+            general,
+            Self { orig_rax: call, cs, ss, rflags, fs_base, gs_base, ..Self::default() }
+        )
+    }
+
+    /// A guest cannot leave its segments, so no debugger can move it to others.
+    pub fn to_registers(self) -> Result<Registers> {
+        let Self { cs, ss, ds, es, fs, gs, fs_base, gs_base, .. } = self;
+        let is_flat = [ds, es, fs, gs].iter().all(|&it| [0, STACK_SEGMENT].contains(&(it as u16)));
+        let is_usual = is_flat && [cs as u16, ss as u16] == [CODE_SEGMENT, STACK_SEGMENT];
+        if !is_usual || fs_base.max(gs_base) >= USER_END.0 {
+            return Err(Errno::EIO);
+        }
+        let rflags = self.rflags & flag::USER | flag::INITIAL;
+        Ok(Registers {
+            general: with_registers_of!(self, GeneralRegisters { rflags }),
+            fs_base,
+            gs_base,
+        })
+    }
+}
+
 impl UContext {
     /// The context of 64-bit code with extended floating-point state at `fp_state`.
     pub fn new(
@@ -170,7 +246,7 @@ impl UContext {
     ) -> Self {
         /// `UC_FP_XSTATE`, `UC_SIGCONTEXT_SS` and `UC_STRICT_RESTORE_SS`.
         const FLAGS: u64 = 7;
-        const SEGMENTS: [u16; 4] = [0x33, 0, 0, 0x2b];
+        const SEGMENTS: [u16; 4] = [CODE_SEGMENT, 0, 0, STACK_SEGMENT];
         let context = SigContext {
             general,
             segments: SEGMENTS,

@@ -19,6 +19,7 @@ use super::stack::FirstStack;
 use super::{LoadError, Loaded, Program};
 use crate::CurrentTask;
 use crate::mm::{Image, Mapping, Marks, Memory, Object};
+use crate::namespace::View;
 use crate::task::Credentials;
 use crate::vfs::Backing;
 
@@ -163,7 +164,7 @@ impl Program {
             &self,
             stack_end,
             random.1,
-            self.auxiliary_vector(who, bias, linker_bias),
+            self.auxiliary_vector(&task.view(), who, bias, linker_bias),
         );
         let stack_len =
             stack_limit.min(MOST_STACK_MAPPED).max(stack.bytes.len() as u64 + 4 * PAGE_SIZE);
@@ -219,8 +220,15 @@ impl Program {
     }
 
     /// The entries that point to nothing on the stack: getauxval(3).
-    fn auxiliary_vector(&self, who: &Credentials, bias: u64, linker_bias: u64) -> Vec<[u64; 2]> {
+    fn auxiliary_vector(
+        &self,
+        view: &View,
+        who: &Credentials,
+        bias: u64,
+        linker_bias: u64,
+    ) -> Vec<[u64; 2]> {
         let [capabilities, more_capabilities] = hardware_capabilities();
+        let (uid, gid) = (who.uid.map(|id| view.show(id)), who.gid.map(|id| view.show(id)));
         let entries = [
             (auxvec::AT_SYSINFO_EHDR, VDSO.start.0),
             (auxvec::AT_MINSIGSTKSZ, (FpState::len() as u64 + 1024).next_multiple_of(16)),
@@ -233,10 +241,10 @@ impl Program {
             (auxvec::AT_BASE, linker_bias),
             (auxvec::AT_FLAGS, 0),
             (auxvec::AT_ENTRY, self.elf.header.e_entry.wrapping_add(bias)),
-            (auxvec::AT_UID, who.uid.real.0.into()),
-            (auxvec::AT_EUID, who.uid.effective.0.into()),
-            (auxvec::AT_GID, who.gid.real.0.into()),
-            (auxvec::AT_EGID, who.gid.effective.0.into()),
+            (auxvec::AT_UID, uid.real.0.into()),
+            (auxvec::AT_EUID, uid.effective.0.into()),
+            (auxvec::AT_GID, gid.real.0.into()),
+            (auxvec::AT_EGID, gid.effective.0.into()),
             (auxvec::AT_SECURE, who.is_privileged_program().into()),
             (auxvec::AT_HWCAP2, more_capabilities),
         ];

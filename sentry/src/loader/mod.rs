@@ -10,12 +10,13 @@ use std::fmt;
 use ravelin_abi::arch::Registers;
 use ravelin_abi::fs::{AtFlags, FdFlags};
 use ravelin_abi::process::Resource;
-use ravelin_abi::{Errno, Fd, Gid, Uid};
+use ravelin_abi::{Errno, Fd};
 
 use self::elf::Elf;
 pub use self::stack::read_strings;
 use crate::CurrentTask;
 use crate::mm::Memory;
+use crate::task::{Credentials, ProgramRights};
 use crate::vfs::{Executable, Path, open_executable};
 
 /// How much of a file says what it is. A `#!` line must fit.
@@ -92,12 +93,9 @@ impl Program {
         Err(LoadError::new(Errno::ELOOP, "too many levels of scripts"))
     }
 
-    pub fn set_uid(&self) -> Option<Uid> {
-        self.elf.executable.set_uid
-    }
-
-    pub fn set_gid(&self) -> Option<Gid> {
-        self.elf.executable.set_gid
+    /// Who `task` will be when it runs this.
+    pub fn credentials(&self, task: &CurrentTask) -> Result<Credentials, Errno> {
+        ProgramRights::of(task, &self.elf.executable).apply(task)
     }
 
     /// Linux runs a file that has been cut short, until it touches what is missing.

@@ -25,6 +25,7 @@ use std::sync::Arc;
 use ravelin_abi::raw;
 
 use self::entry::{Entry, Numbered};
+pub use self::node::process_of;
 use crate::CurrentTask;
 use crate::vfs::Inode;
 

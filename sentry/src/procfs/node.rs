@@ -12,6 +12,7 @@ use super::entry::{Entry, Kind, Numbered, Render, Scope, Store, Subject};
 use super::text::Text;
 use crate::CurrentTask;
 use crate::sync::Mutex;
+use crate::task::Task;
 use crate::vfs::{Attributes, DirEntry, File, FileOps, FileSystem, Inode, InodeOps, Link, Shape};
 
 const ROOT_NUMBER: u64 = 1;
@@ -25,6 +26,13 @@ struct Node {
 
 pub fn root(task: &CurrentTask, fs: &Arc<FileSystem>, entry: &'static Entry) -> Arc<Inode> {
     Node { entry, scope: Scope::root(task), number: ROOT_NUMBER }.into_inode(fs)
+}
+
+/// The process whose folder `file` is, if it is such a folder.
+pub fn process_of(reader: &CurrentTask, file: &File) -> Option<Result<Arc<Task>>> {
+    let node = file.inode().downcast::<Node>()?;
+    let is_process = node.scope.task.is_some() && node.child(reader, "task").is_some();
+    is_process.then(|| Ok(node.scope.subject(reader)?.task))
 }
 
 impl Node {

@@ -1,6 +1,8 @@
 //! `stat`, `statm` and `status`. Page faults and context switches are the host's business, and
 //! count as zero.
 
+use std::sync::atomic::Ordering;
+
 use ravelin_abi::memory::Prot;
 use ravelin_abi::process::Resource;
 use ravelin_abi::time::ticks;
@@ -51,6 +53,7 @@ fn state(it: &Subject) -> (char, &'static str) {
         State::Running => ('R', "running"),
         State::Sleeping => ('S', "sleeping"),
         State::Stopped => ('T', "stopped"),
+        State::Halted => ('t', "tracing stop"),
         State::Zombie => ('Z', "zombie"),
     }
 }
@@ -122,10 +125,7 @@ pub fn stat(it: &Subject, out: &mut Text) -> Result<()> {
     for address in [data.start, data.end, *heap_start, args.start, args.end, env.start, env.end] {
         write!(out, " {}", address.0);
     }
-    let exit_code = process.exit_status().map_or(0, |status| match status {
-        ExitStatus::Exited(code) => i32::from(code) << 8,
-        ExitStatus::Killed(signal) => signal.number(),
-    });
+    let exit_code = process.exit_status().map_or(0, ExitStatus::wait_status);
     writeln!(out, " {exit_code}");
     Ok(())
 }
@@ -151,7 +151,9 @@ pub fn status(it: &Subject, out: &mut Text) -> Result<()> {
     ] {
         writeln!(out, "{label}:\t{bits:016x}");
     }
-    writeln!(out, "NoNewPrivs:\t{}\nSeccomp:\t0", u8::from(who.no_new_privs));
+    writeln!(out, "NoNewPrivs:\t{}", u8::from(it.task.no_new_privs.load(Ordering::Relaxed)));
+    let (mode, filters) = it.task.seccomp_status();
+    writeln!(out, "Seccomp:\t{mode}\nSeccomp_filters:\t{filters}");
     affinity(it, out);
     writeln!(out, "voluntary_ctxt_switches:\t0\nnonvoluntary_ctxt_switches:\t0");
     Ok(())
@@ -171,7 +173,8 @@ fn identity(it: &Subject, who: &Credentials, out: &mut Text) {
     let (view, group, (letter, word)) = (it.scope.view(), process.group(), state(it));
     let [pid, tid, parent] = [process.pid(), task.tid(), process.parent()].map(|id| view.show(id));
     writeln!(out, "State:\t{letter} ({word})\nTgid:\t{pid}\nNgid:\t0\nPid:\t{tid}");
-    writeln!(out, "PPid:\t{parent}\nTracerPid:\t0");
+    let tracer = task.tracer().map(|tracer| view.show(tracer.tid())).unwrap_or_default();
+    writeln!(out, "PPid:\t{parent}\nTracerPid:\t{tracer}");
     let (uid, gid) = (who.uid.map(|id| view.show(id)), who.gid.map(|id| view.show(id)));
     writeln!(out, "Uid:\t{}\t{}\t{}\t{}", uid.real, uid.effective, uid.saved, uid.fs);
     writeln!(out, "Gid:\t{}\t{}\t{}\t{}", gid.real, gid.effective, gid.saved, gid.fs);

@@ -13,6 +13,18 @@ pub(super) const STOPS: SigSet =
     SigSet::of(&[Signal::SIGSTOP, Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU]);
 const HARMLESS: SigSet =
     SigSet::of(&[Signal::SIGCHLD, Signal::SIGCONT, Signal::SIGURG, Signal::SIGWINCH]);
+const DUMPS: SigSet = SigSet::of(&[
+    Signal::SIGQUIT,
+    Signal::SIGILL,
+    Signal::SIGTRAP,
+    Signal::SIGABRT,
+    Signal::SIGBUS,
+    Signal::SIGFPE,
+    Signal::SIGSEGV,
+    Signal::SIGXCPU,
+    Signal::SIGXFSZ,
+    Signal::SIGSYS,
+]);
 
 /// A table of actions. Clones are the same table, as under `CLONE_SIGHAND`.
 #[derive(Clone)]
@@ -24,6 +36,8 @@ pub(super) enum Effect {
     Handle(SigAction),
     Stop,
     Kill,
+    /// Kill, and write a core file.
+    Dump,
 }
 
 impl Default for Actions {
@@ -55,6 +69,7 @@ impl Actions {
             SigAction::IGNORE => Effect::Ignore,
             SigAction::DEFAULT if HARMLESS.contains(signal) => Effect::Ignore,
             SigAction::DEFAULT if STOPS.contains(signal) => Effect::Stop,
+            SigAction::DEFAULT if DUMPS.contains(signal) => Effect::Dump,
             SigAction::DEFAULT => Effect::Kill,
             _ => Effect::Handle(action),
         }
@@ -76,7 +91,7 @@ impl Actions {
 impl ProcessSignals {
     pub(super) fn effect(&self, signal: Signal) -> Effect {
         match self.actions.effect(signal) {
-            Effect::Kill | Effect::Stop
+            Effect::Kill | Effect::Dump | Effect::Stop
                 if self.is_init && !SigSet::UNBLOCKABLE.contains(signal) =>
             {
                 Effect::Ignore
@@ -98,6 +113,11 @@ impl Process {
     /// Takes `rank::SIGNALS`.
     pub fn signal_action(&self, signal: Signal) -> SigAction {
         self.signals.lock().actions.0.lock()[signal.index()]
+    }
+
+    /// The same for processes that share their table of actions.
+    pub fn actions_address(&self) -> usize {
+        Arc::as_ptr(&self.signals.lock().actions.0).addr()
     }
 
     /// Gives the action that this replaces.

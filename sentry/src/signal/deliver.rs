@@ -4,55 +4,59 @@ use ravelin_abi::arch::Sysno;
 use ravelin_abi::signal::{ActionFlags, SigAction, SigInfo, Signal};
 use ravelin_abi::{Errno, Result};
 
-use super::Phase;
 use super::actions::Effect;
 use crate::CurrentTask;
 use crate::task::ExitStatus;
 
-/// A syscall that ended with one of the restart codes.
-#[derive(Clone, Copy)]
-pub(crate) struct InterruptedCall {
-    pub number: u32,
-    pub errno: Errno,
-}
-
 impl CurrentTask {
+    /// The code with which a syscall has ended, if whether it restarts is for signal delivery to
+    /// decide. That is read from the registers, where a debugger can change it.
+    pub(crate) fn interrupted_call(&self) -> Option<Errno> {
+        Errno::restart_in(self.registers().result()).filter(|_| self.call.get() as i32 != -1)
+    }
+
     /// Returns when nothing more is due, or when the thread is doomed.
-    pub(crate) fn attend_to_signals(&self, mut interrupted: Option<InterruptedCall>) {
+    pub(crate) fn attend_to_signals(&self) {
         self.process().tasks.await_senders();
         while let Some((info, action)) = self.next_for_handler() {
-            if let Some(call) = interrupted.take() {
-                self.settle(call, Some(&action));
-            }
+            self.settle_call(Some(&action));
             self.run_handler(&info, &action);
         }
-        if let Some(call) = interrupted {
-            self.settle(call, None);
-        }
+        self.settle_call(None);
         // That may let another signal in. Linux delivers it after the restart is decided, too.
         if let Some(mask) = self.signals.saved_mask.take() {
             self.set_signal_mask(mask);
-            self.attend_to_signals(None);
+            self.attend_to_signals();
         }
     }
 
     /// Takes signals and carries out their default actions, until one has a handler.
     fn next_for_handler(&self) -> Option<(SigInfo, SigAction)> {
+        let own = &self.task().signals;
         loop {
             let mut signals = self.process().signals.lock();
-            if self.task().signals.is_doomed() {
+            if own.is_doomed() {
                 return None;
-            }
-            if signals.phase != Phase::Running {
+            } else if own.must_stop() || own.must_trap() {
                 drop(signals);
                 self.stay_stopped();
                 continue;
             }
-            let info = self.dequeue(&mut signals, !self.signal_mask())?;
-            let (signal, continues) = (info.signal(), signals.continues);
+            let mut info = self.dequeue(&mut signals, !self.signal_mask())?;
+            let continues = signals.continues;
+            if self.task().is_traced() && info.signal() != Signal::SIGKILL {
+                drop(signals);
+                let Some(chosen) = self.ask_tracer(info) else { continue };
+                (info, signals) = (chosen, self.process().signals.lock());
+            }
+            let signal = info.signal();
             match signals.effect(signal) {
                 Effect::Ignore => {}
                 Effect::Kill => signals.begin_exit(ExitStatus::Killed(signal)),
+                Effect::Dump => {
+                    drop(signals);
+                    self.die_of(info);
+                }
                 Effect::Stop => {
                     drop(signals);
                     self.begin_stop(signal, continues);
@@ -67,16 +71,27 @@ impl CurrentTask {
         }
     }
 
-    /// Restarts `call` or makes it fail, as befits the handler that is about to run, if any.
-    fn settle(&self, call: InterruptedCall, handler: Option<&SigAction>) {
-        let mut registers = self.registers_mut();
-        match (call.errno, handler) {
+    /// The signal that is to be delivered in place of this one. If that is blocked, it has to wait.
+    fn ask_tracer(&self, info: SigInfo) -> Option<SigInfo> {
+        let chosen = self.halt_at_signal(info).filter(|_| !self.task().signals.is_doomed())?;
+        if !self.signal_mask().contains(chosen.signal()) {
+            return Some(chosen);
+        }
+        self.task().signal(self.view().resolve_sender(chosen));
+        None
+    }
+
+    /// Restarts an interrupted call or makes it fail, as befits the handler that is about to run.
+    fn settle_call(&self, handler: Option<&SigAction>) {
+        let Some(errno) = self.interrupted_call() else { return };
+        let (mut registers, number) = (self.registers_mut(), self.call.replace(-1) as u32);
+        match (errno, handler) {
             (Errno::ERESTART_RESTARTBLOCK, None) => {
                 registers.restart_syscall(Sysno::restart_syscall as u32)
             }
-            (_, None) | (Errno::ERESTARTNOINTR, _) => registers.restart_syscall(call.number),
+            (_, None) | (Errno::ERESTARTNOINTR, _) => registers.restart_syscall(number),
             (Errno::ERESTARTSYS, Some(action)) if action.has(ActionFlags::RESTART) => {
-                registers.restart_syscall(call.number);
+                registers.restart_syscall(number);
             }
             _ => registers.set_result(Errno::EINTR.to_register()),
         }
@@ -98,11 +113,13 @@ impl CurrentTask {
         self.signals.saved_mask.set(None);
         let own = if action.has(ActionFlags::NODEFER) { mask } else { mask | signal.into() };
         self.set_signal_mask(own | action.mask);
+        self.halt_in_handler();
     }
 
     /// rt_sigreturn(2). Gives the result register of the code that the handler interrupted.
     pub fn return_from_handler(&self) -> u64 {
         self.take_restart();
+        self.call.set(-1);
         if is_bad_frame(self.pop_frame()) {
             self.force_signal(SigInfo::kernel(Signal::SIGSEGV));
         }

@@ -23,24 +23,34 @@ impl ProcessSignals {
     pub(super) fn resume(&mut self) -> bool {
         self.continues += 1;
         self.discard(|info| STOPS.contains(info.signal()));
-        let had_stopped = self.phase == Phase::Stopped;
+        let had_stopped = matches!(self.phase, Phase::Stopped(_));
         if had_stopped {
             self.unreported = Some(ChildEvent::Continued);
         }
         self.phase = Phase::Running;
         for thread in &self.threads {
-            if thread.signals.is_stopped.swap(false, Ordering::SeqCst) {
+            let own = &thread.signals;
+            own.must_stop.store(false, Ordering::SeqCst);
+            own.must_trap.fetch_or(thread.is_seized(), Ordering::SeqCst);
+            if own.is_stopped.swap(false, Ordering::SeqCst) || own.must_trap() {
                 thread.alert();
             }
         }
         had_stopped
     }
 
+    fn stop_signal(&self) -> Option<Signal> {
+        match self.phase {
+            Phase::Stopping(signal) | Phase::Stopped(signal) => Some(signal),
+            Phase::Running | Phase::Exiting(_) => None,
+        }
+    }
+
     /// Gives the event for the parent if the last running thread has just stopped or gone.
     fn complete_stop(&mut self) -> Option<ChildEvent> {
         let Phase::Stopping(signal) = self.phase else { return None };
-        self.threads.iter().all(|thread| thread.signals.is_stopped()).then(|| {
-            self.phase = Phase::Stopped;
+        self.threads.iter().all(|thread| !thread.signals.must_stop()).then(|| {
+            self.phase = Phase::Stopped(signal);
             *self.unreported.insert(ChildEvent::Stopped(signal))
         })
     }
@@ -53,7 +63,27 @@ impl Process {
     }
 
     pub(crate) fn is_stopped(&self) -> bool {
-        self.signals.lock().phase == Phase::Stopped
+        matches!(self.signals.lock().phase, Phase::Stopped(_))
+    }
+
+    /// How it ends, once that is settled.
+    pub(crate) fn final_status(&self) -> Option<ExitStatus> {
+        if let Phase::Exiting(status) = self.signals.lock().phase { Some(status) } else { None }
+    }
+
+    /// Ends every thread, unless the process is ending already.
+    pub(crate) fn begin_dump(&self, signal: Signal, prepare: impl FnOnce()) -> bool {
+        let mut signals = self.signals.lock();
+        let is_first = !matches!(signals.phase, Phase::Exiting(_));
+        if is_first {
+            prepare();
+            signals.begin_exit(ExitStatus::Killed(signal));
+        }
+        is_first
+    }
+
+    pub(crate) fn note_dumped(&self, signal: Signal) {
+        self.signals.lock().phase = Phase::Exiting(ExitStatus::Dumped(signal));
     }
 
     /// Adds a thread that `parent` has made, and that starts with its mask.
@@ -64,6 +94,7 @@ impl Process {
             return Err(Errno::EINTR);
         }
         task.signals.mask.store(parent.signals.mask().0, Ordering::Relaxed);
+        task.signals.must_stop.store(signals.stop_signal().is_some(), Ordering::SeqCst);
         signals.update_due(task);
         signals.threads.push(task.clone());
         Ok(())
@@ -79,6 +110,18 @@ impl Process {
         others.for_each(|thread| thread.doom());
         drop(signals);
         survivor.sleep_unless_killed(|| self.signals.lock().threads.len() == 1)
+    }
+}
+
+impl Task {
+    /// A tracer can let a thread run in a process that is stopped. That ends with the trace.
+    pub(crate) fn rejoin_group_stop(&self) {
+        let signals = self.process().signals.lock();
+        self.signals.forgo_trap();
+        if signals.stop_signal().is_some() {
+            self.signals.must_stop.store(true, Ordering::SeqCst);
+            self.alert();
+        }
     }
 }
 
@@ -116,25 +159,41 @@ impl CurrentTask {
             return;
         }
         let mut signals = self.process().signals.lock();
-        if signals.continues == continues && signals.phase == Phase::Running {
-            signals.phase = Phase::Stopping(signal);
-            signals.threads.iter().for_each(|thread| thread.alert());
+        match signals.phase {
+            Phase::Running if signals.continues == continues => {
+                signals.phase = Phase::Stopping(signal)
+            }
+            Phase::Stopped(_) if signals.continues == continues => {}
+            _ => return,
+        }
+        for thread in signals.threads.iter().filter(|thread| !thread.signals.is_stopped()) {
+            thread.signals.must_stop.store(true, Ordering::SeqCst);
+            thread.alert();
         }
     }
 
-    /// Takes this thread's part in a stop, and returns when that is over.
+    /// Takes this thread's part in a stop, and returns when that is over. A tracee halts instead, and
+    /// also whenever its tracer has asked.
     pub(super) fn stay_stopped(&self) {
         let (process, own) = (self.process(), &self.task().signals);
         let tree = process.tasks.read();
         let mut signals = process.signals.lock();
-        own.is_stopped
-            .store(matches!(signals.phase, Phase::Stopping(_) | Phase::Stopped), Ordering::SeqCst);
+        let (signal, is_traced) = (signals.stop_signal(), self.task().is_traced());
+        own.must_stop.store(false, Ordering::SeqCst);
+        own.is_stopped.store(signal.is_some() && !is_traced, Ordering::SeqCst);
+        if !is_traced || !(self.task().is_seized() || signal.is_some()) {
+            own.forgo_trap();
+        }
         let stopped = signals.complete_stop();
         drop(signals);
         if let Some(event) = stopped {
             tree.announce_job_event(process, event);
         }
         drop(tree);
-        let _ = self.sleep_unless_killed(|| !own.is_stopped());
+        if is_traced {
+            self.halt_at_trap(signal);
+        } else {
+            let _ = self.sleep_unless_killed(|| !own.is_stopped() || own.must_trap());
+        }
     }
 }

@@ -29,6 +29,10 @@ impl CurrentTask {
         }
     }
 
+    pub(crate) fn recheck_signals(&self) {
+        self.process().signals.lock().update_due(self.task());
+    }
+
     pub fn blocks_or_ignores(&self, signal: Signal) -> bool {
         self.signal_mask().contains(signal)
             || self.process().signal_action(signal).handler == SigAction::IGNORE

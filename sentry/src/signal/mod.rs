@@ -19,8 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub use actions::Actions;
-pub(crate) use deliver::InterruptedCall;
-use ravelin_abi::signal::{SigSet, Signal};
+use ravelin_abi::signal::{SigInfo, SigSet, Signal};
 use ravelin_platform::Fault;
 pub use send::Target;
 
@@ -49,7 +48,7 @@ enum Phase {
     Running,
     /// Some threads have yet to stop.
     Stopping(Signal),
-    Stopped,
+    Stopped(Signal),
     Exiting(ExitStatus),
 }
 
@@ -59,7 +58,11 @@ pub(crate) struct ThreadSignals {
     mask: AtomicU64,
     pending: Mutex<Pending>,
     is_due: AtomicBool,
+    /// The process is stopping, and this thread has yet to take its part.
+    must_stop: AtomicBool,
     is_stopped: AtomicBool,
+    /// Its tracer is to hear from it.
+    must_trap: AtomicBool,
     /// The thread ends before it runs guest code again.
     is_doomed: AtomicBool,
 }
@@ -101,7 +104,8 @@ impl ProcessSignals {
     fn update_due(&self, task: &Task) {
         let own = &task.signals;
         let deliverable = (own.pending.lock().set() | self.shared.set()) & !own.mask();
-        let is_due = !deliverable.is_empty() || self.phase != Phase::Running || own.is_doomed();
+        let is_due =
+            !deliverable.is_empty() || own.must_stop() || own.must_trap() || own.is_doomed();
         own.is_due.store(is_due, Ordering::SeqCst);
     }
 }
@@ -109,6 +113,18 @@ impl ProcessSignals {
 impl ThreadSignals {
     fn mask(&self) -> SigSet {
         SigSet(self.mask.load(Ordering::Relaxed))
+    }
+
+    fn must_stop(&self) -> bool {
+        self.must_stop.load(Ordering::SeqCst)
+    }
+
+    pub fn must_trap(&self) -> bool {
+        self.must_trap.load(Ordering::SeqCst)
+    }
+
+    pub fn forgo_trap(&self) {
+        self.must_trap.store(false, Ordering::SeqCst);
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -133,6 +149,26 @@ impl Task {
     fn alert(&self) {
         self.signals.is_due.store(true, Ordering::SeqCst);
         self.wake();
+    }
+
+    /// Makes a tracee halt soon.
+    pub(crate) fn demand_trap(&self) {
+        let _signals = self.process().signals.lock();
+        self.signals.must_trap.store(true, Ordering::SeqCst);
+        self.alert();
+    }
+
+    /// The pending signals of the thread, or else of its process, oldest first.
+    pub fn peek_signals(&self, shared: bool, skip: usize, most: usize) -> Vec<SigInfo> {
+        let signals = self.process().signals.lock();
+        let own = self.signals.pending.lock();
+        if shared { &signals.shared } else { &*own }.iter().skip(skip).take(most).collect()
+    }
+
+    /// For a tracer. The thread looks at its signals again when it is resumed.
+    pub fn impose_signal_mask(&self, mask: SigSet) {
+        let _signals = self.process().signals.lock();
+        self.signals.mask.store((mask & !SigSet::UNBLOCKABLE).0, Ordering::Relaxed);
     }
 
     pub(crate) fn doom(&self) {

@@ -30,6 +30,10 @@ impl Pending {
         self.set
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = SigInfo> {
+        self.queue.iter().map(|(info, _)| *info)
+    }
+
     /// Adds a signal, unless it merges with one that is pending. `share` is missing once the sandbox
     /// has reached `RLIMIT_SIGPENDING`.
     pub fn add(&mut self, info: SigInfo, share: Option<Share>) -> Result<()> {

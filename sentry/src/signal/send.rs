@@ -67,7 +67,9 @@ impl ProcessSignals {
         let effect = self.effect(signal);
         // A blocked signal is kept, since its action may change before it is unblocked.
         let addressee = thread.or(self.threads.first().map(|first| &**first));
+        let is_traced = addressee.is_some_and(Task::is_traced);
         if effect == Effect::Ignore
+            && !is_traced
             && !addressee.is_some_and(|it| it.signals.mask().contains(signal))
         {
             return Ok(());
@@ -82,7 +84,12 @@ impl ProcessSignals {
         };
         match taker {
             // This also ends waits that no other signal would.
-            Some(_) if effect == Effect::Kill => self.begin_exit(ExitStatus::Killed(signal)),
+            Some(taker)
+                if signal == Signal::SIGKILL
+                    || (effect == Effect::Kill && !is_traced && !taker.is_traced()) =>
+            {
+                self.begin_exit(ExitStatus::Killed(signal))
+            }
             Some(taker) => taker.alert(),
             None => {}
         }
@@ -94,7 +101,11 @@ impl ProcessSignals {
     fn find_taker(&self, signal: Signal) -> Option<&Task> {
         let is_about_cpu = [Signal::SIGPROF, Signal::SIGVTALRM, Signal::SIGXCPU].contains(&signal);
         let drawbacks = |task: &&Task| {
-            (is_about_cpu && task.is_asleep(), task.signals.is_due.load(Ordering::Relaxed))
+            (
+                task.is_halted(),
+                is_about_cpu && task.is_asleep(),
+                task.signals.is_due.load(Ordering::Relaxed),
+            )
         };
         self.threads.iter().map(|it| &**it).filter(|it| it.accepts(signal)).min_by_key(drawbacks)
     }
@@ -202,13 +213,13 @@ impl CurrentTask {
     }
 
     /// Sends this thread a signal that it cannot go on without. If blocked or ignored, it kills.
-    pub(super) fn force_signal(&self, info: SigInfo) {
+    pub(crate) fn force_signal(&self, info: SigInfo) {
         let (signal, mut signals) = (info.signal(), self.process().signals.lock());
-        if self.signal_mask().contains(signal)
-            || !matches!(signals.actions.effect(signal), Effect::Handle(_))
-        {
-            tracing::debug!(tid = %self.tid(), ip = %self.registers().ip(), "killed by {signal:?}");
-            return signals.begin_exit(ExitStatus::Killed(signal));
+        let mask = self.signal_mask();
+        if mask.contains(signal) || !matches!(signals.actions.effect(signal), Effect::Handle(_)) {
+            signals.actions.reset(signal);
+            signals.is_init &= self.task().is_traced();
+            self.task().signals.mask.store((mask & !SigSet::from(signal)).0, Ordering::Relaxed);
         }
         let _ = self.task().signals.pending.lock().add(info, None);
         signals.update_due(self.task());

@@ -6,12 +6,18 @@ use std::sync::atomic::Ordering;
 use ravelin_abi::process::Caps;
 use ravelin_abi::{Errno, Gid, Result, Uid};
 
-use super::{CurrentTask, Task};
+use super::{Credentials, CurrentTask, Task};
 
 impl Task {
     /// A task that has changed its ids keeps what it learned before from its new user.
     pub fn is_dumpable(&self) -> bool {
         self.memory().is_none_or(|memory| memory.is_dumpable.load(Ordering::Relaxed))
+    }
+
+    /// One that is not dumpable is open only to rights in the namespace where its program began.
+    /// Otherwise the founder of a namespace could read a set-uid program that has entered it.
+    pub(crate) fn is_open_to(&self, who: &Credentials) -> bool {
+        self.is_dumpable() || who.has_in(&self.process().exec_namespace(), Caps::SYS_PTRACE)
     }
 }
 
@@ -35,10 +41,8 @@ impl CurrentTask {
             && owner.gid.all_are(gid)
             && who.namespace == owner.namespace
             && caps.contains(owner.permitted);
-        // Otherwise a namespace's founder could read a set-uid program that has entered it.
-        let is_open = target.is_dumpable()
-            || who.has_in(&target.process().exec_namespace(), Caps::SYS_PTRACE);
         Arc::ptr_eq(target.process(), self.process())
-            || (is_open && (is_peer || who.has_in(&owner.namespace, Caps::SYS_PTRACE)))
+            || (target.is_open_to(&who)
+                && (is_peer || who.has_in(&owner.namespace, Caps::SYS_PTRACE)))
     }
 }

@@ -112,7 +112,7 @@ impl Kernel {
         };
         let program = init.find(&task).map_err(explain)?;
         program.check_whole(&task).map_err(explain)?;
-        let who = task.credentials().after_exec(program.set_uid(), program.set_gid());
+        let who = program.credentials(&task).map_err(|errno| explain(errno.into()))?;
         let loaded = program.load(&task, &who, &mut **task.context());
         task.start_program(loaded.map_err(explain)?, who);
         Ok(task)
@@ -161,8 +161,9 @@ impl Tasks {
             let view = View { pids: pids.clone(), users: users.clone() };
             let process = Arc::new(Process::new(pid, view, group, Actions::default()));
             let root = Arc::new(Credentials::new(users.clone(), Uid::ROOT, Gid::ROOT));
-            let task = Arc::new(Task::new(pid, process.clone(), root, Default::default()));
-            tree.add_process(&process, parent, Some(Signal::SIGCHLD));
+            let task =
+                Arc::new(Task::new((pid, pid.0 as u64), process.clone(), root, Default::default()));
+            tree.add_process(&process, (parent, parent), Some(Signal::SIGCHLD));
             tree.tasks.insert(pid, task.clone());
             process.signals.lock().threads.push(task.clone());
             task

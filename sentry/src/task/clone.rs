@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ravelin_abi::arch::USER_END;
+use ravelin_abi::fs::{FdFlags, OpenFlags};
 use ravelin_abi::process::{Caps, CloneArgs, CloneFlags, Resource};
 use ravelin_abi::signal::Signal;
-use ravelin_abi::{Errno, GuestAddr, Result, Tid, Uid};
+use ravelin_abi::trace::TraceEvent;
+use ravelin_abi::{Errno, Fd, GuestAddr, Result, Tid, Uid};
 use ravelin_platform::{Context, CpuTime, FpState};
 
 use super::thread::Resources;
-use super::{Credentials, CurrentTask, Process, Task, Tasks, Tree};
+use super::{Credentials, CurrentTask, PidFd, Process, Task, Tasks, Tree};
 use crate::namespace::{Namespaces, PidNamespace};
 use crate::user::UserPtr;
 use crate::vfs::FsContext;
@@ -24,6 +26,8 @@ pub struct CloneRequest {
     pub parent_tid: UserPtr<Tid>,
     pub child_tid: UserPtr<Tid>,
     pub tls: u64,
+    /// Where a descriptor for the child goes, under `CLONE_PIDFD`.
+    pub pidfd: UserPtr<Fd>,
     /// The numbers that the child is to have, from its own pid namespace outwards.
     pub numbers: Vec<Tid>,
 }
@@ -59,6 +63,7 @@ impl CloneRequest {
             parent_tid: none,
             child_tid: none,
             tls: 0,
+            pidfd: none.cast(),
             numbers: Vec::new(),
         }
     }
@@ -75,8 +80,12 @@ impl CloneRequest {
             || (has(F::PARENT) && parent.process().is_init())
             || (has(F::THREAD)
                 && parent.namespaces().pid_for_children != *parent.process().pid_namespace());
-        if is_invalid || self.flags.intersects(F::PIDFD | F::INTO_CGROUP) {
+        let has_one_word = has(F::PARENT_SETTID) && self.pidfd.addr() == self.parent_tid.addr();
+        if is_invalid || (has(F::PIDFD) && (has(F::DETACHED) || has_one_word)) {
             return Err(Errno::EINVAL);
+        } else if has(F::INTO_CGROUP) {
+            // No descriptor stands for a control group.
+            return Err(Errno::EBADF);
         }
         if has(F::SETTLS) && self.tls >= USER_END.0 { Err(Errno::EPERM) } else { Ok(()) }
     }
@@ -117,7 +126,16 @@ impl CloneRequest {
         let stack = stack.filter(|_| is_valid).ok_or(Errno::EINVAL)?;
         let (parent_tid, child_tid) = (args.parent_tid.into(), args.child_tid.into());
         let numbers = task.read_array(args.set_tid.into(), args.set_tid_size as usize)?;
-        Ok(Self { flags, exit_signal, stack, parent_tid, child_tid, tls: args.tls, numbers })
+        Ok(Self {
+            flags,
+            exit_signal,
+            stack,
+            parent_tid,
+            child_tid,
+            tls: args.tls,
+            pidfd: args.pidfd.into(),
+            numbers,
+        })
     }
 }
 
@@ -130,6 +148,10 @@ impl CurrentTask {
         let fs = if has(CloneFlags::FS) { self.fs() } else { Arc::new(self.fs().fork()) };
         let (who, namespaces) = self.found_namespaces(request.flags, &fs)?;
         request.check_numbers(&self.credentials(), &namespaces.pid_for_children)?;
+        let pidfd = has(CloneFlags::PIDFD).then(|| self.files().reserve::<1>(self)).transpose()?;
+        if let Some(reserved) = &pidfd {
+            self.publish(request.pidfd, &reserved.numbers()[0])?;
+        }
         let worker = self.kernel().workers().hire()?;
         let birth = Birth {
             fp_state: self.context().fp_state()?,
@@ -161,9 +183,18 @@ impl CurrentTask {
         let vfork = has(CloneFlags::VFORK)
             .then(|| Arc::new(Vfork { is_over: false.into(), parent: self.sleeper().clone() }));
         child.vfork.set(vfork.clone());
+        if let Some(reserved) = pidfd {
+            let file = PidFd::open(self, child.task(), has(CloneFlags::THREAD), OpenFlags::empty());
+            reserved.install([file], FdFlags::CLOEXEC);
+        }
+        let for_tracer = self.number_for_tracer(child.tid());
         worker.start(child, birth);
+        if let Some(event) = request.trace_event() {
+            self.halt_at_event(event, for_tracer);
+        }
         if let Some(vfork) = vfork {
             self.sleep_unless_killed(|| vfork.is_over.load(Ordering::SeqCst))?;
+            self.halt_at_event(TraceEvent::VforkDone, for_tracer);
         }
         Ok(tid)
     }
@@ -221,15 +252,22 @@ impl CurrentTask {
             true => self.process().clone(),
             false => self.enrol_process(&mut tree, tid, pids, request),
         };
-        let task = Arc::new(Task::new(tid, process, who, self.kernel().clocks().now()));
+        let task = Arc::new(Task::new(
+            (tid, tree.last_serial()),
+            process,
+            who,
+            self.kernel().clocks().now(),
+        ));
         task.set_name(&self.task().name());
         task.set_scheduling(self.task().scheduling().for_child());
+        task.inherit_seccomp(self.task());
         *task.resources.lock() = Some(resources.clone());
         task.process.add_thread(&task, self.task()).inspect_err(|_| tree.release_id(tid))?;
         if tid != task.process.pid() {
             task.process.has_had_threads.store(true, Ordering::Relaxed);
         }
         tree.tasks.insert(tid, task.clone());
+        tree.inherit_trace(self.task(), &task, request);
         Ok(task)
     }
 
@@ -250,8 +288,10 @@ impl CurrentTask {
             };
         }
         let (parent, exit_signal) = match tree.node(self.process()) {
-            Some(own) if has(CloneFlags::PARENT) => (own.parent, own.exit_signal),
-            _ => (self.process().pid(), request.exit_signal),
+            Some(own) if has(CloneFlags::PARENT) => {
+                ((own.parent, own.parent_thread), own.exit_signal)
+            }
+            _ => ((self.process().pid(), self.tid()), request.exit_signal),
         };
         let process = Arc::new(self.process().fork(pid, pids.clone(), actions));
         tree.add_process(&process, parent, exit_signal);

@@ -31,7 +31,6 @@ pub struct Credentials {
     /// Where those capabilities count.
     pub namespace: Arc<UserNamespace>,
     pub secure_bits: SecureBits,
-    pub no_new_privs: bool,
 }
 
 impl Credentials {
@@ -48,14 +47,13 @@ impl Credentials {
             ambient: Caps::empty(),
             namespace,
             secure_bits: SecureBits::empty(),
-            no_new_privs: false,
         }
     }
 
     /// The same user in another namespace, with every capability there.
     pub(crate) fn entering(&self, namespace: Arc<UserNamespace>) -> Self {
-        let Self { uid, gid, groups, no_new_privs, .. } = self.clone();
-        Self { uid, gid, groups, no_new_privs, ..Self::new(namespace, Uid::ROOT, Gid::ROOT) }
+        let Self { uid, gid, groups, .. } = self.clone();
+        Self { uid, gid, groups, ..Self::new(namespace, Uid::ROOT, Gid::ROOT) }
     }
 
     /// Whether it has `caps` over the whole sandbox: in the first user namespace.

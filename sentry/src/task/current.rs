@@ -12,7 +12,7 @@ use ravelin_platform::Context;
 
 use super::clone::Vfork;
 use super::thread::Resources;
-use super::{Credentials, Process, Task};
+use super::{Credentials, ExitStatus, Process, Task};
 use crate::Kernel;
 use crate::futex::FutexWait;
 use crate::mm::{Memory, TrapCounts, WritableRange};
@@ -36,7 +36,10 @@ pub struct CurrentTask {
     pub(super) clear_tid: Cell<GuestAddr>,
     /// The parent that waits until this thread gives up the memory that they share.
     pub(super) vfork: Cell<Option<Arc<Vfork>>>,
-    pub(super) exit_code: Cell<u8>,
+    /// How this thread ends, unless its whole process does.
+    pub(super) own_status: Cell<ExitStatus>,
+    /// The syscall that it is in or has just left, or else -1.
+    pub(crate) call: Cell<i64>,
     /// What the context's clock showed when this thread had used no time.
     pub(super) cpu_time_base: Cell<Duration>,
     pub(crate) signals: LocalSignals,
@@ -69,7 +72,8 @@ impl CurrentTask {
             restart: Cell::default(),
             clear_tid: Cell::default(),
             vfork: Cell::default(),
-            exit_code: Cell::default(),
+            own_status: Cell::new(ExitStatus::Exited(0)),
+            call: Cell::new(-1),
             cpu_time_base: Cell::default(),
             signals: LocalSignals::default(),
             traps: TrapCounts::default(),

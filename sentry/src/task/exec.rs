@@ -17,16 +17,18 @@ impl CurrentTask {
     /// On success, the syscall returns into the new program.
     pub fn exec(&self, command: Command) -> Result<()> {
         let program = Program::find(self, command)?;
-        let who = self.credentials().after_exec(program.set_uid(), program.set_gid());
+        let who = program.credentials(self)?;
         let mut context = self.kernel().platform().create()?;
         let loaded = program.load(self, &who, &mut *context)?;
 
         self.process().end_other_threads(self)?;
         self.leave_memory();
+        let old_number = self.number_for_tracer(self.tid());
         self.become_first_thread();
         *self.task().interrupter.lock() = Some(context.interrupter());
         let _old_context = self.context.replace(context);
         self.start_program(loaded, who);
+        self.halt_after_exec(old_number);
         Ok(())
     }
 
@@ -35,9 +37,11 @@ impl CurrentTask {
         let (task, pid) = (self.task(), self.process().pid());
         let mut tree = self.process().tasks.write();
         let old = Tid(task.tid.swap(pid.0, Ordering::Relaxed));
-        tree.tasks.insert(pid, task.clone());
-        if old != pid {
+        let first = tree.tasks.insert(pid, task.clone());
+        if let Some(first) = first.filter(|_| old != pid) {
+            tree.unlink(&first, None);
             tree.remove_task(old);
+            tree.pass_children_on(self.process(), old, pid);
         }
         if let Some(node) = tree.processes.get_mut(&pid) {
             (node.has_execed, node.exit_signal) = (true, Some(Signal::SIGCHLD));

@@ -3,18 +3,22 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ravelin_abi::Pid;
 use ravelin_abi::poll::Events;
 use ravelin_abi::signal::{ActionFlags, SigAction, SigInfo, Signal};
+use ravelin_abi::{Pid, Tid};
 
 use super::{ChildEvent, CurrentTask, ExitStatus, Process, Task, Tasks, Tree};
 use crate::futex::ANY_BITS;
 use crate::wait::Watcher;
 
+/// Processes that were taken out of the tree. Each may hold the last of a session and its terminal,
+/// so they outlast the lock.
+pub(crate) type Remains = Vec<Arc<Process>>;
+
 impl CurrentTask {
     /// Ends this thread when its syscall returns.
-    pub fn exit_thread(&self, code: u8) {
-        self.exit_code.set(code);
+    pub fn exit_thread(&self, status: ExitStatus) {
+        self.own_status.set(status);
         self.task().doom();
     }
 
@@ -40,19 +44,22 @@ impl CurrentTask {
 
     /// Gives up all that the thread has. The last thread leaves its process as a zombie.
     pub(super) fn end(self) {
+        let status = self.process().final_status().unwrap_or(self.own_status.get());
+        self.halt_before_exit(status);
+        self.leave_notes_for_core();
         self.leave_memory();
         self.leave_undo_list();
         let (task, vfork) = (self.task().clone(), self.vfork.take());
-        let own_status = ExitStatus::Exited(self.exit_code.get());
         // Files are closed before anyone can hear of the exit, and the stub is ended only after.
         let _context = self.into_context();
         let resources = task.resources.lock().take();
         drop(resources);
+        task.drop_filters();
         let _interrupter = task.interrupter.lock().take();
         if let Some(vfork) = vfork {
             vfork.release();
         }
-        if let Some(status) = task.leave_process(own_status) {
+        if let Some(status) = task.leave_process(status) {
             if task.process.is_init() {
                 task.empty_namespace();
             }
@@ -63,12 +70,28 @@ impl CurrentTask {
 
 impl Task {
     /// Gives the status of the process if this was its last thread.
-    fn leave_process(&self, own_status: ExitStatus) -> Option<ExitStatus> {
-        let mut tree = self.process.tasks.write();
-        if self.tid() != self.process.pid() {
+    fn leave_process(&self, status: ExitStatus) -> Option<ExitStatus> {
+        let (process, mut remains) = (&self.process, Remains::new());
+        let mut tree = process.tasks.write();
+        let _ = self.exit_status.set(status);
+        tree.release_tracees(self, &mut remains);
+        let last_status = tree.remove_thread(self, status);
+        let heir = process.signals.lock().threads.first().map(|it| it.tid());
+        if let Some(heir) = heir {
+            for child in tree.pass_children_on(process, self.tid(), heir) {
+                tree.tell_of_parent_death(&child, process);
+            }
+        }
+        if self.tid() == process.pid() {
+            process.own_events.notify_all();
+        } else if let (Some(tracer), Some(node)) = (self.tracer(), tree.node_mut(process)) {
+            node.held_threads += 1;
+            tree.tell_tracer(self, &tracer, ChildEvent::Ended(status));
+            process.own_events.notify_all();
+        } else {
             tree.remove_task(self.tid());
         }
-        tree.remove_thread(self, own_status)
+        last_status
     }
 
     /// Kills the rest of the pid namespace whose process 1 this was, and waits until all are reaped.
@@ -90,7 +113,7 @@ impl Task {
             for other in &reaped {
                 other.begin_exit(ExitStatus::Killed(Signal::SIGKILL));
                 let is_child = tree.node(other).is_some_and(|it| it.parent == process.pid());
-                if is_child && other.exit_status().is_some() {
+                if is_child && tree.is_reapable(other) {
                     tree.remove_process(other.pid());
                 }
             }
@@ -111,44 +134,88 @@ impl Process {
             terminal.session_ended();
         }
 
-        // Each may hold the last of a session and its terminal, so they outlast the lock.
-        let mut reaped = Vec::new();
+        let mut remains = Remains::new();
         let mut tree = self.tasks.write();
         let _ = self.exit_status.set(status);
-        tree.find_homes_for_children(self, &mut reaped);
+        tree.find_homes_for_children(self, &mut remains);
         if tree.parent(self).is_some_and(|parent| Tree::controls(parent, self)) {
             tree.hang_up_if_orphaned(&group);
         }
-        tree.announce_exit(self, &mut reaped);
+        tree.announce_end(self, &mut remains);
     }
 }
 
 impl Tree {
-    fn find_homes_for_children(&mut self, dead: &Arc<Process>, reaped: &mut Vec<Arc<Process>>) {
-        let Some(node) = self.processes.get_mut(&dead.pid()) else { return };
-        let (orphans, guardian) = (std::mem::take(&mut node.children), self.guardian_after(dead));
-        if let Some(node) = self.processes.get_mut(&guardian) {
-            node.children.extend(&orphans);
+    /// Gives the children of one thread to another, and says which they are.
+    pub(super) fn pass_children_on(
+        &mut self,
+        parent: &Process,
+        from: Tid,
+        to: Tid,
+    ) -> Vec<Arc<Process>> {
+        let children = self.node(parent).map(|node| node.children.clone()).unwrap_or_default();
+        let pass_on = |pid| {
+            let node = self.processes.get_mut(&pid).filter(|node| node.parent_thread == from)?;
+            node.parent_thread = to;
+            Some(node.process.clone())
+        };
+        children.into_iter().filter_map(pass_on).collect()
+    }
+
+    fn tell_of_parent_death(&self, child: &Process, parent: &Process) {
+        if let Ok(signal) = Signal::new(child.parent_death_signal.load(Ordering::Relaxed)) {
+            let uid = self.task(parent.pid()).map(|task| task.credentials().uid.real);
+            let info = SigInfo::sent(signal, 0, parent.pid(), uid.unwrap_or_default());
+            let _ = self.send(child, None, info);
         }
+    }
+
+    fn find_homes_for_children(&mut self, dead: &Arc<Process>, remains: &mut Remains) {
+        let Some(node) = self.node_mut(dead) else { return };
+        let (orphans, guardian) = (std::mem::take(&mut node.children), self.guardian_after(dead));
+        let Some(node) = self.processes.get_mut(&guardian) else { return };
+        node.children.extend(&orphans);
+        let thread = node.process.signals.lock().threads.first().map_or(guardian, |it| it.tid());
         for pid in orphans {
             let Some(node) = self.processes.get_mut(&pid) else { continue };
-            (node.parent, node.exit_signal) = (guardian, Some(Signal::SIGCHLD));
+            (node.parent, node.parent_thread) = (guardian, thread);
+            node.exit_signal = Some(Signal::SIGCHLD);
             let orphan = node.process.clone();
-            if let Ok(signal) = Signal::new(orphan.parent_death_signal.load(Ordering::Relaxed)) {
-                let uid = self.task(dead.pid()).map(|task| task.credentials().uid.real);
-                let _ = self.send(
-                    &orphan,
-                    None,
-                    SigInfo::sent(signal, 0, dead.pid(), uid.unwrap_or_default()),
-                );
-            }
+            self.tell_of_parent_death(&orphan, dead);
             if Self::controls(dead, &orphan) {
                 self.hang_up_if_orphaned(&orphan.group());
             }
-            if orphan.exit_status().is_some() {
-                self.announce_exit(&orphan, reaped);
+            if self.is_reapable(&orphan) {
+                self.announce_exit(&orphan, remains);
             }
         }
+    }
+
+    /// Tells its tracer or else its parent that a process has ended, if it has.
+    fn announce_end(&mut self, process: &Arc<Process>, remains: &mut Remains) {
+        let Some(status) = process.exit_status().filter(|_| self.is_finished(process)) else {
+            return;
+        };
+        process.own_events.notify_all();
+        match self.task(process.pid()).and_then(|first| Some((first, first.tracer()?))) {
+            Some((first, tracer)) => self.tell_tracer(first, &tracer, ChildEvent::Ended(status)),
+            None => self.announce_exit(process, remains),
+        }
+    }
+
+    /// If a thread that has lost its tracer has ended, does what the trace has put off.
+    pub(crate) fn let_zombie_go(&mut self, task: &Task, remains: &mut Remains) {
+        if task.exit_status().is_none() {
+            return;
+        }
+        remains.push(task.process.clone());
+        if let Some(node) =
+            self.node_mut(&task.process).filter(|_| task.tid() != task.process.pid())
+        {
+            node.held_threads -= 1;
+            self.remove_task(task.tid());
+        }
+        self.announce_end(&task.process, remains);
     }
 
     /// Orphans stay in the pid namespace of the parent that they had.
@@ -161,7 +228,7 @@ impl Tree {
     }
 
     /// Tells the parent of a zombie, and reaps it if the parent will never wait.
-    fn announce_exit(&mut self, zombie: &Arc<Process>, reaped: &mut Vec<Arc<Process>>) {
+    fn announce_exit(&mut self, zombie: &Arc<Process>, remains: &mut Remains) {
         let (Some(parent), Some(status)) = (self.parent(zombie).cloned(), zombie.exit_status())
         else {
             return;
@@ -177,12 +244,12 @@ impl Tree {
             let _ = self.send(
                 &parent,
                 None,
-                self.report_on(zombie, ChildEvent::Ended(status)).info(signal),
+                self.report_on(zombie.pid(), ChildEvent::Ended(status)).info(signal),
             );
         }
         if is_unwanted || parent.pid() == Tasks::INIT {
             self.remove_process(zombie.pid());
-            reaped.push(zombie.clone());
+            remains.push(zombie.clone());
         }
         parent.child_events.notify_all();
     }

@@ -1,4 +1,4 @@
-//! Changing who a task is: the setuid(2) family, capset(2), and what execve(2) does to both.
+//! Changing who a task is: the setuid(2) family and capset(2).
 
 use std::sync::atomic::Ordering;
 
@@ -80,35 +80,6 @@ impl Credentials {
                 self.effective.set(caps & self.permitted, is_root);
             }
         }
-    }
-
-    /// Who runs a program that has these set-id bits. No file has capabilities.
-    pub(super) fn after_exec(&self, set_uid: Option<Uid>, set_gid: Option<Gid>) -> Self {
-        let mut new =
-            Self { secure_bits: self.secure_bits - SecureBits::KEEP_CAPS, ..self.clone() };
-        if !self.no_new_privs {
-            new.uid.effective = set_uid.unwrap_or(self.uid.effective);
-            new.gid.effective = set_gid.unwrap_or(self.gid.effective);
-        }
-        (new.uid.saved, new.uid.fs) = (new.uid.effective, new.uid.effective);
-        (new.gid.saved, new.gid.fs) = (new.gid.effective, new.gid.effective);
-        if new.is_privileged_program() {
-            new.ambient = Caps::empty();
-        }
-        new.permitted = new.ambient;
-        if new.is_root(new.uid.real) || new.is_root(new.uid.effective) {
-            new.permitted |= self.bounding | self.inheritable;
-        }
-        if self.no_new_privs {
-            new.permitted &= self.permitted;
-        }
-        new.effective = if new.is_root(new.uid.effective) { new.permitted } else { new.ambient };
-        new
-    }
-
-    /// Whether a program that starts with these must distrust whoever ran it.
-    pub(crate) fn is_privileged_program(&self) -> bool {
-        self.uid.effective != self.uid.real || self.gid.effective != self.gid.real
     }
 
     /// `PR_SET_SECUREBITS`.

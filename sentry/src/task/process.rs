@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use ravelin_abi::Pid;
 use ravelin_abi::signal::Signal;
 
+use super::core_dump::ThreadNotes;
 use super::limits::Limits;
 use super::usage::Account;
 use super::{ProcessGroup, Task, Tasks};
@@ -20,6 +21,19 @@ use crate::wait::WaitQueue;
 pub enum ExitStatus {
     Exited(u8),
     Killed(Signal),
+    /// Killed, and a core file was written.
+    Dumped(Signal),
+}
+
+impl ExitStatus {
+    /// The status word of `wait4`.
+    pub fn wait_status(self) -> i32 {
+        match self {
+            Self::Exited(code) => i32::from(code) << 8,
+            Self::Killed(signal) => signal.number(),
+            Self::Dumped(signal) => signal.number() | 0x80,
+        }
+    }
 }
 
 pub struct Process {
@@ -34,6 +48,10 @@ pub struct Process {
     signal_arrivals: WaitQueue,
     /// Notified when a child exits, stops or continues.
     pub(super) child_events: WaitQueue,
+    /// Notified when it or one of its threads ends, and when either is reaped.
+    pub(super) own_events: WaitQueue,
+    /// The threads that have gone so far, while one of them is about to write a core file.
+    pub(super) core: Mutex<Option<Vec<ThreadNotes>>>,
     /// Set, with the tree locked, when the last thread has gone.
     pub(super) exit_status: OnceLock<ExitStatus>,
     pub(super) limits: Mutex<Limits>,
@@ -62,6 +80,8 @@ impl Process {
             signals: Mutex::new(ProcessSignals::new(actions, is_init)),
             signal_arrivals: WaitQueue::default(),
             child_events: WaitQueue::default(),
+            own_events: WaitQueue::default(),
+            core: Mutex::default(),
             exit_status: OnceLock::new(),
             limits: Mutex::default(),
             account: Mutex::default(),
@@ -133,6 +153,10 @@ impl Process {
 
     pub fn exit_status(&self) -> Option<ExitStatus> {
         self.exit_status.get().copied()
+    }
+
+    pub(crate) fn child_events(&self) -> &WaitQueue {
+        &self.child_events
     }
 
     /// Notified when a signal becomes pending for the process or for any of its threads.

@@ -5,24 +5,25 @@ use std::sync::Arc;
 use ravelin_abi::process::WaitFlags;
 use ravelin_abi::signal::{ActionFlags, SigAction, SigInfo, Signal};
 use ravelin_abi::time::ticks;
-use ravelin_abi::{Errno, Pid, Result, Uid, raw};
+use ravelin_abi::{Errno, Pid, Result, Tid, Uid, raw};
 
-use super::tree::Node;
-use super::{CurrentTask, ExitStatus, Process, Selector, Tree, Usage};
+use super::{CurrentTask, ExitStatus, Process, Remains, Selector, Task, Tree, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChildEvent {
     Ended(ExitStatus),
     Stopped(Signal),
     Continued,
+    /// A tracee has halted, with this code.
+    Halted(i32),
 }
 
 impl ChildEvent {
-    /// The status word of `wait4`. No core is ever dumped.
+    /// The status word of `wait4`.
     pub fn wait_status(self) -> i32 {
         match self {
-            Self::Ended(ExitStatus::Exited(code)) => i32::from(code) << 8,
-            Self::Ended(ExitStatus::Killed(signal)) => signal.number(),
+            Self::Ended(status) => status.wait_status(),
+            Self::Halted(code) => code << 8 | 0x7f,
             Self::Stopped(signal) => signal.number() << 8 | 0x7f,
             Self::Continued => 0xffff,
         }
@@ -32,6 +33,7 @@ impl ChildEvent {
         match self {
             Self::Ended(_) => WaitFlags::EXITED,
             Self::Stopped(_) => WaitFlags::STOPPED,
+            Self::Halted(_) => WaitFlags::empty(),
             Self::Continued => WaitFlags::CONTINUED,
         }
     }
@@ -51,6 +53,8 @@ impl ChildReport {
         let (code, status) = match self.event {
             ChildEvent::Ended(ExitStatus::Exited(code)) => (raw::CLD_EXITED, code.into()),
             ChildEvent::Ended(ExitStatus::Killed(signal)) => (raw::CLD_KILLED, signal.number()),
+            ChildEvent::Ended(ExitStatus::Dumped(signal)) => (raw::CLD_DUMPED, signal.number()),
+            ChildEvent::Halted(code) => (raw::CLD_TRAPPED, code),
             ChildEvent::Stopped(signal) => (raw::CLD_STOPPED, signal.number()),
             ChildEvent::Continued => (raw::CLD_CONTINUED, Signal::SIGCONT.number()),
         };
@@ -60,49 +64,100 @@ impl ChildReport {
     }
 }
 
+/// Whom a thread waits for, and for what.
+struct Query<'a> {
+    waiter: &'a Task,
+    selector: Selector,
+    flags: WaitFlags,
+}
+
+impl Query<'_> {
+    fn selects(&self, task: &Task, by: Tid) -> bool {
+        let is_ours = !self.flags.contains(WaitFlags::NOTHREAD) || by == self.waiter.tid();
+        is_ours
+            && match self.selector {
+                Selector::Any => true,
+                Selector::Process(id) => task.tid() == id,
+                Selector::Group(id) => task.process().group().id() == id,
+            }
+    }
+
+    fn is_tracer_of(&self, task: &Task) -> bool {
+        task.tracer().is_some_and(|tracer| Arc::ptr_eq(tracer.process(), self.waiter.process()))
+    }
+}
+
 impl Tree {
-    pub(super) fn report_on(&self, child: &Process, event: ChildEvent) -> ChildReport {
-        let uid =
-            self.task(child.pid()).map(|task| task.credentials().uid.real).unwrap_or_default();
-        ChildReport { pid: child.pid(), uid, event, usage: child.usage_with_children() }
+    pub(super) fn report_on(&self, id: Tid, event: ChildEvent) -> ChildReport {
+        let facts =
+            |task: &Arc<Task>| (task.credentials().uid.real, task.process.usage_with_children());
+        let (uid, usage) = self.task(id).map(facts).unwrap_or_default();
+        ChildReport { pid: id, uid, event, usage }
+    }
+
+    fn tell(&self, waiter: &Process, about: Tid, event: ChildEvent) {
+        let action = waiter.signal_action(Signal::SIGCHLD);
+        let is_wanted = action.handler != SigAction::IGNORE && !action.has(ActionFlags::NOCLDSTOP);
+        if is_wanted || matches!(event, ChildEvent::Ended(_)) {
+            let _ = self.send(waiter, None, self.report_on(about, event).info(Signal::SIGCHLD));
+        }
+        waiter.child_events.notify_all();
     }
 
     /// Tells the parent that `child` has stopped or continued.
     pub(crate) fn announce_job_event(&self, child: &Process, event: ChildEvent) {
-        let Some(parent) = self.parent(child) else { return };
-        let action = parent.signal_action(Signal::SIGCHLD);
-        if action.handler != SigAction::IGNORE && !action.has(ActionFlags::NOCLDSTOP) {
-            let _ = self.send(parent, None, self.report_on(child, event).info(Signal::SIGCHLD));
-        }
-        parent.child_events.notify_all();
+        self.parent(child).inspect(|parent| self.tell(parent, child.pid(), event));
     }
 
-    /// Fails with `EAGAIN` if there are such children, but none has anything to report.
-    fn find_event(
-        &self,
-        parent: &Process,
-        selector: Selector,
-        flags: WaitFlags,
-    ) -> Result<(Arc<Process>, ChildEvent)> {
-        let is_wanted = |node: &&Node| {
-            let is_clone = node.exit_signal != Some(Signal::SIGCHLD);
-            let is_of_kind =
-                flags.contains(WaitFlags::ALL) || is_clone == flags.contains(WaitFlags::CLONE);
-            is_of_kind
-                && match selector {
-                    Selector::Any => true,
-                    Selector::Process(pid) => node.process.pid() == pid,
-                    Selector::Group(id) => node.process.group().id() == id,
-                }
+    pub(crate) fn announce_halt(&self, tracee: &Task, tracer: &Task, code: i32) {
+        self.tell_tracer(tracee, tracer, ChildEvent::Halted(code & 0x7f));
+    }
+
+    pub(super) fn tell_tracer(&self, tracee: &Task, tracer: &Task, event: ChildEvent) {
+        self.tell(tracer.process(), tracee.tid(), event);
+    }
+
+    fn event_of_child(&self, query: &Query, first: &Task) -> Option<ChildEvent> {
+        let process = first.process();
+        if self.is_reapable(process) {
+            return process.exit_status().map(ChildEvent::Ended);
+        }
+        // A tracer hears of a stop in another way.
+        let event = process.signals.lock().unreported;
+        event.filter(|&event| event == ChildEvent::Continued || !query.is_tracer_of(first))
+    }
+
+    fn event_of_tracee(&self, tracee: &Task) -> Option<ChildEvent> {
+        let process = tracee.process();
+        let status = match tracee.tid() == process.pid() {
+            true => process.exit_status().filter(|_| self.is_finished(process)),
+            false => tracee.exit_status(),
         };
-        let children = self.node(parent).into_iter().flat_map(|node| &node.children);
+        status.map(ChildEvent::Ended).or_else(|| tracee.unreported_halt().map(ChildEvent::Halted))
+    }
+
+    /// Fails with `EAGAIN` if there are such children or tracees, but none has anything to report.
+    fn find_event(&self, query: &Query) -> Result<(Arc<Task>, ChildEvent)> {
+        let own = self.node(query.waiter.process()).ok_or(Errno::ECHILD)?;
+        let children = own.children.iter().filter_map(|&pid| {
+            let (node, first) = (self.processes.get(&pid)?, self.task(pid)?);
+            let is_clone = node.exit_signal != Some(Signal::SIGCHLD);
+            let is_of_kind = query.flags.contains(WaitFlags::ALL)
+                || is_clone == query.flags.contains(WaitFlags::CLONE);
+            (is_of_kind && query.selects(first, node.parent_thread))
+                .then(|| (first, self.event_of_child(query, first)))
+        });
+        let tracees = own.tracees.iter().filter_map(|tracee| {
+            query
+                .selects(tracee, tracee.tracer()?.tid())
+                .then(|| (tracee, self.event_of_tracee(tracee)))
+        });
         let mut error = Errno::ECHILD;
-        for Node { process, .. } in
-            children.filter_map(|pid| self.processes.get(pid)).filter(is_wanted)
-        {
-            let ended = process.exit_status().map(ChildEvent::Ended);
-            match ended.or_else(|| process.signals.lock().unreported) {
-                Some(event) if flags.contains(event.flag()) => return Ok((process.clone(), event)),
+        for (task, event) in children.chain(tracees) {
+            match event {
+                Some(event) if query.flags.contains(event.flag()) => {
+                    return Ok((task.clone(), event));
+                }
                 Some(ChildEvent::Ended(_)) => {}
                 _ => error = Errno::EAGAIN,
             }
@@ -118,32 +173,42 @@ impl CurrentTask {
         selector: Selector,
         flags: WaitFlags,
     ) -> Result<Option<ChildReport>> {
-        let parent = self.process();
-        let attempt = || match self.collect(selector, flags) {
+        let query = Query { waiter: self.task(), selector, flags };
+        let attempt = || match self.collect(&query, &mut Remains::new()) {
             Err(Errno::EAGAIN) if flags.contains(WaitFlags::NOHANG) => Ok(None),
-            collected => collected.map(|(report, _child)| Some(report)),
+            collected => collected.map(Some),
         };
-        self.block_on(None, |watcher| watcher.watch(&parent.child_events), attempt)
+        self.block_on(None, |watcher| watcher.watch(&self.process().child_events), attempt)
     }
 
-    /// Also gives the child, so that it is dropped with no lock held.
-    fn collect(&self, selector: Selector, flags: WaitFlags) -> Result<(ChildReport, Arc<Process>)> {
-        let parent = self.process();
-        let mut tree = parent.tasks.write();
-        let (child, event) = tree.find_event(parent, selector, flags)?;
-        let (report, view) = (tree.report_on(&child, event), self.view());
+    fn collect(&self, query: &Query, remains: &mut Remains) -> Result<ChildReport> {
+        let mut tree = self.process().tasks.write();
+        let (task, event) = tree.find_event(query)?;
+        let (process, view) = (task.process(), self.view());
+        remains.push(process.clone());
+        let report = tree.report_on(task.tid(), event);
         // Its numbers go when it is reaped.
         let report =
             ChildReport { pid: view.show(report.pid), uid: view.show(report.uid), ..report };
+        let is_own_child = task.tid() == process.pid()
+            && tree.parent(process).is_some_and(|parent| Arc::ptr_eq(parent, self.process()));
         match event {
-            _ if flags.contains(WaitFlags::NOWAIT) => {}
-            ChildEvent::Ended(_) => {
-                tree.remove_process(child.pid());
-                let mut account = parent.account.lock();
+            _ if query.flags.contains(WaitFlags::NOWAIT) => {}
+            ChildEvent::Halted(_) => task.note_halt_reported(),
+            ChildEvent::Stopped(_) | ChildEvent::Continued => {
+                process.signals.lock().unreported = None
+            }
+            ChildEvent::Ended(_) if is_own_child => {
+                tree.unlink(&task, None);
+                tree.remove_process(process.pid());
+                let mut account = self.process().account.lock();
                 account.children = account.children.and(report.usage);
             }
-            _ => child.signals.lock().unreported = None,
+            ChildEvent::Ended(_) => {
+                tree.unlink(&task, None);
+                tree.let_zombie_go(&task, remains);
+            }
         }
-        Ok((report, child))
+        Ok(report)
     }
 }

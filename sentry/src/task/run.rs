@@ -8,25 +8,27 @@ use ravelin_abi::signal::Signal;
 use ravelin_platform::Stop;
 
 use super::{CurrentTask, ExitStatus};
-use crate::signal::InterruptedCall;
 
 impl CurrentTask {
     /// Runs the guest thread to its end.
     pub(super) fn serve(self) {
-        let mut interrupted = None;
         loop {
-            if interrupted.is_some() || self.signal_is_due() {
-                self.attend_to_signals(interrupted.take());
+            if self.interrupted_call().is_some() || self.signal_is_due() {
+                self.attend_to_signals();
                 if self.task().signals.is_doomed() {
                     return self.end();
                 }
             }
-            let stop = self.context().run(&mut self.registers_mut());
+            let stop = match self.task().is_traced() {
+                true => self.run_traced(),
+                false => self.context().run(&mut self.registers_mut()),
+            };
+            self.call.set(-1);
             match stop {
-                Stop::PatchedSyscall => interrupted = self.serve_syscall(),
+                Stop::PatchedSyscall => self.serve_syscall(),
                 Stop::Syscall => {
                     self.count_trap();
-                    interrupted = self.serve_syscall();
+                    self.serve_syscall();
                 }
                 Stop::ForeignSyscall => {
                     if self.kernel().is_news(u32::MAX) {
@@ -42,15 +44,21 @@ impl CurrentTask {
         }
     }
 
-    /// Gives the call back if whether it restarts is for signal delivery to decide.
-    fn serve_syscall(&self) -> Option<InterruptedCall> {
-        let (number, args) = {
-            let registers = self.registers();
-            (registers.syscall_number(), registers.syscall_args())
-        };
-        let result = self.kernel().syscalls()(self, number, args);
-        self.registers_mut().set_result(result.unwrap_or_else(Errno::to_register));
-        let errno = result.err().filter(|errno| errno.is_restart())?;
-        Some(InterruptedCall { number, errno })
+    fn serve_syscall(&self) {
+        let task = self.task();
+        self.call.set((self.registers().syscall_number() as i32).into());
+        self.registers_mut().set_result(Errno::ENOSYS.to_register());
+        // A tracer may change the call, or cancel it by changing its number to -1.
+        let is_wanted = (!task.is_traced() || self.halt_before_call())
+            && (!task.is_filtered() || self.passes_filters())
+            && self.call.get() as i32 != -1;
+        if is_wanted {
+            let args = self.registers().syscall_args();
+            let result = self.kernel().syscalls()(self, self.call.get() as u32, args);
+            self.registers_mut().set_result(result.unwrap_or_else(Errno::to_register));
+        }
+        if task.is_traced() {
+            self.halt_after_call();
+        }
     }
 }

@@ -1,19 +1,21 @@
 //! A guest thread, as other threads see it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ravelin_abi::{GuestAddr, Tid};
 use ravelin_platform::Interrupt;
 
-use super::{Credentials, Process, Scheduling};
+use super::{Credentials, ExitStatus, Process, Scheduling};
 use crate::ipc::UndoList;
 use crate::mm::Memory;
 use crate::namespace::Namespaces;
+use crate::seccomp::Confinement;
 use crate::signal::ThreadSignals;
 use crate::sync::Mutex;
 use crate::time::Instant;
+use crate::trace::Tracing;
 use crate::vfs::{FdTable, FsContext};
 use crate::wait::Sleeper;
 
@@ -24,6 +26,13 @@ pub struct Task {
     /// Changes only when a thread that is not the first runs a program, and so becomes the first.
     pub(super) tid: AtomicI32,
     pub(super) process: Arc<Process>,
+    /// Tells it from every other thread that the sandbox has had.
+    pub(super) serial: u64,
+    /// Set, with the tree locked, when it has left its process.
+    pub(super) exit_status: OnceLock<ExitStatus>,
+    pub no_new_privs: AtomicBool,
+    pub(crate) confinement: Confinement,
+    pub(crate) tracing: Tracing,
     pub(super) started: Instant,
     pub(super) name: Mutex<Vec<u8>>,
     pub(super) credentials: Mutex<Arc<Credentials>>,
@@ -54,13 +63,15 @@ pub enum State {
     Running,
     Sleeping,
     Stopped,
+    /// In the hands of a tracer.
+    Halted,
     Zombie,
 }
 
 impl Task {
     /// A thread with nothing to run yet.
     pub(super) fn new(
-        tid: Tid,
+        (tid, serial): (Tid, u64),
         process: Arc<Process>,
         who: Arc<Credentials>,
         now: Instant,
@@ -68,6 +79,11 @@ impl Task {
         Self {
             tid: tid.0.into(),
             process,
+            serial,
+            exit_status: OnceLock::new(),
+            no_new_privs: false.into(),
+            confinement: Confinement::default(),
+            tracing: Tracing::default(),
             started: now,
             name: Mutex::default(),
             credentials: Mutex::new(who),
@@ -89,6 +105,10 @@ impl Task {
 
     pub fn process(&self) -> &Arc<Process> {
         &self.process
+    }
+
+    pub fn exit_status(&self) -> Option<ExitStatus> {
+        self.exit_status.get().copied()
     }
 
     pub fn started(&self) -> Instant {
@@ -146,7 +166,9 @@ impl Task {
     }
 
     pub fn state(&self) -> State {
-        if self.signals.is_stopped() {
+        if self.is_halted() {
+            State::Halted
+        } else if self.signals.is_stopped() {
             State::Stopped
         } else if self.is_asleep() {
             State::Sleeping

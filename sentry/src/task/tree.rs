@@ -36,8 +36,14 @@ pub(crate) struct Tree {
 pub(super) struct Node {
     pub process: Arc<Process>,
     pub parent: Pid,
+    /// The thread of the parent that made it, or has taken over from that one.
+    pub parent_thread: Tid,
     /// Oldest first.
     pub children: Vec<Pid>,
+    /// The threads that its own threads trace.
+    pub tracees: Vec<Arc<Task>>,
+    /// How many of its threads, the first aside, have ended and wait for their tracers to reap them.
+    pub held_threads: usize,
     pub exit_signal: Option<Signal>,
     /// Whether it has run a program since it was forked.
     pub has_execed: bool,
@@ -81,7 +87,7 @@ impl Tasks {
         self.0.read()
     }
 
-    pub(super) fn write(&self) -> WriteGuard<'_, Tree> {
+    pub(crate) fn write(&self) -> WriteGuard<'_, Tree> {
         self.0.write()
     }
 
@@ -138,6 +144,33 @@ impl Tree {
         self.process(self.node(process)?.parent)
     }
 
+    pub fn parent_thread(&self, process: &Process) -> Option<Arc<Task>> {
+        self.task(self.node(process)?.parent_thread).cloned()
+    }
+
+    pub(super) fn node_mut(&mut self, process: &Process) -> Option<&mut Node> {
+        self.processes.get_mut(&process.pid()).filter(|node| std::ptr::eq(&*node.process, process))
+    }
+
+    pub fn tracees_mut(&mut self, tracer: &Process) -> Option<&mut Vec<Arc<Task>>> {
+        self.node_mut(tracer).map(|node| &mut node.tracees)
+    }
+
+    /// Whether all that is left of it is its first thread, as a zombie.
+    pub(super) fn is_finished(&self, process: &Process) -> bool {
+        process.exit_status().is_some() && self.node(process).is_none_or(|it| it.held_threads == 0)
+    }
+
+    /// Whether its parent can reap it. A tracer comes first.
+    pub(super) fn is_reapable(&self, process: &Process) -> bool {
+        self.is_finished(process) && !self.task(process.pid()).is_some_and(|it| it.is_traced())
+    }
+
+    /// The serial number of the thread whose id was made last.
+    pub(super) fn last_serial(&self) -> u64 {
+        self.created
+    }
+
     pub fn select(&self, selector: Selector) -> Box<dyn Iterator<Item = &Arc<Process>> + '_> {
         match selector {
             Selector::Any => Box::new(self.processes.values().map(|node| &node.process)),
@@ -183,6 +216,7 @@ impl Tree {
     pub(super) fn remove_task(&mut self, id: Tid) {
         let Some(task) = self.tasks.remove(&id) else { return };
         self.release_id(id);
+        task.process.own_events.notify_all();
         let closed = task.process.pid_namespace().lineage().filter(|it| it.is_closed());
         closed.for_each(|namespace| namespace.departures.notify_all());
     }
@@ -190,13 +224,16 @@ impl Tree {
     pub(super) fn add_process(
         &mut self,
         process: &Arc<Process>,
-        parent: Pid,
+        (parent, parent_thread): (Pid, Tid),
         exit_signal: Option<Signal>,
     ) {
         let node = Node {
             process: process.clone(),
             parent,
+            parent_thread,
             children: Vec::new(),
+            tracees: Vec::new(),
+            held_threads: 0,
             exit_signal,
             has_execed: false,
         };

@@ -12,7 +12,7 @@ use crate::CurrentTask;
 use crate::sync::Mutex;
 
 /// The file systems of anonymous files have the device numbers up to this one.
-pub(super) const LAST_DEVICE: u32 = 4;
+pub(super) const LAST_DEVICE: u32 = 5;
 
 /// A kind of file that has no name.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +21,8 @@ pub enum Anonymous {
     Pipe,
     /// `socket:[7]`.
     Socket,
+    /// A pidfd, with the inode number that all for its process share.
+    Process(u64),
     /// `anon_inode:` and this text, such as `[eventfd]`.
     Other(&'static str),
 }
@@ -30,6 +32,7 @@ pub(super) struct Mounts {
     pipes: Arc<Mount>,
     sockets: Arc<Mount>,
     memory: Arc<Mount>,
+    processes: Arc<Mount>,
     others: Arc<Mount>,
 }
 
@@ -44,6 +47,7 @@ impl Default for Mounts {
             pipes: mount("pipefs", raw::PIPEFS_MAGIC, 1),
             sockets: mount("sockfs", raw::SOCKFS_MAGIC, 2),
             memory: mount("tmpfs", raw::TMPFS_MAGIC, 3),
+            processes: mount("pidfs", raw::PID_FS_MAGIC, 4),
             others: mount("anon_inodefs", raw::ANON_INODE_FS_MAGIC, LAST_DEVICE),
         }
     }
@@ -56,13 +60,15 @@ impl Location {
         let (root, file_type, mode) = match kind {
             Anonymous::Pipe => (mounts.pipes.root(), FileType::Fifo, 0o600),
             Anonymous::Socket => (mounts.sockets.root(), FileType::Socket, 0o777),
+            Anonymous::Process(_) => (mounts.processes.root(), FileType::Anonymous, 0o700),
             Anonymous::Other(_) => (mounts.others.root(), FileType::Anonymous, 0o600),
         };
         let fs = root.inode().fs();
-        let number = fs.next_number();
+        let number = if let Anonymous::Process(serial) = kind { serial } else { fs.next_number() };
         let name = match kind {
             Anonymous::Pipe => format!("pipe:[{number}]"),
             Anonymous::Socket => format!("socket:[{number}]"),
+            Anonymous::Process(_) => "anon_inode:[pidfd]".into(),
             Anonymous::Other(name) => format!("anon_inode:{name}"),
         };
         let (who, now) = (task.credentials(), task.kernel().clocks().realtime());

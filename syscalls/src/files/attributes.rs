@@ -3,7 +3,7 @@
 use ravelin_abi::fs::{AtFlags, Mode};
 use ravelin_abi::time::{Timespec, Timeval};
 use ravelin_abi::{Gid, Uid};
-use ravelin_sentry::vfs::{Location, NewTime};
+use ravelin_sentry::vfs::NewTime;
 
 use super::{FOLLOW, NOFOLLOW, RESOLUTION, find, only, opened, unsigned};
 use crate::prelude::*;

@@ -6,9 +6,12 @@ use std::time::Duration;
 use ravelin_abi::arch::USER_END;
 use ravelin_abi::prctl::*;
 use ravelin_abi::process::{Caps, SecureBits};
+use ravelin_abi::ptrace::SECCOMP_SET_MODE_FILTER;
 use ravelin_abi::signal::Signal;
 use ravelin_sentry::task::Scheduling;
+use zerocopy::IntoBytes;
 
+use super::filter::seccomp;
 use crate::prelude::*;
 
 /// With its NUL.
@@ -22,11 +25,24 @@ pub fn prctl(task: &CurrentTask, option: u32, a: u64, b: u64, c: u64, d: u64) ->
             return Ok(task.credentials().secure_bits.contains(SecureBits::KEEP_CAPS).into());
         }
         (PR_GET_SECUREBITS, _) => return Ok(task.credentials().secure_bits.bits().into()),
-        (PR_GET_NO_NEW_PRIVS, [0, 0, 0, 0]) => return Ok(task.credentials().no_new_privs.into()),
+        (PR_GET_NO_NEW_PRIVS, [0, 0, 0, 0]) => return Ok(thread.no_new_privs.load(Relaxed).into()),
         (PR_GET_TIMERSLACK, _) => return Ok(thread.scheduling().timer_slack.as_nanos() as u64),
         (PR_CAPBSET_READ, _) => {
             return Ok(task.credentials().bounding.contains(capability(a)?).into());
         }
+        (PR_GET_SECCOMP, _) => return Ok(thread.seccomp_status().0.into()),
+        (PR_SET_SECCOMP, [1, ..]) => task.enter_strict_mode()?,
+        (PR_SET_SECCOMP, [2, ..]) => {
+            return seccomp(task, SECCOMP_SET_MODE_FILTER, 0, GuestAddr(b));
+        }
+        (PR_GET_AUXV, [_, _, 0, 0]) => {
+            let auxv = task.memory().image().auxv.clone();
+            task.write_bytes(to, &auxv.as_bytes()[..auxv.as_bytes().len().min(b as usize)])?;
+            return Ok(auxv.as_bytes().len() as u64);
+        }
+        // These have one setting here: statistical timing, and a counter that can be read.
+        (PR_GET_TIMING, _) | (PR_SET_TIMING, [0, ..]) | (PR_SET_TSC, [1, ..]) => {}
+        (PR_GET_TSC, _) => task.write(to.into(), &PR_TSC_ENABLE)?,
         (PR_CAP_AMBIENT, [_, _, 0, 0]) => return ambient(task, a, b),
 
         (PR_GET_PDEATHSIG, _) => {
@@ -57,9 +73,7 @@ pub fn prctl(task: &CurrentTask, option: u32, a: u64, b: u64, c: u64, d: u64) ->
             if is_locked { Err(Errno::EPERM) } else { Ok(()) }
         })?,
         (PR_SET_SECUREBITS, _) => task.change_credentials(|who| who.set_secure_bits(a))?,
-        (PR_SET_NO_NEW_PRIVS, [1, 0, 0, 0]) => {
-            task.adjust_credentials(|who| who.no_new_privs = true)
-        }
+        (PR_SET_NO_NEW_PRIVS, [1, 0, 0, 0]) => thread.no_new_privs.store(true, Relaxed),
         (PR_CAPBSET_DROP, _) => {
             task.credentials().require_here(Caps::SETPCAP)?;
             let dropped = capability(a)?;
@@ -102,11 +116,13 @@ fn ambient(task: &CurrentTask, action: u64, number: u64) -> Result<u64> {
     Ok(0)
 }
 
-pub fn arch_prctl(task: &CurrentTask, option: u32, address: GuestAddr) -> Result<()> {
+pub fn arch_prctl(task: &CurrentTask, option: u32, address: GuestAddr) -> Result<u64> {
     const SET_GS: u32 = 0x1001;
     const SET_FS: u32 = 0x1002;
     const GET_FS: u32 = 0x1003;
     const GET_GS: u32 = 0x1004;
+    const GET_CPUID: u32 = 0x1011;
+    const SET_CPUID: u32 = 0x1012;
     let mut registers = task.registers_mut();
     match option {
         SET_FS | SET_GS if address >= USER_END => return Err(Errno::EPERM),
@@ -114,9 +130,12 @@ pub fn arch_prctl(task: &CurrentTask, option: u32, address: GuestAddr) -> Result
         SET_GS => registers.gs_base = address.0,
         GET_FS => task.write(address.into(), &registers.fs_base)?,
         GET_GS => task.write(address.into(), &registers.gs_base)?,
+        // As on a processor that cannot make `cpuid` fault.
+        GET_CPUID => return Ok(1),
+        SET_CPUID => return Err(Errno::ENODEV),
         _ => return Err(Errno::EINVAL),
     }
-    Ok(())
+    Ok(0)
 }
 
 /// All ones only asks.

@@ -6,9 +6,11 @@ use ravelin_abi::signal::{SigInfo, Signal};
 use ravelin_abi::{Pid, Tid};
 use ravelin_sentry::loader::{Command, read_strings};
 use ravelin_sentry::namespace::NamespaceFile;
-use ravelin_sentry::task::{CloneRequest, ExitStatus, Selector};
+use ravelin_sentry::task::{CloneRequest, ExitStatus, PidFd, Selector};
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::pidfd::with_pidfd;
+use crate::arg::Arg;
 use crate::prelude::*;
 
 flag_args! {
@@ -43,7 +45,18 @@ pub fn clone(
     let exit_signal = Signal::new((flags.bits() as u32 & raw::CSIGNAL) as i32).ok();
     let flags = CloneFlags::from_bits_truncate((flags.bits() as u32 & !raw::CSIGNAL).into());
     let plain = CloneRequest::fork(flags);
-    start(task, CloneRequest { exit_signal, stack, parent_tid, child_tid, tls: tls.0, ..plain })
+    start(
+        task,
+        CloneRequest {
+            exit_signal,
+            stack,
+            parent_tid,
+            child_tid,
+            tls: tls.0,
+            pidfd: parent_tid.cast(),
+            ..plain
+        },
+    )
 }
 
 pub fn clone3(task: &CurrentTask, args: UserPtr<CloneArgs>, size: usize) -> Result<Number> {
@@ -59,6 +72,13 @@ pub fn unshare(task: &CurrentTask, flags: CloneFlags) -> Result<()> {
 
 pub fn setns(task: &CurrentTask, fd: Fd, kind: u32) -> Result<()> {
     let file = task.files().get(fd)?;
+    if let Some(pidfd) = file.downcast::<PidFd>() {
+        let kinds = CloneFlags::from_bits_retain(kind.into());
+        if kinds.is_empty() || !(CloneFlags::NAMESPACES - CloneFlags::NEWTIME).contains(kinds) {
+            return Err(Errno::EINVAL);
+        }
+        return task.enter_namespaces(&pidfd.namespaces(task, kinds)?);
+    }
     let NamespaceFile(target) = file.downcast().ok_or(Errno::EINVAL)?;
     if kind != 0 && u64::from(kind) != target.kind().flag().bits() {
         return Err(Errno::EINVAL);
@@ -92,7 +112,7 @@ pub fn execveat(
 }
 
 pub fn exit(task: &CurrentTask, code: i32) -> Result<()> {
-    task.exit_thread(code as u8);
+    task.exit_thread(ExitStatus::Exited(code as u8));
     Ok(())
 }
 
@@ -121,24 +141,34 @@ pub fn wait4(
 pub fn waitid(
     task: &CurrentTask,
     kind: u32,
-    id: Pid,
+    id: i32,
     info: UserPtr<SigInfo>,
     flags: WaitFlags,
     usage: UserPtr<Rusage>,
 ) -> Result<()> {
     /// Linux writes nothing after the status.
     const INFO_LEN: usize = 28;
-    let selector = match (kind, id.0) {
+    let mut is_impatient = false;
+    let selector = match (kind, id) {
         _ if !flags.intersects(WaitFlags::EXITED | WaitFlags::STOPPED | WaitFlags::CONTINUED) => {
             return Err(Errno::EINVAL);
         }
         (raw::P_ALL, _) => Selector::Any,
-        (raw::P_PID, 1..) => Selector::Process(id),
-        (raw::P_PGID, 0) => task.selector(id)?,
-        (raw::P_PGID, 1..) => Selector::Group(id),
+        (raw::P_PID, 1..) => Selector::Process(Tid(id).resolve(task)?),
+        (raw::P_PGID, 0) => task.selector(Tid(0))?,
+        (raw::P_PGID, 1..) => Selector::Group(Tid(id).resolve(task)?),
+        (raw::P_PIDFD, 0..) => with_pidfd(task, Fd(id), |pidfd, is_nonblocking| {
+            is_impatient = is_nonblocking && !flags.contains(WaitFlags::NOHANG);
+            Ok(Selector::Process(pidfd.id()))
+        })?,
         _ => return Err(Errno::EINVAL),
     };
-    let report = task.wait_for_child(selector, flags)?;
+    let report = match is_impatient {
+        true => {
+            Some(task.wait_for_child(selector, flags | WaitFlags::NOHANG)?.ok_or(Errno::EAGAIN)?)
+        }
+        false => task.wait_for_child(selector, flags)?,
+    };
     if let Some(report) = report {
         task.write_optional(usage, &report.usage.into())?;
     }

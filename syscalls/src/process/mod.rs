@@ -1,10 +1,13 @@
 //! Processes and threads: their lives, who they are, and what they may use.
 
 pub mod control;
+pub mod filter;
 pub mod identity;
 pub mod life;
 pub mod limits;
+pub mod pidfd;
 pub mod scheduling;
+pub mod trace;
 
 use std::sync::Arc;
 

@@ -110,6 +110,28 @@ impl FpState {
         &self.0
     }
 
+    /// As `PTRACE_GETREGSET` gives it: with the enabled components in place of the description.
+    pub fn for_debugger(&self) -> Vec<u8> {
+        let mut state = Self(self.area().to_vec());
+        state.0[DESCRIPTION..HEADER].fill(0);
+        state.put(DESCRIPTION, HOST.components);
+        state.0
+    }
+
+    /// The same, but starting with `area`: all of an `XSAVE` area, or its legacy part.
+    pub fn changed_by_debugger(&self, area: &[u8]) -> Result<Self> {
+        let mut state = self.clone();
+        state.0[..area.len()].copy_from_slice(area);
+        state.put(DESCRIPTION, *HOST);
+        if area.len() == Self::LEGACY_LEN {
+            state.put(HEADER, get::<u64>(&self.0, HEADER) | X87_AND_SSE);
+        }
+        Self::from_frame(|buffer| {
+            buffer.copy_from_slice(&state.0[..buffer.len()]);
+            Ok(())
+        })
+    }
+
     /// The `XSAVE` area alone.
     pub(crate) fn area(&self) -> &[u8] {
         &self.0[..HOST.size as usize]

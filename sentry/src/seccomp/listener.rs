@@ -1,0 +1,242 @@
+//! Calls that a filter hands to another process to decide: seccomp_unotify(2).
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ravelin_abi::fs::FdFlags;
+use ravelin_abi::poll::Events;
+use ravelin_abi::trace::{CallData, Notification, NotificationFile, NotificationReply};
+use ravelin_abi::{Errno, Fd, GuestAddr, Result, Tid, ptrace, raw};
+use zerocopy::FromZeros;
+
+use crate::CurrentTask;
+use crate::sync::Mutex;
+use crate::vfs::{File, FileOps};
+use crate::wait::{WaitQueue, Watcher};
+
+const RECEIVE: u32 = 0xc050_2100;
+const SEND: u32 = 0xc018_2101;
+const IS_VALID: u32 = 0x4008_2102;
+const ADD_FILE: u32 = 0x4018_2103;
+const SET_FLAGS: u32 = 0x4008_2104;
+
+/// What a filter and its listener share.
+pub struct Inbox {
+    /// Whether only death ends a thread's wait once the listener has its call.
+    is_firm: bool,
+    state: Mutex<State>,
+    changes: WaitQueue,
+}
+
+#[derive(Default)]
+struct State {
+    last_id: u64,
+    /// At most one for each thread.
+    calls: BTreeMap<u64, Call>,
+    /// Files on their way to a caller, and then what came of that. At most one for each thread.
+    gifts: BTreeMap<Tid, Gift>,
+    is_closed: bool,
+    is_hung_up: bool,
+}
+
+struct Call {
+    caller: Tid,
+    data: CallData,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Sent,
+    Received,
+    /// With the result, unless the call is to be made after all.
+    Answered(Option<u64>),
+}
+
+enum Gift {
+    Offered(NotificationFile, Arc<File>),
+    Taken,
+    Settled(Result<Fd>),
+}
+
+/// The descriptor through which another process answers.
+pub struct Listener(pub Arc<Inbox>);
+
+impl Inbox {
+    pub fn new(is_firm: bool) -> Self {
+        Self { is_firm, state: Mutex::default(), changes: WaitQueue::default() }
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.state.lock().is_closed
+    }
+
+    pub fn hang_up(&self) {
+        self.change(|state| state.is_hung_up = true);
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut self.state.lock());
+        self.changes.notify_all();
+        result
+    }
+
+    fn wait<T>(&self, task: &CurrentTask, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        task.block_on(None, |watcher| watcher.watch(&self.changes), attempt)
+    }
+
+    /// Waits for the answer to a call. Gives its result, unless it is to be made after all.
+    pub fn ask(&self, task: &CurrentTask, data: CallData) -> Option<u64> {
+        let id = self.change(|state| {
+            state.last_id += 1;
+            state
+                .calls
+                .insert(state.last_id, Call { caller: task.tid(), data, stage: Stage::Sent });
+            state.last_id
+        });
+        let mut watcher = Watcher::new(task.sleeper().clone(), Events::all());
+        watcher.watch(&self.changes);
+        loop {
+            self.take_gifts(task, id);
+            let mut state = self.state.lock();
+            let answer = match state.calls.get(&id).map(|call| call.stage) {
+                Some(Stage::Answered(answer)) => Some(answer),
+                _ if state.is_closed => Some(Some(Errno::ENOSYS.to_register())),
+                Some(Stage::Received) if self.is_firm && !task.task().signals.is_doomed() => None,
+                _ => task.signal_is_due().then_some(Some(Errno::ERESTARTSYS.to_register())),
+            };
+            if let Some(answer) = answer {
+                state.calls.remove(&id);
+                drop(state);
+                self.changes.notify_all();
+                return answer;
+            }
+            drop(state);
+            task.sleep(None);
+        }
+    }
+
+    /// Only the caller's own thread knows its descriptors and its limit.
+    fn take_gifts(&self, task: &CurrentTask, id: u64) {
+        loop {
+            let mut state = self.state.lock();
+            let is_ours = |gift: &Gift| matches!(gift, Gift::Offered(order, _) if order.id == id);
+            let Some((&giver, slot)) = state.gifts.iter_mut().find(|(_, it)| is_ours(it)) else {
+                return;
+            };
+            let Gift::Offered(order, file) = std::mem::replace(slot, Gift::Taken) else { return };
+            drop(state);
+            let flags = if order.target_flags == 0 { FdFlags::empty() } else { FdFlags::CLOEXEC };
+            let installed = match order.flags & ptrace::SECCOMP_ADDFD_FLAG_SETFD {
+                0 => task.files().install(task, file, flags),
+                _ => task.files().install_at(task, order.target, file, flags).map(|_| order.target),
+            };
+            self.change(|state| {
+                if let (Ok(fd), Some(call)) = (installed, state.calls.get_mut(&id))
+                    && order.flags & ptrace::SECCOMP_ADDFD_FLAG_SEND != 0
+                {
+                    call.stage = Stage::Answered(Some(fd.0 as u64));
+                }
+                state.gifts.entry(giver).and_modify(|gift| *gift = Gift::Settled(installed));
+            });
+        }
+    }
+
+    fn receive(&self, task: &CurrentTask) -> Result<Notification> {
+        let view = task.view();
+        let (id, caller, data) = self.wait(task, || {
+            let mut state = self.state.lock();
+            let idle = if state.is_hung_up { Errno::ENOENT } else { Errno::EAGAIN };
+            let (&id, call) =
+                state.calls.iter_mut().find(|(_, it)| it.stage == Stage::Sent).ok_or(idle)?;
+            call.stage = Stage::Received;
+            Ok((id, call.caller, call.data))
+        })?;
+        self.changes.notify_all();
+        Ok(Notification { id, pid: view.show(caller), flags: 0, data })
+    }
+
+    fn answer(&self, reply: NotificationReply) -> Result<()> {
+        let answer = match (reply.flags, reply.error, reply.value) {
+            (ptrace::SECCOMP_USER_NOTIF_FLAG_CONTINUE, 0, 0) => None,
+            (0, 0, value) => Some(value as u64),
+            (0, error, _) => Some(error as u64),
+            _ => return Err(Errno::EINVAL),
+        };
+        self.change(|state| state.received(reply.id).map(|it| it.stage = Stage::Answered(answer)))
+    }
+
+    fn give(&self, task: &CurrentTask, order: NotificationFile) -> Result<Fd> {
+        let known = ptrace::SECCOMP_ADDFD_FLAG_SETFD | ptrace::SECCOMP_ADDFD_FLAG_SEND;
+        let has_stray_target =
+            order.target.0 != 0 && order.flags & ptrace::SECCOMP_ADDFD_FLAG_SETFD == 0;
+        if order.flags & !known != 0
+            || order.target_flags & !raw::O_CLOEXEC != 0
+            || has_stray_target
+        {
+            return Err(Errno::EINVAL);
+        }
+        let file = task.files().get(order.source)?;
+        self.change(|state| {
+            let gift = state.received(order.id).map(|_| Gift::Offered(order, file.clone()));
+            gift.map(|gift| state.gifts.insert(task.tid(), gift))
+        })?;
+        let outcome = self.wait(task, || {
+            let state = self.state.lock();
+            match state.gifts.get(&task.tid()) {
+                Some(Gift::Settled(installed)) => *installed,
+                _ if state.calls.contains_key(&order.id) => Err(Errno::EAGAIN),
+                _ => Err(Errno::ESRCH),
+            }
+        });
+        let _gift = self.state.lock().gifts.remove(&task.tid());
+        outcome
+    }
+}
+
+impl State {
+    fn received(&mut self, id: u64) -> Result<&mut Call> {
+        let call = self.calls.get_mut(&id).ok_or(Errno::ENOENT)?;
+        if call.stage == Stage::Received { Ok(call) } else { Err(Errno::EINPROGRESS) }
+    }
+}
+
+impl FileOps for Listener {
+    fn readiness(&self, _task: &CurrentTask) -> Events {
+        let (state, mut events) = (self.0.state.lock(), Events::empty());
+        let any_is = |stage| state.calls.values().any(|call| call.stage == stage);
+        events.set(Events::READABLE, any_is(Stage::Sent));
+        events.set(Events::WRITABLE, any_is(Stage::Received));
+        events.set(Events::HUP, state.is_hung_up);
+        events
+    }
+
+    fn watch(&self, _task: &CurrentTask, watcher: &mut Watcher) {
+        watcher.watch(&self.0.changes);
+    }
+
+    fn ioctl(&self, task: &CurrentTask, _: &File, request: u32, arg: GuestAddr) -> Result<u64> {
+        let inbox = &self.0;
+        match request {
+            RECEIVE if task.read::<Notification>(arg.into())? == Notification::new_zeroed() => {
+                task.write(arg.into(), &inbox.receive(task)?)?;
+            }
+            SEND => inbox.answer(task.read(arg.into())?)?,
+            IS_VALID => {
+                let id = task.read(arg.into())?;
+                inbox.state.lock().received(id).map_err(|_| Errno::ENOENT)?;
+            }
+            ADD_FILE => return inbox.give(task, task.read(arg.into())?).map(|fd| fd.0 as u64),
+            // The one flag is advice to the scheduler.
+            SET_FLAGS if arg.0 <= 1 => {}
+            _ => return Err(Errno::EINVAL),
+        }
+        Ok(0)
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.0.change(|state| state.is_closed = true);
+    }
+}
