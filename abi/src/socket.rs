@@ -203,6 +203,16 @@ layouts! {
         pub disorder: [u64; 3],
     }
 
+    /// `sock_extended_err`.
+    pub struct ExtendedError {
+        pub errno: u32,
+        pub origin: u8,
+        pub kind: u8,
+        pub code: u8,
+        pub padding: u8,
+        pub details: [u32; 2],
+    }
+
     /// `in_pktinfo`.
     pub struct Inet4PacketInfo {
         pub interface: u32,
@@ -214,5 +224,14 @@ layouts! {
     pub struct Inet6PacketInfo {
         pub address: [u8; 16],
         pub interface: u32,
+    }
+}
+
+impl ExtendedError {
+    /// As ICMP says it, or else ICMPv6.
+    pub fn port_unreachable(is_v4: bool) -> Self {
+        let (origin, kind, code) = if is_v4 { (2, 3, 3) } else { (3, 1, 4) };
+        let errno = Errno::ECONNREFUSED.raw() as u32;
+        Self { errno, origin, kind, code, padding: 0, details: [0; 2] }
     }
 }

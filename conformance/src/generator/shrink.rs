@@ -1,57 +1,63 @@
 //! Makes a sequence as small as it can be and still differ in the same way.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
 use super::difference::Difference;
 use super::sequence::Sequence;
 
+const FEW: usize = 16;
+
 /// `compare` runs candidates in one sandbox, which costs little more than running one. In the
-/// result, no call and no flag can be left out.
+/// result, no one call can be left out.
 pub fn shrink(
     mut best: Difference,
     compare: impl Fn(&[Sequence]) -> Result<Vec<Option<Difference>>>,
 ) -> Result<Difference> {
-    let size = |it: &Difference| it.sequence.calls.iter().map(String::len).sum::<usize>();
     let kind = best.kind();
-    for candidates in [without_calls, without_flags, without_calls] {
-        loop {
-            let alike = compare(&candidates(&best.sequence))?.into_iter().flatten();
-            let Some(smaller) = alike.filter(|it| it.kind() == kind).min_by_key(size) else {
-                break;
-            };
-            best = smaller;
+    let is_alike = |difference: &Difference| difference.kind() == kind;
+    loop {
+        let cuts = cuts(&best.sequence);
+        let singly: Vec<_> = cuts.iter().map(|cut| without(&best.sequence, [cut])).collect();
+        let outcomes = compare(&singly)?;
+        let harmless =
+            cuts.iter().zip(outcomes).filter(|(_, it)| it.as_ref().is_some_and(is_alike));
+        let harmless: Vec<_> = harmless.map(|(cut, _)| cut).collect();
+        // Cuts that do no harm alone may do some together, so take as many as will go.
+        let first = |count| without(&best.sequence, harmless[..count].iter().copied());
+        let together: Vec<_> = (1..=harmless.len()).map(first).collect();
+        match compare(&together)?.into_iter().flatten().rfind(is_alike) {
+            Some(smaller) => best = smaller,
+            None => return Ok(best),
         }
     }
-    Ok(best)
 }
 
-/// Without each run of 1, 4 and 16 calls.
-fn without_calls(Sequence { calls }: &Sequence) -> Vec<Sequence> {
-    let starts = |len| (0..calls.len()).step_by(len).map(move |start| (start, start + len));
-    let runs = [16, 4, 1].into_iter().flat_map(starts);
-    let rests = runs.map(|(start, end)| [&calls[..start], &calls[end.min(calls.len())..]].concat());
-    rests.filter(|calls| !calls.is_empty()).map(Sequence::new).collect()
-}
+/// Some of the text of one call.
+type Cut = (usize, Range<usize>);
 
-/// Without each flag that follows a `|`.
-fn without_flags(sequence: &Sequence) -> Vec<Sequence> {
-    let mut candidates = Vec::new();
-    for (index, call) in sequence.calls.iter().enumerate() {
-        for (at, _) in call.match_indices('|') {
-            let rest =
-                call[at + 1..].trim_start_matches(|it: char| it.is_alphanumeric() || it == '_');
-            let mut candidate = sequence.clone();
-            candidate.calls[index] = format!("{}{rest}", &call[..at]);
+/// Each call but the last, and then each flag that follows a `|`.
+fn cuts(Sequence { calls }: &Sequence) -> Vec<Cut> {
+    let mut cuts: Vec<_> = (0..calls.len() - 1).rev().map(|at| (at, 0..calls[at].len())).collect();
+    // Flags are many, so they wait until few calls are left.
+    for (index, call) in calls.iter().enumerate().filter(|_| calls.len() <= FEW) {
+        for (start, _) in call.match_indices('|') {
+            let mut words = call[start + 1..].split(|it: char| !it.is_alphanumeric() && it != '_');
             // Without these, a call could wait for ever, or map memory anywhere.
-            if !["NONBLOCK", "FIXED"]
-                .iter()
-                .any(|it| call[at..call.len() - rest.len()].contains(it))
-            {
-                candidates.push(candidate);
-            }
+            let flag = words.next().filter(|it| !it.contains("NONBLOCK") && !it.contains("FIXED"));
+            cuts.extend(flag.map(|flag| (index, start..start + 1 + flag.len())));
         }
     }
-    candidates
+    cuts
+}
+
+fn without<'a>(sequence: &Sequence, cuts: impl IntoIterator<Item = &'a Cut>) -> Sequence {
+    let mut calls = sequence.calls.clone();
+    for (index, range) in cuts {
+        calls[*index].replace_range(range.clone(), &"\0".repeat(range.len()));
+    }
+    Sequence::new(calls.iter().map(|it| it.replace('\0', "")).filter(|it| !it.is_empty()).collect())
 }
 
 #[cfg(test)]

@@ -35,6 +35,8 @@ pub fn enter(plan: &str) -> Result<bool> {
     let (job, user): (Job, User) = serde_json::from_str(plan)?;
     let drops_root = is_root() && user == User::Ordinary;
     set_pdeathsig(Signal::SIGKILL)?;
+    // SAFETY: nothing here owns a descriptor yet. These are what the tool's caller has leaked.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     make_namespaces(user)
         .context("cannot make namespaces; run as root, or allow user namespaces")?;
     // SAFETY: this process has one thread.

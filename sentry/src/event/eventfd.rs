@@ -62,8 +62,8 @@ impl FileOps for EventFd {
     }
 
     fn write(&self, _: &CurrentTask, _: &File, _offset: u64, bytes: &[u8]) -> Result<usize> {
-        let amount = bytes.first_chunk().ok_or(Errno::EINVAL)?;
-        self.add(u64::from_ne_bytes(*amount)).map(|()| amount.len())
+        let amount = bytes.try_into().map_err(|_| Errno::EINVAL)?;
+        self.add(u64::from_ne_bytes(amount)).map(|()| bytes.len())
     }
 
     fn seek(&self, _offset: i64, _whence: Whence) -> Result<u64> {

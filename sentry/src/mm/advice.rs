@@ -54,6 +54,10 @@ impl CurrentTask {
         let range = page_range(start, len, Errno::EINVAL)?;
         self.edit_memory(|editor| {
             for (part, mapping) in editor.look(|map| map.pieces(range.intersect(GUEST_RANGE))) {
+                if let Advice::Populate(_) = advice {
+                    // Unlike other advice, this stops at the first hole.
+                    editor.check_mapped(GuestRange { end: part.end, ..range })?;
+                }
                 advice.check(&mapping)?;
                 match advice {
                     Advice::Hint | Advice::Populate(_) => {}

@@ -14,6 +14,7 @@ use ravelin_abi::socket::{Shutdown, SocketType};
 use ravelin_abi::{Errno, Result};
 
 use super::budget::{Budget, Counter, Place, RESERVE};
+use super::cork::Withheld;
 use super::options::Options;
 use super::outside::Link;
 use super::queue::{Delivery, Queue, Request};
@@ -50,6 +51,7 @@ pub struct Endpoint {
 pub struct State {
     pub queue: Queue,
     pub mark: Option<Mark>,
+    pub withheld: Option<Withheld>,
     /// There while it listens.
     pub backlog: Option<Backlog>,
     pub peer: Option<Arc<Endpoint>>,
@@ -59,6 +61,8 @@ pub struct State {
     /// What `SO_ERROR` or the next call reports.
     pub error: Option<Errno>,
     pub is_closed: bool,
+    /// A TCP peer has ended its stream in good order.
+    pub has_fin: bool,
     /// It has a peer, but the listener has had no room for that yet.
     pub is_connecting: bool,
     /// The name of a Unix socket.
@@ -188,29 +192,50 @@ impl Endpoint {
         self.kind.style == SocketType::Stream
     }
 
+    /// Unix streams have none.
+    pub fn has_timestamps(&self) -> bool {
+        !self.is_stream() || self.kind.is_tcp()
+    }
+
     pub fn receive(&self, request: Request) -> Result<Delivery> {
-        let Options { passes_credentials: by_sender, keeps_urgent_inline, .. } =
-            *self.options.lock();
         let mut state = self.lock();
+        let options = *self.options.lock();
+        let request = Request { skip: options.peek_offset.filter(|_| request.peek), ..request };
         let has_ended = state.shutdown.contains(Shutdown::READ);
         let delivery = if !self.is_stream() {
             state.take_error()?;
             state.announce_room();
             state.queue.take_message(request)
         } else if state.mark.is_some() {
-            state.take_around_mark(request, keeps_urgent_inline)
+            state.take_around_mark(request, &options)
+        } else if state.withheld.is_some() {
+            let len = state.ordinary_len(false);
+            let request = Request { limit: request.limit.min(len), ..request };
+            (len >= request.minimum.max(1))
+                .then(|| state.queue.take_bytes(request, &options))
+                .flatten()
         } else if state.queue.len() >= request.minimum || has_ended {
-            state.queue.take_bytes(request, by_sender)
+            state.queue.take_bytes(request, &options)
         } else {
             None
         };
-        match delivery {
-            Some(delivery) => Ok(delivery),
-            // `EPIPE` is for the next send: the stream had ended in good order before it.
-            None if state.error == Some(Errno::EPIPE) => Ok(Delivery::default()),
-            None if has_ended => state.take_error().map(|()| Delivery::default()),
-            None => state.take_error().and(Err(Errno::EAGAIN)),
+        if let Some(delivery) = delivery {
+            if let Some(offset) = options.peek_offset {
+                self.options.lock().peek_offset = Some(match request.peek {
+                    true => offset + delivery.bytes.len(),
+                    false => offset.saturating_sub(delivery.full_len),
+                });
+            }
+            return Ok(delivery);
         }
+        // The error is for the next call, if a TCP stream has given this one all that it needs.
+        let is_served = state.has_fin || (request.is_sequel && self.kind.is_tcp());
+        if !is_served {
+            state.take_error()?;
+        }
+        // Datagrams have no end, except for a receiver that would otherwise wait for ever.
+        let ends = has_ended && (request.may_wait || self.kind.style != SocketType::Datagram);
+        if ends { Ok(Delivery::default()) } else { Err(Errno::EAGAIN) }
     }
 
     /// Marks this closed, and returns all that it held, to be dropped with no lock held.

@@ -13,6 +13,7 @@
 mod budget;
 mod census;
 mod control;
+mod cork;
 mod endpoint;
 mod inet;
 mod interface;

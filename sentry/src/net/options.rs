@@ -33,6 +33,10 @@ pub struct Options {
     pub receive_timeout: Option<Duration>,
     /// How many bytes of a stream a receiver waits for.
     pub low_water: usize,
+    /// Where in the queue the next peek starts, if not always at its head.
+    pub peek_offset: Option<usize>,
+    /// `TCP_CORK`, which every send looks at.
+    pub is_corked: bool,
     pub linger: Linger,
     pub reuses_address: bool,
     pub reuses_port: bool,
@@ -53,6 +57,8 @@ impl Default for Options {
             send_timeout: None,
             receive_timeout: None,
             low_water: 1,
+            peek_offset: None,
+            is_corked: false,
             linger: Linger::default(),
             reuses_address: false,
             reuses_port: false,
@@ -92,6 +98,7 @@ impl Endpoint {
             SO_RCVBUF => options.receive_buffer as u32,
             SO_SNDLOWAT => 1,
             SO_RCVLOWAT => options.low_water as u32,
+            SO_PEEK_OFF => options.peek_offset.map_or(u32::MAX, |offset| offset as u32),
             SO_REUSEADDR => options.reuses_address.into(),
             SO_REUSEPORT => options.reuses_port.into(),
             SO_PASSCRED => options.passes_credentials.into(),
@@ -124,6 +131,7 @@ impl Endpoint {
             SO_SNDBUF | SO_SNDBUFFORCE => options.send_buffer = size.max(MIN_SEND_BUFFER),
             SO_RCVBUF | SO_RCVBUFFORCE => options.receive_buffer = size.max(MIN_RECEIVE_BUFFER),
             SO_RCVLOWAT => options.low_water = (number as usize).clamp(1, i32::MAX as usize),
+            SO_PEEK_OFF => options.peek_offset = number.try_into().ok(),
             SO_REUSEADDR => options.reuses_address = number != 0,
             SO_REUSEPORT => options.reuses_port = number != 0,
             SO_PASSCRED => options.passes_credentials = number != 0,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ravelin_abi::poll::Events;
-use ravelin_abi::socket::Shutdown;
+use ravelin_abi::socket::{MessageFlags, Shutdown};
 use ravelin_abi::{Errno, Result};
 
 use super::endpoint::Endpoint;
@@ -22,6 +22,8 @@ pub struct Outgoing<'a> {
     /// Empty if the guest names no receiver.
     pub to: &'a [u8],
     pub ancillary: &'a Ancillary,
+    /// On a stream, `OOB` makes the last of `bytes` urgent.
+    pub flags: MessageFlags,
 }
 
 /// Nothing here blocks: it fails with `EAGAIN`, and notifies the endpoint's waiters when another
@@ -47,19 +49,24 @@ pub trait Protocol: Send + Sync + 'static {
         Err(Errno::EOPNOTSUPP)
     }
 
+    /// Fails if no send can work, whatever its control messages.
+    fn check_connected(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes all of a message, or some of a stream.
     fn send(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize>;
-
-    /// Sends the one byte of `MSG_OOB`.
-    fn send_urgent(&self, task: &CurrentTask, byte: u8) -> Result<usize> {
-        Err(Errno::EOPNOTSUPP)
-    }
 
     /// Adds the control messages that the socket has asked for, of what came in `envelope`.
     fn annotate(&self, envelope: &Envelope, ancillary: &mut Ancillary) {}
 
     fn receive(&self, request: Request) -> Result<Delivery> {
         self.endpoint().receive(request)
+    }
+
+    /// Takes the oldest report from the error queue, with the control messages that it brings.
+    fn receive_error(&self, ancillary: &mut Ancillary) -> Result<Delivery> {
+        Err(Errno::EAGAIN)
     }
 
     /// Takes some bytes straight into `buffer`, if that saves a copy. `None` leaves it to
@@ -90,5 +97,5 @@ pub trait Protocol: Send + Sync + 'static {
     /// Gets the options that are not the same for all sockets.
     fn option(&self, level: u32, name: u32) -> Result<Vec<u8>>;
 
-    fn set_option(&self, level: u32, name: u32, value: &[u8]) -> Result<()>;
+    fn set_option(&self, task: &CurrentTask, level: u32, name: u32, value: &[u8]) -> Result<()>;
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ravelin_abi::fs::OpenFlags;
 use ravelin_abi::poll::Events;
-use ravelin_abi::socket::{MAX_BACKLOG, Shutdown, SocketType};
+use ravelin_abi::socket::{MAX_BACKLOG, MessageFlags, Shutdown, SocketType};
 use ravelin_abi::{Errno, GuestAddr, Result, ioctl, net};
 
 use super::census::Listing;
@@ -68,10 +68,28 @@ impl Socket {
 
     /// Gives the next connection, and where it comes from.
     pub fn accept(&self, task: &CurrentTask, file: &File) -> Result<(Self, Address)> {
-        let accepted = file.block_on(task, Events::READABLE, || self.protocol.accept())?;
+        let has_ended = || self.endpoint().lock().shutdown.contains(Shutdown::READ);
+        let accepted = file.block_on(task, Events::READABLE, || match self.protocol.accept() {
+            Err(Errno::EAGAIN) if !file.is_nonblocking() && has_ended() => Err(Errno::EINVAL),
+            outcome => outcome,
+        })?;
         accepted.endpoint().enrol(task)?;
         let origin = accepted.protocol.origin().map_err(|_| Errno::ECONNABORTED)?;
         Ok((accepted, origin))
+    }
+
+    /// Fails if no send can work, whatever its control messages.
+    pub fn check_connected(&self) -> Result<()> {
+        self.protocol.check_connected()
+    }
+
+    pub fn take_error(&self) -> Result<()> {
+        self.endpoint().lock().take_error()
+    }
+
+    /// Keeps an error that came too late for one call, for the next.
+    pub fn defer_error(&self, error: Errno) {
+        self.endpoint().update(|state| state.error = Some(error));
     }
 
     pub fn shutdown(&self, how: Shutdown) -> Result<()> {
@@ -104,7 +122,7 @@ impl Socket {
     ) -> Result<()> {
         match level {
             net::SOL_SOCKET => self.endpoint().set_option(task, name, value),
-            _ => self.protocol.set_option(level, name, value),
+            _ => self.protocol.set_option(task, level, name, value),
         }
         .inspect(|()| self.protocol.retune())
     }
@@ -137,20 +155,22 @@ impl FileOps for Socket {
         if buffer.is_empty() {
             return Ok(0);
         }
-        let minimum = self.low_water(buffer.len(), !file.is_nonblocking());
+        let may_wait = !file.is_nonblocking();
+        let minimum = self.low_water(buffer.len(), may_wait);
         if minimum <= 1
             && let Some(outcome) = self.protocol.read(buffer)
         {
             return outcome;
         }
-        let request = Request { limit: buffer.len(), minimum, peek: false };
+        let request = Request { minimum, may_wait, ..Request::up_to(buffer.len()) };
         let bytes = self.protocol.receive(request)?.bytes;
         buffer[..bytes.len()].copy_from_slice(&bytes);
         Ok(bytes.len())
     }
 
     fn write(&self, task: &CurrentTask, _: &File, _offset: u64, bytes: &[u8]) -> Result<usize> {
-        self.protocol.send(task, Outgoing { bytes, to: &[], ancillary: &Ancillary::default() })
+        let (ancillary, flags) = (&Ancillary::default(), MessageFlags::empty());
+        self.protocol.send(task, Outgoing { bytes, to: &[], ancillary, flags })
     }
 
     fn readiness(&self, _task: &CurrentTask) -> Events {
@@ -170,6 +190,10 @@ impl FileOps for Socket {
         let answer = match request {
             ioctl::FIONREAD => self.unread_len()?,
             ioctl::TIOCOUTQ => self.endpoint().unsent_len(),
+            ioctl::SIOCATMARK if !self.endpoint().is_stream() => {
+                let is_unix = self.endpoint().kind.family == net::AF_UNIX;
+                return Err(if is_unix { Errno::EOPNOTSUPP } else { Errno::ENOTTY });
+            }
             ioctl::SIOCATMARK => self.endpoint().lock().is_at_mark().into(),
             ioctl::FIOGETOWN | ioctl::SIOCGPGRP => file.signal_owner_number(task) as usize,
             ioctl::FIOSETOWN | ioctl::SIOCSPGRP => {

@@ -2,12 +2,12 @@
 
 use ravelin_abi::poll::Events;
 use ravelin_abi::signal::Signal;
-use ravelin_abi::socket::{MessageFlags, PeerCredentials};
+use ravelin_abi::socket::{MessageFlags, PeerCredentials, SocketType};
 use ravelin_abi::time::{Timespec, Timeval};
 use ravelin_abi::{Errno, Result, net};
 
 use super::protocol::Outgoing;
-use super::queue::{Envelope, Request};
+use super::queue::{Delivery, Envelope, Request};
 use super::{Address, Ancillary, Socket};
 use crate::CurrentTask;
 use crate::vfs::{CHUNK, File, UserBuffers, with_scratch};
@@ -22,6 +22,8 @@ pub struct Receipt {
     pub len: usize,
     /// Whether a message was longer than the buffers.
     pub is_cut: bool,
+    /// `OOB` or `ERRQUEUE`, if it did not come from the ordinary queue.
+    pub origin: MessageFlags,
     pub from: Option<Address>,
     pub ancillary: Ancillary,
 }
@@ -38,10 +40,6 @@ impl Socket {
         flags: MessageFlags,
     ) -> Result<usize> {
         let is_stream = self.endpoint().is_stream();
-        let is_urgent = flags.contains(MessageFlags::OOB);
-        if is_urgent && !self.endpoint().kind.is_tcp() {
-            return Err(Errno::EOPNOTSUPP);
-        }
         if !is_stream && buffers.len() > MAX_MESSAGE {
             return Err(Errno::EMSGSIZE);
         }
@@ -53,12 +51,9 @@ impl Socket {
             let mut bytes = &*chunk;
             loop {
                 // Only the very last byte is urgent.
-                let ordinary = bytes.len().saturating_sub((is_urgent && buffers.is_empty()).into());
-                let outgoing = Outgoing { bytes: &bytes[..ordinary], to, ancillary: &ancillary };
-                let attempt = || match *bytes {
-                    [byte] if ordinary == 0 => self.protocol.send_urgent(task, byte),
-                    _ => self.protocol.send(task, outgoing),
-                };
+                let flags = if buffers.is_empty() { flags } else { flags - MessageFlags::OOB };
+                let outgoing = Outgoing { bytes, to, ancillary: &ancillary, flags };
+                let attempt = || self.protocol.send(task, outgoing);
                 let len = persist(task, file, Events::WRITABLE, flags, attempt)?;
                 // Descriptors travel with the first bytes only.
                 ancillary.files.clear();
@@ -96,17 +91,12 @@ impl Socket {
     ) -> Result<Receipt> {
         let endpoint = self.endpoint();
         let (is_stream, is_unix) = (endpoint.is_stream(), endpoint.kind.family == net::AF_UNIX);
-        if flags.contains(MessageFlags::OOB) {
-            if !is_stream {
-                return Err(Errno::EOPNOTSUPP);
-            }
-            let byte = [endpoint.receive_urgent(flags.contains(MessageFlags::PEEK))?];
-            let len = buffers.len().min(1);
-            buffers.scatter(task, &byte[..len])?;
-            return Ok(Receipt { len, is_cut: len == 0, ..Receipt::default() });
+        if flags.contains(MessageFlags::ERRQUEUE) && endpoint.kind.is_internet() {
+            return self.receive_error(task, buffers);
         }
-        if flags.contains(MessageFlags::ERRQUEUE) && !is_unix {
-            return Err(Errno::EAGAIN);
+        // UDP ignores the flag.
+        if flags.contains(MessageFlags::OOB) && (is_stream || !endpoint.kind.is_internet()) {
+            return self.receive_urgent(task, buffers, flags);
         }
         let peek = flags.contains(MessageFlags::PEEK);
         let may_wait = !flags.contains(MessageFlags::DONTWAIT) && !file.is_nonblocking();
@@ -124,8 +114,9 @@ impl Socket {
             };
             // A stream keeps what cannot be delivered.
             let faults = is_stream && limit == 0 && most > 0;
-            let request =
-                Request { limit: limit.max(faults.into()), minimum, peek: peek || faults };
+            let (is_sequel, peek) = (receipt.len > 0, peek || faults);
+            let request = Request::up_to(limit.max(faults.into()));
+            let request = Request { minimum, peek, may_wait, is_sequel, ..request };
             let attempt = || self.protocol.receive(request);
             let delivery = match persist(task, file, Events::READABLE, flags, attempt) {
                 Ok(delivery) if delivery.full_len.min(most) <= limit || (is_stream && !faults) => {
@@ -143,17 +134,58 @@ impl Socket {
                 if flags.contains(MessageFlags::TRUNC) { delivery.full_len } else { len };
             self.open_envelope(task, delivery.envelope, &mut receipt);
             let is_full = buffers.is_empty() || (discards && receipt.len == buffers.len());
-            if !wants_all || peek || len == 0 || is_full || !receipt.ancillary.files.is_empty() {
+            let is_done = len == 0 || is_full || !receipt.ancillary.files.is_empty();
+            if !wants_all || peek || is_done || self.has_other_sender_next(&receipt) {
                 return Ok(receipt);
             }
         }
     }
 
-    fn open_envelope(&self, task: &CurrentTask, envelope: Envelope, receipt: &mut Receipt) {
+    /// One receive tells of only one sender.
+    fn has_other_sender_next(&self, receipt: &Receipt) -> bool {
+        receipt.ancillary.credentials.is_some_and(|own| {
+            let next = self.endpoint().lock().queue.next_credentials();
+            next.is_some_and(|next| next.unwrap_or(PeerCredentials::UNKNOWN) != own)
+        })
+    }
+
+    fn receive_urgent(
+        &self,
+        task: &CurrentTask,
+        mut buffers: UserBuffers,
+        flags: MessageFlags,
+    ) -> Result<Receipt> {
         let endpoint = self.endpoint();
         if !endpoint.is_stream() {
+            let is_idle =
+                endpoint.kind.style == SocketType::SeqPacket && self.peer_address().is_err();
+            return Err(if is_idle { Errno::ENOTCONN } else { Errno::EOPNOTSUPP });
+        }
+        let byte = [endpoint.receive_urgent(flags.contains(MessageFlags::PEEK))?];
+        let (len, is_tcp) = (buffers.len().min(1), endpoint.kind.is_tcp());
+        if len == 0 && !is_tcp {
+            return Err(Errno::EFAULT);
+        }
+        if !(is_tcp && flags.contains(MessageFlags::TRUNC)) {
+            buffers.scatter(task, &byte[..len])?;
+        }
+        Ok(Receipt { len, is_cut: len == 0, origin: MessageFlags::OOB, ..Receipt::default() })
+    }
+
+    fn receive_error(&self, task: &CurrentTask, mut buffers: UserBuffers) -> Result<Receipt> {
+        let mut ancillary = Ancillary::default();
+        let Delivery { bytes, envelope, .. } = self.protocol.receive_error(&mut ancillary)?;
+        let (len, origin) = (bytes.len().min(buffers.len()), MessageFlags::ERRQUEUE);
+        buffers.scatter(task, &bytes[..len])?;
+        Ok(Receipt { len, is_cut: len < bytes.len(), origin, from: envelope.from, ancillary })
+    }
+
+    fn open_envelope(&self, task: &CurrentTask, envelope: Envelope, receipt: &mut Receipt) {
+        let endpoint = self.endpoint();
+        if endpoint.has_timestamps() && receipt.ancillary.notes.is_empty() {
             // A message that came before anyone asked has the time at which it is received.
-            let time = envelope.time.or_else(|| Envelope::stamped(task, endpoint).time);
+            let now = || (!endpoint.is_stream()).then(|| Envelope::stamped(task, endpoint).time)?;
+            let time = envelope.time.or_else(now);
             let (option, notes) = (endpoint.options.lock().timestamp, &mut receipt.ancillary);
             match option.zip(time) {
                 Some((kind @ (net::SO_TIMESTAMP_OLD | net::SO_TIMESTAMP_NEW), time)) => {
@@ -164,7 +196,8 @@ impl Socket {
             }
             self.protocol.annotate(&envelope, notes);
         }
-        receipt.from = receipt.from.take().or(envelope.from);
+        let name = || envelope.sender?.lock().name.clone();
+        receipt.from = receipt.from.take().or(envelope.from).or_else(name);
         receipt.ancillary.files = envelope.rights.map_or(Vec::new(), |parcel| parcel.files());
         if endpoint.kind.family == net::AF_UNIX && endpoint.options.lock().passes_credentials {
             let sender = envelope.credentials.unwrap_or(PeerCredentials::UNKNOWN);

@@ -11,13 +11,25 @@ use ravelin_abi::{Errno, PAGE_SIZE, Result};
 const PAGE: usize = PAGE_SIZE as usize;
 const DEFAULT_PAGES: usize = 16;
 
-struct Page {
+#[derive(Clone, Copy)]
+pub struct Page {
     /// How many bytes are left to read.
-    unread: usize,
+    pub unread: usize,
     /// How many more can be written behind them.
     spare: usize,
     /// A read takes all of this page or loses the rest, and goes no further.
     is_packet: bool,
+}
+
+impl Page {
+    /// The pages that hold `len` bytes from `offset` in a file. They are only lent, so no write
+    /// can add to them.
+    pub fn spanning(offset: u64, len: usize) -> Vec<Self> {
+        let lead = offset as usize % PAGE;
+        let starts = (0..lead + len).step_by(PAGE).filter(|_| len > 0);
+        let lens = starts.map(|start| (start + PAGE).min(lead + len) - start.max(lead));
+        lens.map(|unread| Self { unread, spare: 0, is_packet: false }).collect()
+    }
 }
 
 pub struct Buffer {
@@ -80,13 +92,31 @@ impl Buffer {
     }
 
     /// Adds `bytes` in new pages. The caller has found [`Self::room`] for them.
-    pub fn append(&mut self, bytes: &[u8], as_packets: bool) {
+    fn append(&mut self, bytes: &[u8], as_packets: bool) {
         self.bytes.extend(bytes);
         self.pages.extend(bytes.chunks(PAGE).map(|chunk| Page {
             unread: chunk.len(),
             spare: if as_packets { 0 } else { PAGE - chunk.len() },
             is_packet: as_packets,
         }));
+    }
+
+    /// Adds `bytes`, divided as `pages` say.
+    pub fn append_pages(&mut self, bytes: &[u8], pages: Vec<Page>) {
+        self.bytes.extend(bytes);
+        self.pages.extend(pages);
+    }
+
+    /// The pages of the first `len` bytes, as far as they fit in `room`, as another pipe gets
+    /// them. Only a page that `moves` whole can still be added to.
+    pub fn first_pages(&self, mut len: usize, room: usize, moves: bool) -> Vec<Page> {
+        let share = |page: &Page| {
+            let unread = page.unread.min(len);
+            let spare = if moves && unread == page.unread { page.spare } else { 0 };
+            len -= unread;
+            (unread > 0).then_some(Page { unread, spare, ..*page })
+        };
+        self.pages.iter().take(room / PAGE).map_while(share).collect()
     }
 
     pub fn read(&mut self, buffer: &mut [u8]) -> usize {

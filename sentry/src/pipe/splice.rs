@@ -8,8 +8,9 @@ use std::sync::Arc;
 use ravelin_abi::fs::{FileType, OpenFlags, TransferFlags};
 use ravelin_abi::poll::Events;
 use ravelin_abi::signal::Signal;
-use ravelin_abi::{Errno, Result};
+use ravelin_abi::{Errno, PAGE_SIZE, Result};
 
+use super::buffer::Page;
 use super::{Pipe, PipeEnd};
 use crate::CurrentTask;
 use crate::vfs::{CHUNK, CopyEnd, File, UserBuffers, with_scratch};
@@ -39,8 +40,12 @@ pub fn splice(
         }
         (None, Some(pipe)) if suits(from) => {
             let may_wait = may_wait && !to.file.is_nonblocking();
-            let read = |chunk: &mut [u8]| from.file.read_chunk(task, from.offset, chunk, may_wait);
-            let count = pipe.fill_from(task, len, may_wait, read)?;
+            let start = from.offset.unwrap_or_else(|| from.file.position());
+            let count = pipe.fill_from(task, len, may_wait, |chunk, room| {
+                let len = chunk.len().min(room - (start % PAGE_SIZE) as usize);
+                let count = from.file.read_chunk(task, from.offset, &mut chunk[..len], may_wait)?;
+                Ok(Page::spanning(start, count))
+            })?;
             (&mut from.offset, count)
         }
         _ => return Err(Errno::EINVAL),
@@ -72,7 +77,9 @@ pub fn vmsplice(
     }
     let pipe = pipe_of(file).ok_or(Errno::EBADF)?;
     if file.flags().can_write() {
-        return pipe.fill_from(task, buffers.len(), may_wait, |chunk| buffers.gather(task, chunk));
+        return pipe.fill_from(task, buffers.len(), may_wait, |chunk, _| {
+            buffers.gather(task, chunk).map(|count| Page::spanning(0, count))
+        });
     }
     let flags = if may_wait { TransferFlags::empty() } else { TransferFlags::NOWAIT };
     file.read(task, &mut buffers, None, flags)
@@ -90,12 +97,12 @@ fn between_pipes(
     let (source, target) = pipes.ok_or(Errno::EINVAL)?;
     let may_wait = may_wait && !from.is_nonblocking() && !to.is_nonblocking();
     source.wait(task, may_wait, || source.drain(|_| ()))?;
-    target.fill_from(task, len, may_wait, |chunk| {
+    target.fill_from(task, len, may_wait, |chunk, room| {
         let loan = source.wait(task, may_wait, || source.lend(chunk.len()))?;
-        let count = loan.bytes.len();
-        chunk[..count].copy_from_slice(&loan.bytes);
-        loan.consume(if consumes { count } else { 0 });
-        Ok(count)
+        let pages = source.state.lock().buffer.first_pages(loan.bytes.len(), room, consumes);
+        chunk[..loan.bytes.len()].copy_from_slice(&loan.bytes);
+        loan.consume(if consumes { pages.iter().map(|page| page.unread).sum() } else { 0 });
+        Ok(pages)
     })
 }
 
@@ -124,14 +131,14 @@ impl Pipe {
         if may_wait { task.block_on(None, subscribe, attempt) } else { attempt() }
     }
 
-    /// Waits for room, and has `read` fill up to `len` bytes of it. What has been read cannot be
-    /// put back, so it goes in even if another writer has taken the room meanwhile.
+    /// Waits for room, and has `read`, which is told how much there is, fill up to `len` bytes. What
+    /// has been read cannot be put back, so it goes in even if another writer has taken the room.
     fn fill_from(
         &self,
         task: &CurrentTask,
         len: usize,
         may_wait: bool,
-        read: impl FnOnce(&mut [u8]) -> Result<usize>,
+        read: impl FnOnce(&mut [u8], usize) -> Result<Vec<Page>>,
     ) -> Result<usize> {
         let room = self.wait(task, may_wait, || match &*self.state.lock() {
             state if state.readers.open == 0 => Err(Errno::EPIPE),
@@ -140,9 +147,11 @@ impl Pipe {
         if room == Err(Errno::EPIPE) {
             task.raise(Signal::SIGPIPE);
         }
-        with_scratch(len.min(room?).min(CHUNK), |chunk| {
-            let count = read(chunk)?;
-            self.state.lock().buffer.append(&chunk[..count], false);
+        let room = room?;
+        with_scratch(len.min(room).min(CHUNK), |chunk| {
+            let pages = read(chunk, room)?;
+            let count = pages.iter().map(|page| page.unread).sum();
+            self.state.lock().buffer.append_pages(&chunk[..count], pages);
             self.waiters.notify(Events::READABLE);
             Ok(count)
         })

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use ravelin_abi::fs::{FileType, MAX_OFFSET, MAX_TRANSFER, OpenFlags, TransferFlags};
 use ravelin_abi::poll::Events;
+use ravelin_abi::process::Resource;
+use ravelin_abi::signal::Signal;
 use ravelin_abi::{Errno, Result};
 
 use super::transfer::partial;
@@ -103,7 +105,12 @@ pub fn copy_range(
     if starts[1] == MAX_OFFSET {
         return Err(Errno::EFBIG);
     }
-    copy(task, from, to, len.min(MAX_OFFSET - starts[1]) as usize)
+    let limit = task.process().limit(Resource::FileSize).soft.min(MAX_OFFSET);
+    if starts[1] >= limit {
+        task.raise(Signal::SIGXFSZ);
+        return Err(Errno::EFBIG);
+    }
+    copy(task, from, to, len.min(limit - starts[1]) as usize)
 }
 
 /// The source advances only by what the target has taken.
@@ -125,7 +132,8 @@ fn copy(task: &CurrentTask, from: &mut CopyEnd, to: &mut CopyEnd, len: usize) ->
             let offset = to.offset.map(|offset| offset + done as u64);
             let written = to.write(task, offset, &chunk[..read], done == 0)?;
             done += written;
-            if written < read {
+            // A file is asked again for the rest, and raises `SIGXFSZ` if that is why.
+            if written == 0 || (written < read && !to.file.inode().is_regular()) {
                 break;
             }
         }

@@ -55,6 +55,12 @@ struct Record {
     last: u64,
 }
 
+impl Record {
+    fn overlaps(&self, other: &Self) -> bool {
+        self.first <= other.last && other.first <= self.last
+    }
+}
+
 /// Locks on ranges, in the order of their first bytes. One owner's never overlap.
 #[derive(Debug, Default)]
 struct Records(Vec<Record>);
@@ -63,7 +69,7 @@ impl Records {
     fn conflict(&self, wanted: &Record) -> Option<Record> {
         self.0.iter().copied().find(|held| {
             held.owner != wanted.owner
-                && (held.first <= wanted.last && wanted.first <= held.last)
+                && held.overlaps(wanted)
                 && (held.kind == LockKind::Exclusive || wanted.kind == LockKind::Exclusive)
         })
     }
@@ -195,9 +201,17 @@ impl File {
         owner: LockOwner,
         request: Flock,
     ) -> Result<Flock> {
-        let kind = lock_kind(&request)?.ok_or(Errno::EINVAL)?;
-        let wanted = self.record(task, owner, kind, &request)?;
-        let Some(held) = self.inode().locks().records.lock().conflict(&wanted) else {
+        if matches!(owner, LockOwner::Table(_)) {
+            lock_kind(&request)?.ok_or(Errno::EINVAL)?;
+        }
+        let range = self.record(task, owner, LockKind::Shared, &request)?;
+        let records = self.inode().locks().records.lock();
+        let held = match lock_kind(&request)? {
+            Some(kind) => records.conflict(&Record { kind, ..range }),
+            // An open file asks so for its own locks.
+            None => records.0.iter().copied().find(|it| it.owner == owner && it.overlaps(&range)),
+        };
+        let Some(held) = held else {
             return Ok(Flock { kind: raw::F_UNLCK as u16, ..request });
         };
         Ok(Flock {

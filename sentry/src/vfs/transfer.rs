@@ -12,6 +12,7 @@ use ravelin_abi::{Errno, Result};
 use super::buffers::CHUNK;
 use super::{File, Shape, UserBuffers, with_scratch};
 use crate::CurrentTask;
+use crate::net::Socket;
 
 /// More than any socket takes in one message.
 const MAX_MESSAGE: usize = 4 << 20;
@@ -114,7 +115,9 @@ impl File {
     ) -> Result<usize> {
         self.check_transfer(self.flags().can_write(), offset, buffers.len())?;
         let is_message = self.shape() == Shape::Messages;
-        if self.ops().discards_writes() || (buffers.is_empty() && !is_message) {
+        // Even a write of nothing finds out that a socket is not connected.
+        let checks_state = is_message || self.downcast::<Socket>().is_some();
+        if self.ops().discards_writes() || (buffers.is_empty() && !checks_state) {
             return Ok(buffers.len());
         }
         if is_message && buffers.len() > MAX_MESSAGE {
@@ -162,7 +165,7 @@ impl File {
             Shape::Endless | Shape::Messages => send(bytes),
             Shape::Stream => {
                 let mut done = 0;
-                while done < bytes.len() {
+                while done < bytes.len().max(1) {
                     match send(&bytes[done..]) {
                         Ok(0) => break,
                         Ok(count) => done += count,

@@ -72,7 +72,7 @@ pub fn pwritev(
 
 /// Makes the handler of `preadv2` or of `pwritev2`. An offset of -1 stands for the file's position.
 macro_rules! vectored {
-    ($name:ident, $transfer:ident) => {
+    ($name:ident, $transfer:ident, $may:ident) => {
         pub fn $name(
             task: &CurrentTask,
             fd: Fd,
@@ -85,7 +85,7 @@ macro_rules! vectored {
             let offset = (offset != -1).then(|| unsigned(offset)).transpose()?;
             let file = task.files().get(fd)?;
             let mut buffers = UserBuffers::vector(task, array, count as usize)?;
-            if !TransferFlags::all().contains(flags) {
+            if !TransferFlags::all().contains(flags) && file.flags().$may() && !buffers.is_empty() {
                 return Err(Errno::EOPNOTSUPP);
             }
             file.$transfer(task, &mut buffers, offset, flags)
@@ -93,8 +93,8 @@ macro_rules! vectored {
     };
 }
 
-vectored!(preadv2, read);
-vectored!(pwritev2, write);
+vectored!(preadv2, read, can_read);
+vectored!(pwritev2, write, can_write);
 
 pub fn lseek(task: &CurrentTask, fd: Fd, offset: i64, whence: u32) -> Result<u64> {
     task.files().get(fd)?.seek(task, offset, Whence::from_raw(whence).ok_or(Errno::EINVAL)?)

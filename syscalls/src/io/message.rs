@@ -91,9 +91,17 @@ pub fn recvmmsg(
         deadline(task, task.read_optional(timeout)?.map(Timespec::duration).transpose()?);
     let left = || deadline.map(|deadline| deadline.since(task.kernel().clocks().now()));
     let file = task.files().get(fd)?;
-    Socket::of(&file)?;
+    let socket = Socket::of(&file)?;
+    if !flags.contains(MessageFlags::ERRQUEUE) {
+        socket.take_error()?;
+    }
     let received = each_in_batch(task, batch, count, |message| {
-        let len = receive_message(task, &file, message, flags)?;
+        let len = receive_message(task, &file, message, flags).inspect_err(|&error| {
+            let is_passing = matches!(error, Errno::EAGAIN | Errno::EINTR) || error.is_restart();
+            if message.addr() != batch.addr() && !is_passing {
+                socket.defer_error(error);
+            }
+        })?;
         if flags.contains(MessageFlags::WAITFORONE) {
             flags |= MessageFlags::DONTWAIT;
         }
@@ -135,6 +143,7 @@ fn send_message(
     let socket = Socket::of(file)?;
     let (header, buffers) = read_header(task, message)?;
     let to = read_address(task, header.name, header.name_len.min(MAX_ADDRESS_LEN as i32))?;
+    socket.check_connected()?;
     let ancillary = Ancillary::read(task, header.control, header.control_len)?;
     let full_len = buffers.len();
     socket.send(task, file, buffers, &to, ancillary, flags).map(|len| (len, len == full_len))
@@ -157,7 +166,7 @@ fn receive_message(
     let fd_flags = FdFlags::close_on_exec(!outcome.is_empty());
     let (control_len, control_is_cut) =
         receipt.ancillary.deliver(task, header.control, header.control_len, fd_flags)?;
-    outcome |= flags & MessageFlags::OOB;
+    outcome |= receipt.origin;
     outcome.set(MessageFlags::TRUNC, receipt.is_cut);
     outcome.set(MessageFlags::CTRUNC, control_is_cut);
     task.write(field(message, offset_of!(MessageHeader, control_len)), &control_len)?;

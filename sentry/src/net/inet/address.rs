@@ -32,6 +32,12 @@ pub fn parse(family: u32, address: &[u8]) -> Result<SocketAddr> {
     Ok(SocketAddr::new(ip, u16::from_be_bytes(port)))
 }
 
+/// Decodes a `sockaddr_in` whose family old programs have left as `AF_UNSPEC`.
+pub fn parse_unspecified(address: &[u8]) -> Option<SocketAddr> {
+    let Inet4Address { family, address, port, .. } = decode(address).ok()?;
+    (u32::from(family) == net::AF_UNSPEC).then(|| (address, u16::from_be_bytes(port)).into())
+}
+
 /// Encodes an address for a socket of `family`.
 pub fn encode(family: u32, address: SocketAddr) -> Address {
     let (is_v4, family, port) =

@@ -51,16 +51,32 @@ struct Addressing {
     lease: Option<Arc<Lease>>,
     local: SocketAddr,
     remote: Option<SocketAddr>,
+    /// What `bind` was given. Only that outlasts a connection.
+    chosen: SocketAddr,
 }
 
 impl Addressing {
     fn new(family: u32, ports: &Arc<Ports>) -> Self {
         let (local, settings) = (address::unspecified(family), Settings::default());
-        Self { family, ports: ports.clone(), settings, lease: None, local, remote: None }
+        Self {
+            family,
+            ports: ports.clone(),
+            settings,
+            lease: None,
+            local,
+            remote: None,
+            chosen: local,
+        }
     }
 
     fn bind(&mut self, task: &CurrentTask, endpoint: &Arc<Endpoint>, address: &[u8]) -> Result<()> {
-        let wanted = address::parse(self.family, address)?;
+        let wanted = match address::parse(self.family, address) {
+            Err(Errno::EAFNOSUPPORT) if self.family == net::AF_INET => {
+                let wanted = address::parse_unspecified(address);
+                wanted.filter(|it| it.ip().is_unspecified()).ok_or(Errno::EAFNOSUPPORT)?
+            }
+            wanted => wanted?,
+        };
         if !wanted.ip().is_unspecified() && !wanted.ip().is_loopback() {
             return Err(Errno::EADDRNOTAVAIL);
         }
@@ -73,6 +89,7 @@ impl Addressing {
             return Err(Errno::EINVAL);
         }
         self.take_port(task, endpoint, wanted)?;
+        self.chosen = wanted;
         if wanted.is_ipv6() && !wanted.ip().is_unspecified() {
             self.settings.give_up_ipv4();
         }
@@ -81,7 +98,9 @@ impl Addressing {
 
     /// The hold on the socket's port. One that has none gets any.
     fn lease(&mut self, task: &CurrentTask, endpoint: &Arc<Endpoint>) -> Result<Arc<Lease>> {
-        self.lease.clone().map_or_else(|| self.take_port(task, endpoint, self.local), Ok)
+        self.lease
+            .clone()
+            .map_or_else(|| self.take_port(task, endpoint, (self.local.ip(), 0).into()), Ok)
     }
 
     fn take_port(
@@ -107,24 +126,49 @@ impl Addressing {
     /// The source and destination of what is sent to `wanted`. The source may lack its port,
     /// and is the host's to choose for a destination outside.
     fn route(&self, wanted: SocketAddr) -> Result<(IpAddr, SocketAddr)> {
-        let (bound, loopback) = (self.bound().ip(), address::loopback(wanted.ip()));
-        let takes_both = bound.is_ipv6() && bound.is_unspecified() && !self.settings.is_v6_only();
-        let target = if wanted.ip().is_unspecified() { loopback } else { wanted.ip() };
-        if (bound.is_loopback() && !target.is_loopback())
-            || (bound.is_ipv4() != target.is_ipv4() && !takes_both)
-        {
-            return Err(Errno::ENETUNREACH);
+        let (own, is_v4) = (self.local.ip(), wanted.is_ipv4());
+        // A socket that has only loopback for want of a route is free to take another.
+        let bound = if self.chosen.ip().is_unspecified() { self.chosen.ip() } else { own };
+        let source = Some(own).filter(|ip| ip.is_loopback() && ip.is_ipv4() == is_v4);
+        let source = source.unwrap_or(address::loopback(wanted.ip()));
+        let target = match wanted.ip() {
+            IpAddr::V6(ip) if ip.is_unspecified() && own.is_ipv4() => address::loopback(own),
+            ip if ip.is_unspecified() => source,
+            ip => ip,
+        };
+        match (own.is_ipv4(), target.is_ipv4()) {
+            (true, false) => Err(Errno::EAFNOSUPPORT),
+            (false, true) if self.settings.is_v6_only() => Err(Errno::ENETUNREACH),
+            _ if bound.is_loopback() && !target.is_loopback() => Err(Errno::ENETUNREACH),
+            (true, true) if !is_v4 => {
+                let source = if own.is_loopback() { own } else { target };
+                Ok((source, (target, wanted.port()).into()))
+            }
+            _ => Ok((source, (target, wanted.port()).into())),
         }
-        Ok((if bound.is_unspecified() { loopback } else { bound }, (target, wanted.port()).into()))
-    }
-
-    /// The address that was bound, which `local` narrows while there is a peer.
-    fn bound(&self) -> SocketAddr {
-        self.lease.as_ref().map_or(address::unspecified(self.family), |lease| lease.address)
     }
 
     fn forget_peer(&mut self) {
-        (self.local, self.remote) = (self.bound(), None);
+        self.local.set_ip(self.chosen.ip());
+        self.remote = None;
+        self.release_port();
+    }
+
+    /// Gives up a port that the guest did not choose.
+    fn release_port(&mut self) {
+        self.lease.take_if(|_| self.chosen.port() == 0);
+    }
+
+    /// Has later binds go by the socket's options as they are now.
+    fn follow_options(&self, endpoint: &Endpoint) {
+        let shares_address = endpoint.options.lock().reuses_address;
+        if let Some(lease) = &self.lease {
+            lease.update(|binding| {
+                if std::ptr::eq(binding.endpoint.as_ptr(), endpoint) {
+                    binding.shares_address = shares_address;
+                }
+            });
+        }
     }
 
     fn local_address(&self) -> Address {

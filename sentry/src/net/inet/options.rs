@@ -3,6 +3,7 @@
 //! Most tune what goes on a wire. They are checked and remembered, and change nothing on loopback.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use ravelin_abi::net::*;
@@ -24,6 +25,7 @@ enum Values {
     Algorithm,
 }
 
+pub const UDP_CORK: u32 = 1;
 const ALGORITHMS: [&[u8]; 2] = [b"cubic", b"reno"];
 
 /// The default and the values of an option that a socket of this kind has.
@@ -32,10 +34,12 @@ fn describe(kind: Kind, level: u32, name: u32) -> Result<(i32, Values)> {
     let has_level = match level {
         SOL_TCP => kind.style == SocketType::Stream,
         SOL_IPV6 => kind.family == AF_INET6,
-        _ => true,
+        SOL_UDP => kind.style == SocketType::Datagram,
+        _ => level == SOL_IP,
     };
     Ok(match (level, name) {
         _ if !has_level => return Err(Errno::ENOPROTOOPT),
+        (SOL_UDP, UDP_CORK) => (0, Values::Switch),
         (SOL_IP, IP_TOS) | (SOL_IPV6, IPV6_TCLASS) => (0, Values::Byte),
         (SOL_IP, IP_TTL) | (SOL_IPV6, IPV6_UNICAST_HOPS) => (64, Values::HopLimit),
         (SOL_IP, IP_MULTICAST_TTL) | (SOL_IPV6, IPV6_MULTICAST_HOPS) => (1, Values::HopLimit),
@@ -81,15 +85,22 @@ impl Settings {
         self.0.insert((SOL_IPV6, IPV6_V6ONLY), 1);
     }
 
-    /// Whether a UDP socket hears of refusals even if it is not connected.
-    pub fn reports_errors(&self) -> bool {
-        self.is_on(SOL_IP, IP_RECVERR) || self.is_on(SOL_IPV6, IPV6_RECVERR)
+    /// Whether a UDP socket hears of refusals by `peer` even if it is not connected.
+    pub fn reports_errors(&self, peer: SocketAddr) -> bool {
+        match peer {
+            SocketAddr::V4(_) => self.is_on(SOL_IP, IP_RECVERR),
+            SocketAddr::V6(_) => self.is_on(SOL_IPV6, IPV6_RECVERR),
+        }
     }
 
     pub fn get(&self, kind: Kind, level: u32, name: u32) -> Result<Vec<u8>> {
         // No connection has options in its IP headers, which sshd checks.
         if (level, name) == (SOL_IP, IP_OPTIONS) {
             return Ok(Vec::new());
+        }
+        let is_foreign = !matches!(level, SOL_SOCKET | SOL_IP) && level != kind.protocol;
+        if is_foreign && kind.family == AF_INET {
+            return Err(Errno::EOPNOTSUPP);
         }
         let (default, values) = describe(kind, level, name)?;
         let value = self.value(level, name).unwrap_or(default);
@@ -121,6 +132,7 @@ impl super::Addressing {
             _ if (level, name) == (SOL_IPV6, IPV6_V6ONLY) && self.lease.is_some() => None,
             (Values::Switch, _) => Some((number != 0).into()),
             (Values::Byte | Values::Algorithm, _) => Some(number & 0xff),
+            (Values::HopLimit, 0) if (level, name) == (SOL_IP, IP_TTL) => None,
             (Values::HopLimit, -1) => Some(default),
             (Values::HopLimit, _) => u8::try_from(number).ok().map(i32::from),
             (Values::Range(range), _) => range.contains(&number).then_some(number),

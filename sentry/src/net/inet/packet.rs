@@ -59,6 +59,13 @@ impl Packet {
         Ok(packet)
     }
 
+    /// The header of the ICMP message that answers this packet.
+    pub(super) fn answer(self) -> Self {
+        const NETWORK_CONTROL: u8 = 0xc0;
+        let class = if self.target.is_ipv4() { self.class & 0x1e | NETWORK_CONTROL } else { 0 };
+        Self { source: self.target, target: self.source, hops: 64, class }
+    }
+
     fn send_from(&mut self, source: IpAddr) -> Result<()> {
         match source {
             _ if source.is_unspecified() => {}

@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ravelin_abi::poll::Events;
-use ravelin_abi::socket::{Linger, Shutdown};
+use ravelin_abi::socket::{Linger, MessageFlags, Shutdown};
 use ravelin_abi::{Errno, Result, net};
 
 use super::{Addressing, address};
@@ -42,6 +42,8 @@ enum Call {
     None,
     Started,
     Succeeded,
+    /// It had failed, unknown to the guest, when that shut the socket down.
+    Abandoned,
 }
 
 pub fn open(task: &CurrentTask, kind: Kind) -> Socket {
@@ -83,9 +85,9 @@ impl Tcp {
         accepted.ends = Some((target, source));
         let accepted = Endpoint::new(listener.kind, *listener.options.lock(), accepted);
         accepted.enrol(task).map_err(|_| Errno::ENOBUFS)?;
-        let mut own = State::with_peer(&accepted);
-        own.is_connecting = true;
-        *self.endpoint.lock() = own;
+        let mut own = self.endpoint.lock();
+        (own.peer, own.is_connecting, own.error) = (Some(accepted.clone()), true, None);
+        drop(own);
 
         let mut state = listener.lock();
         let Some(Backlog { overflow, .. }) = &mut state.backlog else { return Ok(false) };
@@ -97,25 +99,40 @@ impl Tcp {
         Ok(true)
     }
 
-    fn finish_call(&self, setup: &mut Setup) -> Result<()> {
+    fn finish_call(&self, setup: &mut Setup, has_waited: bool) -> Result<()> {
         self.link();
         let mut state = self.endpoint.lock();
         if state.is_connecting {
             return Err(Errno::EAGAIN);
         }
-        // A connection that was made and then reset still counts as made.
-        if has_peer(&state) || matches!(state.error, Some(Errno::ECONNRESET | Errno::EPIPE)) {
+        // A caller that waits would have been woken before any reset.
+        let was_reset = matches!(state.error, Some(Errno::ECONNRESET | Errno::EPIPE));
+        if has_peer(&state) || (was_reset && has_waited) {
             setup.call = Call::Succeeded;
             return Ok(());
         }
-        (setup.call, state.shutdown) = (Call::None, Shutdown::empty());
-        setup.addressing.forget_peer();
-        state.take_error().and(Err(Errno::ECONNABORTED))
+        let error = state.take_error().and(Err(Errno::ECONNABORTED));
+        drop(state);
+        self.disconnect(setup);
+        error
     }
 
-    /// Puts `bytes` on the peer's queue. If `is_urgent`, there is just one.
-    fn transmit(&self, bytes: &[u8], is_urgent: bool) -> Result<usize> {
-        let link = self.link();
+    /// Gives up the port of a connection that has ended, unless the guest chose it.
+    fn settle(&self, setup: &mut Setup) {
+        let state = self.endpoint.lock();
+        if setup.call != Call::None && !has_peer(&state) {
+            drop(state);
+            setup.addressing.release_port();
+        }
+    }
+
+    /// Puts bytes on the peer's queue.
+    fn transmit(
+        &self,
+        task: &CurrentTask,
+        Outgoing { bytes, flags, .. }: Outgoing,
+    ) -> Result<usize> {
+        let (link, is_urgent) = (self.link(), flags.contains(MessageFlags::OOB));
         let mut own = self.endpoint.lock();
         own.check_can_send()?;
         if let Some(link) = link {
@@ -130,33 +147,46 @@ impl Tcp {
         if bytes.is_empty() {
             return Ok(0);
         }
-        let bytes = &bytes[..bytes.len().min(self.endpoint.send_room()?)];
-        let segment = Segment::new(bytes, Envelope::default(), self.endpoint.charge(bytes));
+        let len = bytes.len().min(self.endpoint.send_room()?);
+        let urgent = bytes.last().filter(|_| is_urgent && len == bytes.len());
+        let (bytes, envelope) = (&bytes[..len], Envelope::stamped(task, &peer));
+        let segment = Segment::new(bytes, envelope, self.endpoint.charge(bytes));
         let mut state = peer.lock();
-        if state.is_connected_to(&self.endpoint) {
-            if is_urgent {
-                let is_inline = peer.options.lock().keeps_urgent_inline;
-                state.mark_urgent(bytes[0], is_inline);
-            }
-            state.queue.push_bytes(segment);
+        if !state.is_connected_to(&self.endpoint) || state.shutdown.is_all() {
+            // The first send to a peer that will never read succeeds, and is answered with a reset.
             drop(state);
-            if is_urgent {
-                peer.waiters.notify(Events::PRI);
-            }
-            peer.waiters.notify(Events::READABLE);
-        } else {
-            // The first send to a peer that has closed succeeds, and is answered with a reset.
-            drop(state);
-            self.endpoint.update(|own| break_off(own, Errno::EPIPE));
+            tell(&peer, &self.endpoint, |state| break_off(state, Errno::ECONNRESET));
+            reset_peer(&peer, Some(self.endpoint.clone()));
+            return Ok(len);
         }
-        Ok(bytes.len())
+        if let Some(&byte) = urgent {
+            state.mark_urgent(byte, len - 1, peer.options.lock().keeps_urgent_inline);
+        }
+        state.queue.push_bytes(segment);
+        let has_more = flags.contains(MessageFlags::MORE) || self.endpoint.options.lock().is_corked;
+        if has_more && state.mark.is_none() {
+            state.withhold(task, &peer, len);
+        } else {
+            state.withheld = None;
+        }
+        drop(state);
+        if urgent.is_some() {
+            peer.waiters.notify(Events::PRI);
+        }
+        peer.waiters.notify(Events::READABLE);
+        Ok(len)
     }
 
     /// Ends any connection or listening at once, and leaves the socket fit to start again.
     fn disconnect(&self, setup: &mut Setup) {
         setup.call = Call::None;
+        let remains = self.endpoint.update(|state| {
+            let old = std::mem::take(state);
+            state.error = if has_peer(&old) { Some(Errno::ECONNRESET) } else { old.error };
+            old
+        });
+        self.abort(remains, &setup.addressing);
         setup.addressing.forget_peer();
-        self.abort(self.endpoint.update(std::mem::take), &setup.addressing);
     }
 
     /// Resets every connection in what `remains` of this socket's state.
@@ -177,7 +207,9 @@ impl Protocol for Tcp {
     }
 
     fn bind(&self, task: &CurrentTask, address: &[u8]) -> Result<()> {
-        self.setup.lock().addressing.bind(task, &self.endpoint, address)
+        let mut setup = self.setup.lock();
+        self.settle(&mut setup);
+        setup.addressing.bind(task, &self.endpoint, address)
     }
 
     fn connect(&self, task: &CurrentTask, address: &[u8]) -> Result<()> {
@@ -192,16 +224,17 @@ impl Protocol for Tcp {
                 setup.call = Call::Started;
                 Err(Errno::EINPROGRESS)
             }
-            Call::Started => match self.finish_call(&mut setup) {
+            Call::Started => match self.finish_call(&mut setup, false) {
                 Err(Errno::EAGAIN) => Err(Errno::EALREADY),
                 outcome => outcome,
             },
+            Call::Abandoned => Err(Errno::EINVAL),
             _ => Err(Errno::EISCONN),
         }
     }
 
     fn finish_connect(&self) -> Result<()> {
-        self.finish_call(&mut self.setup.lock())
+        self.finish_call(&mut self.setup.lock(), true)
     }
 
     fn listen(&self, task: &CurrentTask, limit: usize) -> Result<()> {
@@ -226,7 +259,9 @@ impl Protocol for Tcp {
         let endpoint = next.ok_or(Errno::EAGAIN)?;
         admit(&self.endpoint);
         let (local, remote) = endpoint.lock().ends.take().ok_or(Errno::ECONNABORTED)?;
-        let addressing = Addressing { local, remote: Some(remote), ..listener.addressing.clone() };
+        let mut addressing =
+            Addressing { local, remote: Some(remote), ..listener.addressing.clone() };
+        addressing.chosen.set_port(0);
         let setup = Mutex::new(Setup { addressing, call: Call::Succeeded });
         drop(listener);
         let accepted = Self { endpoint, setup };
@@ -234,12 +269,8 @@ impl Protocol for Tcp {
         Ok(Socket::new(accepted))
     }
 
-    fn send(&self, _task: &CurrentTask, Outgoing { bytes, .. }: Outgoing) -> Result<usize> {
-        self.transmit(bytes, false)
-    }
-
-    fn send_urgent(&self, _task: &CurrentTask, byte: u8) -> Result<usize> {
-        self.transmit(&[byte], true)
+    fn send(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize> {
+        self.transmit(task, outgoing)
     }
 
     fn receive(&self, request: Request) -> Result<Delivery> {
@@ -247,6 +278,9 @@ impl Protocol for Tcp {
             return self.receive_outside(&link, request);
         }
         match self.endpoint.receive(request) {
+            Ok(end) if end.bytes.is_empty() && self.endpoint.lock().backlog.is_some() => {
+                Err(Errno::ENOTCONN)
+            }
             Err(Errno::EAGAIN) if is_idle(&self.endpoint.lock()) => Err(Errno::ENOTCONN),
             outcome => outcome,
         }
@@ -271,12 +305,19 @@ impl Protocol for Tcp {
             }
             return Ok(());
         }
-        let peer = state.peer.clone().ok_or(Errno::ENOTCONN)?;
+        let (peer, sends_fin) =
+            (state.peer.clone(), (how - state.shutdown).contains(Shutdown::WRITE));
+        if setup.call == Call::Started {
+            setup.call = if peer.is_some() { Call::Succeeded } else { Call::Abandoned };
+        }
+        // It takes effect even where it fails.
         state.shutdown |= how;
+        end_if_finished(&mut state);
         drop(state);
         self.endpoint.waiters.notify_all();
-        if how.contains(Shutdown::WRITE) {
-            tell(&peer, &self.endpoint, |state| state.shutdown |= Shutdown::READ);
+        let peer = peer.ok_or(Errno::ENOTCONN)?;
+        if sends_fin {
+            tell(&peer, &self.endpoint, take_fin);
         }
         Ok(())
     }
@@ -306,7 +347,8 @@ impl Protocol for Tcp {
         if state.backlog.is_some() || state.is_connecting {
             return ready;
         }
-        let len = if keeps_urgent_inline { state.queue.len() } else { state.ordinary_len(false) };
+        let len =
+            state.ordinary_len(false) + usize::from(keeps_urgent_inline && state.is_at_mark());
         if len < low_water && !ready.contains(Events::RDHUP) {
             ready -= Events::READABLE;
         }
@@ -326,15 +368,24 @@ impl Protocol for Tcp {
     }
 
     fn retune(&self) {
-        self.tune(&self.setup.lock().addressing);
+        let setup = self.setup.lock();
+        setup.addressing.follow_options(&self.endpoint);
+        self.tune(&setup.addressing);
     }
 
     fn option(&self, level: u32, name: u32) -> Result<Vec<u8>> {
         self.setup.lock().addressing.settings.get(self.endpoint.kind, level, name)
     }
 
-    fn set_option(&self, level: u32, name: u32, value: &[u8]) -> Result<()> {
-        self.setup.lock().addressing.set_option(self.endpoint.kind, level, name, value)
+    fn set_option(&self, _: &CurrentTask, level: u32, name: u32, value: &[u8]) -> Result<()> {
+        let addressing = &mut self.setup.lock().addressing;
+        addressing.set_option(self.endpoint.kind, level, name, value)?;
+        let is_corked = addressing.settings.is_on(net::SOL_TCP, net::TCP_CORK);
+        self.endpoint.options.lock().is_corked = is_corked;
+        let pushes = level == net::SOL_TCP && (name == net::TCP_NODELAY || !is_corked);
+        let peer = self.endpoint.lock().peer.clone().filter(|_| pushes);
+        peer.inspect(|peer| tell(peer, &self.endpoint, |state| state.withheld = None));
+        Ok(())
     }
 }
 
@@ -344,7 +395,7 @@ impl Drop for Tcp {
         let remains = self.endpoint.close();
         match &remains.peer {
             Some(peer) if remains.queue.is_empty() && !is_abrupt => {
-                tell(peer, &self.endpoint, |state| state.shutdown |= Shutdown::READ);
+                tell(peer, &self.endpoint, take_fin);
             }
             _ => self.abort(remains, &self.setup.lock().addressing),
         }
@@ -357,7 +408,7 @@ fn has_peer(state: &State) -> bool {
 
 /// Whether a socket has no connection, and none that has ended.
 fn is_idle(state: &State) -> bool {
-    !has_peer(state) && state.shutdown.is_empty()
+    !has_peer(state) && !state.shutdown.contains(Shutdown::READ)
 }
 
 /// Completes the handshakes that the listener has room for. The others wait, as they would for
@@ -380,11 +431,24 @@ fn tell(peer: &Endpoint, from: &Arc<Endpoint>, change: impl FnOnce(&mut State)) 
     peer.update(|state| state.is_connected_to(from).then(|| change(state)));
 }
 
+fn take_fin(state: &mut State) {
+    (state.has_fin, state.shutdown) = (true, state.shutdown | Shutdown::READ);
+    state.withheld = None;
+    end_if_finished(state);
+}
+
+/// A connection is over once each end has sent its FIN.
+fn end_if_finished(state: &mut State) {
+    if state.has_fin && state.shutdown.contains(Shutdown::WRITE) {
+        state.peer = None;
+    }
+}
+
 fn reset_peer(from: &Arc<Endpoint>, peer: Option<Arc<Endpoint>>) {
     let Some(peer) = peer else { return };
     tell(&peer, from, |state| match state {
         State { is_connecting: true, .. } => break_off(state, Errno::ECONNREFUSED),
-        _ if state.shutdown.contains(Shutdown::READ) => break_off(state, Errno::EPIPE),
+        State { has_fin: true, .. } => break_off(state, Errno::EPIPE),
         _ => break_off(state, Errno::ECONNRESET),
     });
 }
@@ -392,6 +456,6 @@ fn reset_peer(from: &Arc<Endpoint>, peer: Option<Arc<Endpoint>>) {
 /// Ends a connection with `error`. What has been received can still be read.
 fn break_off(state: &mut State, error: Errno) {
     state.error.get_or_insert(error);
-    state.link = None;
+    (state.link, state.withheld) = (None, None);
     (state.peer, state.is_connecting, state.shutdown) = (None, false, Shutdown::all());
 }

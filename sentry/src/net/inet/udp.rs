@@ -1,20 +1,23 @@
 //! UDP: udp(7). A send never waits: a datagram that finds no room is lost.
 
+mod errors;
 mod outside;
 
+use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ravelin_abi::poll::Events;
-use ravelin_abi::socket::Shutdown;
+use ravelin_abi::socket::{MessageFlags, Shutdown};
 use ravelin_abi::{Errno, Result, net};
 
+use super::options::UDP_CORK;
 use super::{Addressing, Packet, address};
 use crate::CurrentTask;
-use crate::net::endpoint::{CAN_SEND, Endpoint, State};
+use crate::net::endpoint::{CAN_SEND, Charge, Endpoint, State};
 use crate::net::options::Options;
 use crate::net::protocol::{Outgoing, Protocol};
-use crate::net::queue::{Delivery, Envelope, Request, Segment};
+use crate::net::queue::{Delivery, Envelope, Queue, Request, Segment};
 use crate::net::{Address, Ancillary, Kind, Socket};
 use crate::sync::{Mutex, rank};
 
@@ -27,6 +30,18 @@ struct Udp {
     addressing: Mutex<Addressing, { rank::SOCKET }>,
     /// Locked only while `addressing` is.
     peers: Mutex<outside::Peers, { rank::SOCKET }>,
+    /// What `MSG_MORE` or `UDP_CORK` holds back. Locked only while `addressing` is.
+    corked: Mutex<Option<Corked>, { rank::SOCKET }>,
+    /// The error queue.
+    reports: Mutex<Queue, { rank::BUFFER }>,
+}
+
+struct Corked {
+    target: SocketAddr,
+    packet: Packet,
+    bytes: Vec<u8>,
+    /// Counts the bytes against the sandbox's budget.
+    _charge: Charge,
 }
 
 pub fn open(task: &CurrentTask, kind: Kind) -> Socket {
@@ -35,6 +50,8 @@ pub fn open(task: &CurrentTask, kind: Kind) -> Socket {
         endpoint: Endpoint::new(kind, Options::default(), State::default()),
         addressing,
         peers: Mutex::default(),
+        corked: Mutex::default(),
+        reports: Mutex::default(),
     })
 }
 
@@ -45,6 +62,54 @@ impl Udp {
             net::AF_INET => address::parse(net::AF_INET, address),
             _ => address::parse(self.endpoint.kind.family, address),
         }
+    }
+
+    /// Where a send goes. Each version of IP has its own errors, in its own order.
+    fn aim(&self, addressing: &Addressing, outgoing: Outgoing) -> Result<(SocketAddr, Packet)> {
+        let (Outgoing { to, ancillary, flags, .. }, is_v4) =
+            (outgoing, addressing.family == net::AF_INET);
+        let is_urgent = flags.contains(MessageFlags::OOB);
+        let wanted = match address::family_of(to).ok() {
+            _ if is_urgent && is_v4 => Err(Errno::EOPNOTSUPP),
+            None if to.is_empty() => addressing.remote.ok_or(Errno::EDESTADDRREQ),
+            Some(net::AF_UNSPEC) if is_v4 => address::parse_unspecified(to).ok_or(Errno::EINVAL),
+            Some(net::AF_UNSPEC) => addressing.remote.ok_or(Errno::EDESTADDRREQ),
+            Some(net::AF_INET) if addressing.settings.is_v6_only() => Err(Errno::ENETUNREACH),
+            Some(net::AF_INET) if is_urgent => Err(Errno::EOPNOTSUPP),
+            Some(family) if !is_v4 && family != net::AF_INET && family != net::AF_INET6 => {
+                Err(Errno::EINVAL)
+            }
+            _ => self.destination(to),
+        }?;
+        if wanted.port() == 0 {
+            return Err(Errno::EINVAL);
+        }
+        let (source, target) = addressing.route(wanted)?;
+        if is_urgent && target.is_ipv4() {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        Ok((target, Packet::new([source, target.ip()], &addressing.settings, ancillary)?))
+    }
+
+    fn transmit(
+        &self,
+        task: &CurrentTask,
+        addressing: &Addressing,
+        (target, packet): (SocketAddr, Packet),
+        bytes: &[u8],
+    ) -> Result<()> {
+        let source = SocketAddr::new(packet.source, addressing.local.port());
+        if let Some(receiver) = addressing.ports.find(source, target, false) {
+            let stamped = Envelope::stamped(task, &receiver);
+            deliver(&receiver, source, Envelope { packet: Some(packet.into()), ..stamped }, bytes);
+            return Ok(());
+        }
+        let sent = self.send_outside(task, &mut self.peers.lock_nested(), target, bytes);
+        if sent == Err(Errno::ECONNREFUSED) {
+            self.report_refusal(addressing, target, packet, bytes);
+            return Ok(());
+        }
+        sent
     }
 }
 
@@ -61,53 +126,57 @@ impl Protocol for Udp {
         let mut addressing = self.addressing.lock();
         if address::family_of(address)? == net::AF_UNSPEC {
             addressing.forget_peer();
+            let port = addressing.chosen.port();
+            addressing.local.set_port(port);
         } else {
+            addressing.lease(task, &self.endpoint)?;
+            if address::family_of(address)? == net::AF_INET && addressing.settings.is_v6_only() {
+                return Err(Errno::EAFNOSUPPORT);
+            }
             let (mut source, target) = addressing.route(self.destination(address)?)?;
             if !target.ip().is_loopback() {
                 source = task.kernel().network().outside.route(target)?;
             }
-            addressing.lease(task, &self.endpoint)?;
             addressing.local.set_ip(source);
             addressing.remote = Some(target);
         }
         if let Some(lease) = &addressing.lease {
-            lease.update(|binding| binding.remote = addressing.remote);
+            lease.update(|it| (it.address, it.remote) = (addressing.local, addressing.remote));
         }
         Ok(())
     }
 
-    fn send(
-        &self,
-        task: &CurrentTask,
-        Outgoing { bytes, to, ancillary }: Outgoing,
-    ) -> Result<usize> {
-        let mut addressing = self.addressing.lock();
-        let port = addressing.lease(task, &self.endpoint)?.address.port();
-        let wanted = match to {
-            [] => addressing.remote.ok_or(Errno::EDESTADDRREQ)?,
-            _ => Some(self.destination(to)?).filter(|it| it.port() != 0).ok_or(Errno::EINVAL)?,
+    fn send(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize> {
+        let (Outgoing { bytes, flags, .. }, mut addressing) = (outgoing, self.addressing.lock());
+        addressing.lease(task, &self.endpoint)?;
+        // A send that fails takes what was held back with it.
+        let held = self.corked.lock_nested().take();
+        let (target, packet) = match &held {
+            Some(held) => (held.target, held.packet),
+            None => self.aim(&addressing, outgoing)?,
         };
-        let (source, target) = addressing.route(wanted)?;
-        if bytes.len() > if target.is_ipv4() { MAX_V4_PAYLOAD } else { MAX_V6_PAYLOAD } {
+        let len = held.as_ref().map_or(0, |held| held.bytes.len()) + bytes.len();
+        if len > if target.is_ipv4() { MAX_V4_PAYLOAD } else { MAX_V6_PAYLOAD } {
             return Err(Errno::EMSGSIZE);
         }
-        self.endpoint.lock().check_can_send()?;
-        let packet = Packet::new([source, target.ip()], &addressing.settings, ancillary)?;
-        let source = SocketAddr::new(packet.source, port);
-        if let Some(receiver) = addressing.ports.find(source, target, false) {
-            let stamped = Envelope::stamped(task, &receiver);
-            deliver(&receiver, source, Envelope { packet: Some(packet.into()), ..stamped }, bytes);
-            return Ok(bytes.len());
-        }
-        let hears = addressing.remote == Some(target) || addressing.settings.reports_errors();
-        match self.send_outside(task, &mut self.peers.lock_nested(), target, bytes) {
-            Err(error @ Errno::ECONNREFUSED) if hears => {
-                self.endpoint.update(|state| state.error = Some(error));
-            }
-            Ok(()) | Err(Errno::ECONNREFUSED) => {}
-            Err(error) => return Err(error),
+        let joined = match held {
+            Some(held) => Cow::Owned([&held.bytes, bytes].concat()),
+            None => self.endpoint.lock().check_can_send().map(|()| Cow::Borrowed(bytes))?,
+        };
+        if !flags.contains(MessageFlags::MORE) && !addressing.settings.is_on(net::SOL_UDP, UDP_CORK)
+        {
+            self.transmit(task, &addressing, (target, packet), &joined)?;
+        } else if self.endpoint.is_rationed() {
+            return Err(Errno::ENOBUFS);
+        } else {
+            let (_charge, bytes) = (self.endpoint.charge(&joined), joined.into_owned());
+            *self.corked.lock_nested() = Some(Corked { target, packet, bytes, _charge });
         }
         Ok(bytes.len())
+    }
+
+    fn receive_error(&self, ancillary: &mut Ancillary) -> Result<Delivery> {
+        self.take_report(ancillary)
     }
 
     fn annotate(&self, envelope: &Envelope, ancillary: &mut Ancillary) {
@@ -141,15 +210,36 @@ impl Protocol for Udp {
 
     fn readiness(&self) -> Events {
         self.catch_up();
-        self.endpoint.lock().readiness() | CAN_SEND
+        let has_reports = !self.reports.lock().is_empty();
+        let ready = self.endpoint.lock().readiness() | CAN_SEND;
+        if has_reports { ready | Events::ERR } else { ready }
     }
 
     fn option(&self, level: u32, name: u32) -> Result<Vec<u8>> {
         self.addressing.lock().settings.get(self.endpoint.kind, level, name)
     }
 
-    fn set_option(&self, level: u32, name: u32, value: &[u8]) -> Result<()> {
-        self.addressing.lock().set_option(self.endpoint.kind, level, name, value)
+    fn set_option(&self, task: &CurrentTask, level: u32, name: u32, value: &[u8]) -> Result<()> {
+        let mut addressing = self.addressing.lock();
+        addressing.set_option(self.endpoint.kind, level, name, value)?;
+        match (level, name) {
+            _ if addressing.settings.is_on(level, name) => {}
+            (net::SOL_IP, net::IP_RECVERR) | (net::SOL_IPV6, net::IPV6_RECVERR) => {
+                *self.reports.lock() = Queue::default();
+            }
+            (net::SOL_UDP, UDP_CORK) => {
+                let held = self.corked.lock_nested().take();
+                // The option has been set, whatever becomes of the datagram.
+                let _ = held
+                    .map(|it| self.transmit(task, &addressing, (it.target, it.packet), &it.bytes));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn retune(&self) {
+        self.addressing.lock().follow_options(&self.endpoint);
     }
 }
 

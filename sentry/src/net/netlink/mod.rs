@@ -197,7 +197,7 @@ impl Protocol for Netlink {
         }
     }
 
-    fn set_option(&self, level: u32, name: u32, value: &[u8]) -> Result<()> {
+    fn set_option(&self, _: &CurrentTask, level: u32, name: u32, value: &[u8]) -> Result<()> {
         let (number, mut setup) = (decode::<u32>(value).unwrap_or(0), self.setup.lock());
         let group = || 1u64.checked_shl(number.wrapping_sub(1)).ok_or(Errno::EINVAL);
         match (level, name) {

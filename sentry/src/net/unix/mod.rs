@@ -21,6 +21,7 @@ use super::{Address, Kind, Socket};
 use crate::CurrentTask;
 use crate::sync::{Mutex, rank};
 use crate::task::Credentials;
+use crate::vfs::{self, Path};
 use names::{Claim, Name};
 
 /// Who made one end of a connection.
@@ -116,14 +117,21 @@ impl Unix {
         other.lock().maker.clone()
     }
 
-    /// Changes whom a datagram socket sends to. What the last peer sent is dropped.
+    /// Changes whom a datagram socket sends to. What the last peer sent is dropped, and it is told.
     fn redirect(&self, peer: Option<Arc<Endpoint>>) {
-        let _unread = self.endpoint.update(|state| {
+        let left = self.endpoint.update(|state| {
             let stays = peer.as_ref().is_some_and(|peer| state.is_connected_to(peer));
             let old = std::mem::replace(&mut state.peer, peer);
             state.announce_room();
-            (old.is_some() && !stays).then(|| std::mem::take(&mut state.queue))
+            old.filter(|_| !stays).map(|old| (old, std::mem::take(&mut state.queue)))
         });
+        if let Some((old, _unread)) = left.filter(|(_, unread)| !unread.is_empty()) {
+            old.update(|state| {
+                if state.is_connected_to(&self.endpoint) {
+                    state.error = Some(Errno::ECONNRESET);
+                }
+            });
+        }
     }
 }
 
@@ -135,13 +143,17 @@ impl Protocol for Unix {
     fn bind(&self, task: &CurrentTask, address: &[u8]) -> Result<()> {
         let name = Name::parse(address)?;
         let already_named = if name == Name::Unnamed { Ok(()) } else { Err(Errno::EINVAL) };
-        if self.endpoint.lock().name.is_some() {
+        if self.endpoint.lock().name.is_some() && !matches!(name, Name::Path(_)) {
             return already_named;
         }
-        // The file system's locks come before ours, so another thread may get there first.
+        // The file system's locks come before ours, and so do its errors.
         let claim = name.claim(task, &self.endpoint)?;
         let mut own = self.claim.lock();
         if own.is_some() {
+            drop(own);
+            if let Name::Path(path) = name {
+                let _ = vfs::unlink(task, Path::new(path));
+            }
             return already_named;
         }
         self.endpoint.lock().name = Some(claim.address.clone());
@@ -187,12 +199,20 @@ impl Protocol for Unix {
         }
         let mut state = self.endpoint.lock();
         let next = state.backlog.as_mut().ok_or(Errno::EINVAL)?.pending.pop_front();
-        let has_ended = state.shutdown.contains(Shutdown::READ);
-        let accepted = next.ok_or(if has_ended { Errno::EINVAL } else { Errno::EAGAIN })?;
+        let accepted = next.ok_or(Errno::EAGAIN)?;
         state.announce_room();
         drop(state);
         accepted.lock().listener = None;
         Ok(Socket::new(Self::around(accepted, &self.in_flight)))
+    }
+
+    fn check_connected(&self) -> Result<()> {
+        if self.endpoint.kind.style != SocketType::SeqPacket {
+            return Ok(());
+        }
+        let mut state = self.endpoint.lock();
+        state.take_error()?;
+        state.peer.as_ref().map(drop).ok_or(Errno::ENOTCONN)
     }
 
     fn send(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize> {
@@ -262,7 +282,7 @@ impl Protocol for Unix {
         }
     }
 
-    fn set_option(&self, _level: u32, _name: u32, _value: &[u8]) -> Result<()> {
+    fn set_option(&self, _: &CurrentTask, _level: u32, _name: u32, _value: &[u8]) -> Result<()> {
         Err(Errno::EOPNOTSUPP)
     }
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use ravelin_abi::poll::Events;
-use ravelin_abi::socket::{PeerCredentials, Shutdown};
+use ravelin_abi::socket::{MessageFlags, PeerCredentials, Shutdown};
 use ravelin_abi::{Errno, Result};
 
 use super::Unix;
 use super::names::Name;
 use crate::CurrentTask;
 use crate::net::endpoint::{Endpoint, State};
-use crate::net::protocol::Outgoing;
+use crate::net::protocol::{Outgoing, Protocol};
 use crate::net::queue::{Envelope, Segment};
 
 /// How many datagrams may wait from sockets other than the peer: Linux's `max_dgram_qlen`, as
@@ -22,6 +22,9 @@ const PIECE: usize = 32 << 10;
 
 impl Unix {
     pub(super) fn send_bytes(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize> {
+        let is_urgent = outgoing.flags.contains(MessageFlags::OOB);
+        let ordinary_len = outgoing.bytes.len().checked_sub(is_urgent.into());
+        let ordinary_len = ordinary_len.ok_or(Errno::EOPNOTSUPP)?;
         let mut own = self.endpoint.lock();
         let peer = match (own.peer.clone(), outgoing.to) {
             (Some(peer), []) => peer,
@@ -32,39 +35,48 @@ impl Unix {
         if own.shutdown.contains(Shutdown::WRITE) {
             return Err(Errno::EPIPE);
         }
-        own.take_error()?;
-        drop(own);
         if outgoing.bytes.is_empty() {
             return Ok(0);
         }
+        own.take_error()?;
+        drop(own);
         let piece = if self.endpoint.is_rationed() { 0 } else { PIECE };
-        let len = outgoing.bytes.len().min(self.endpoint.send_room()?.max(piece));
+        let len = ordinary_len.clamp(1, self.endpoint.send_room()?.max(piece));
         let segment =
             self.segment(task, Outgoing { bytes: &outgoing.bytes[..len], ..outgoing }, &peer)?;
         let mut state = peer.lock();
         if state.shutdown.contains(Shutdown::READ) {
             return Err(Errno::EPIPE);
         }
-        state.queue.push_bytes(segment);
-        drop(state);
+        if ordinary_len > 0 {
+            state.queue.push_bytes(segment);
+            drop(state);
+        } else {
+            state.queue.push_urgent(segment);
+            drop(state);
+            peer.waiters.notify(Events::PRI);
+        }
         peer.waiters.notify(Events::READABLE);
         Ok(len)
     }
 
     pub(super) fn send_message(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize> {
-        let peer = self.endpoint.lock().peer.clone();
-        let name = match outgoing.to {
-            to @ [_, ..] if !self.makes_connections() => Some(Name::parse(to)?),
-            _ if peer.is_none() => return Err(Errno::ENOTCONN),
-            _ => None,
-        };
+        self.check_connected()?;
+        if outgoing.flags.contains(MessageFlags::OOB) {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let to = Some(outgoing.to).filter(|to| !to.is_empty() && !self.makes_connections());
+        let name = to.map(Name::parse).transpose()?;
+        if name == Some(Name::Unnamed) {
+            return Err(Errno::EINVAL);
+        }
         self.name_if_needed(task)?;
         self.endpoint.check_message_len(outgoing.bytes.len())?;
         self.endpoint.lock().check_can_send()?;
         self.endpoint.send_room()?;
         let receiver = match name {
             Some(name) => name.find(task, self.endpoint.kind.style)?,
-            None => peer.ok_or(Errno::ENOTCONN)?,
+            None => self.endpoint.lock().peer.clone().ok_or(Errno::ENOTCONN)?,
         };
         let segment = self.segment(task, outgoing, &receiver)?;
         let mut state = receiver.lock();
@@ -122,8 +134,8 @@ impl Unix {
         });
         let files = Some(&ancillary.files).filter(|files| !files.is_empty());
         let rights = files.map(|files| self.in_flight.pack(task, files, to)).transpose()?;
-        let from = self.endpoint.lock().name.clone();
-        let envelope = Envelope { from, credentials, rights, ..Envelope::stamped(task, to) };
+        let sender = Some(self.endpoint.clone());
+        let envelope = Envelope { sender, credentials, rights, ..Envelope::stamped(task, to) };
         Ok(Segment::new(bytes, envelope, self.endpoint.charge(bytes)))
     }
 }

@@ -91,7 +91,11 @@ impl Tcp {
             Err(Errno::EAGAIN) => return Err(Errno::EAGAIN),
             Err(error) => error,
         };
-        self.endpoint.update(|state| break_off(state, error));
+        self.endpoint.update(|state| {
+            break_off(state, error);
+            // That error is for the next send: the stream had ended in good order before it.
+            state.has_fin = state.error == Some(Errno::EPIPE);
+        });
         self.endpoint.receive(request)
     }
 

@@ -64,7 +64,7 @@ impl Udp {
         }
         peers.retain(|(peer, link)| {
             let is_partner = addressing.remote == Some(*peer);
-            let hears_errors = is_partner || addressing.settings.reports_errors();
+            let hears_errors = is_partner || addressing.settings.reports_errors(*peer);
             let received = link.receive(MAX_V6_PAYLOAD, false).or_else(|error| match error {
                 _ if hears_errors || error == Errno::EAGAIN => Err(error),
                 // A datagram may wait behind the error, and no new event would tell of it.

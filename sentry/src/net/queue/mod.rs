@@ -1,5 +1,7 @@
 //! What has been sent to a socket and not yet received, as a stream or as messages.
 
+mod urgent;
+
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
@@ -11,6 +13,7 @@ use super::Address;
 use super::budget::Traffic;
 use super::endpoint::{Charge, Endpoint};
 use super::inet::Packet;
+use super::options::Options;
 use super::rights::Parcel;
 use crate::CurrentTask;
 use crate::time::Clock;
@@ -22,9 +25,11 @@ const MERGE_LIMIT: usize = 4096;
 #[derive(Clone, Default)]
 pub struct Envelope {
     pub from: Option<Address>,
+    /// A Unix socket, whose name counts as it is when the bytes are received.
+    pub sender: Option<Arc<Endpoint>>,
     pub credentials: Option<PeerCredentials>,
     pub rights: Option<Arc<Parcel>>,
-    /// When a message arrived, since 1970.
+    /// When it arrived, since 1970.
     pub time: Option<Duration>,
     pub packet: Option<Box<Packet>>,
 }
@@ -32,14 +37,14 @@ pub struct Envelope {
 impl Envelope {
     /// One that has the time, if `receiver` wants to know it.
     pub fn stamped(task: &CurrentTask, receiver: &Endpoint) -> Self {
-        let is_wanted = !receiver.is_stream() && receiver.options.lock().timestamp.is_some();
+        let is_wanted = receiver.has_timestamps() && receiver.options.lock().timestamp.is_some();
         let time = is_wanted.then(|| task.kernel().clocks().read(Clock::Realtime));
         Self { time, ..Self::default() }
     }
 }
 
 /// What a receiver asks for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Request {
     /// The most bytes that it has room for.
     pub limit: usize,
@@ -47,6 +52,17 @@ pub struct Request {
     pub minimum: usize,
     /// Whether to leave them on the queue.
     pub peek: bool,
+    /// How many bytes a peek passes over first, if the socket has `SO_PEEK_OFF`.
+    pub skip: Option<usize>,
+    pub may_wait: bool,
+    /// The same call has received something already, so an error is left for the next.
+    pub is_sequel: bool,
+}
+
+impl Request {
+    pub fn up_to(limit: usize) -> Self {
+        Self { limit, ..Self::default() }
+    }
 }
 
 /// What a receiver gets. The default is the end of the data.
@@ -58,21 +74,42 @@ pub struct Delivery {
     pub envelope: Envelope,
 }
 
+impl Delivery {
+    pub fn of(bytes: Vec<u8>, envelope: Envelope) -> Self {
+        Self { full_len: bytes.len(), bytes, envelope }
+    }
+}
+
 pub struct Segment {
     bytes: Vec<u8>,
     /// How much of `bytes` has been received.
     start: usize,
     envelope: Envelope,
     charge: Charge,
+    is_peeked: bool,
+    /// It is the one byte that a Unix socket has sent out of band. Received so, it stays empty.
+    is_urgent: bool,
 }
 
 impl Segment {
     pub fn new(bytes: &[u8], envelope: Envelope, charge: Charge) -> Self {
-        Self { bytes: bytes.to_vec(), start: 0, envelope, charge }
+        Self {
+            bytes: bytes.to_vec(),
+            start: 0,
+            envelope,
+            charge,
+            is_peeked: false,
+            is_urgent: false,
+        }
     }
 
     fn unread(&self) -> &[u8] {
         &self.bytes[self.start..]
+    }
+
+    /// Whether a read of a stream that has got something stops here.
+    fn is_special(&self) -> bool {
+        self.is_urgent || self.unread().is_empty()
     }
 }
 
@@ -81,6 +118,8 @@ pub struct Queue {
     segments: VecDeque<Segment>,
     len: usize,
     received: Traffic,
+    /// Whether any segment has ever been urgent, so that other streams need no search.
+    has_had_urgent: bool,
 }
 
 impl Queue {
@@ -112,6 +151,11 @@ impl Queue {
         self.segments.front().map_or(0, |segment| segment.bytes.len())
     }
 
+    /// Of the first segment, if there is one.
+    pub fn next_credentials(&self) -> Option<Option<PeerCredentials>> {
+        self.segments.front().map(|segment| segment.envelope.credentials)
+    }
+
     pub fn push_message(&mut self, segment: Segment) {
         self.count(&segment);
         self.segments.push_back(segment);
@@ -125,9 +169,11 @@ impl Queue {
                 if last.bytes.len() + segment.bytes.len() <= MERGE_LIMIT
                     && last.envelope.credentials == segment.envelope.credentials
                     && last.envelope.rights.is_none()
+                    && !last.is_special()
                     && segment.envelope.rights.is_none() =>
             {
                 last.bytes.extend(&segment.bytes);
+                last.envelope.time = segment.envelope.time;
                 last.charge.absorb(segment.charge);
             }
             _ => self.segments.push_back(segment),
@@ -137,7 +183,15 @@ impl Queue {
     /// Takes the first message, of which all beyond the request's limit is lost.
     pub fn take_message(&mut self, request: Request) -> Option<Delivery> {
         let (mut bytes, envelope) = if request.peek {
-            self.segments.front().map(|first| (first.bytes.clone(), first.envelope.clone()))?
+            let mut skip = request.skip.unwrap_or(0);
+            let first = self.segments.iter_mut().find(|it| {
+                let is_seen = skip >= it.bytes.len() && (skip > 0 || it.is_peeked);
+                let is_passed = is_seen && request.skip.is_some();
+                skip -= if is_passed { it.bytes.len() } else { 0 };
+                !is_passed
+            })?;
+            first.is_peeked = true;
+            (first.bytes[skip..].to_vec(), first.envelope.clone())
         } else {
             let first = self.segments.pop_front()?;
             self.len -= first.bytes.len();
@@ -148,37 +202,55 @@ impl Queue {
         Some(Delivery { bytes, full_len, envelope })
     }
 
-    /// Takes bytes of a stream. They end with the first segment that has descriptors and, if
-    /// `by_sender`, before the first that has other credentials.
-    pub fn take_bytes(&mut self, request: Request, by_sender: bool) -> Option<Delivery> {
-        let mut envelope = self.segments.front()?.envelope.clone();
-        let mut bytes = Vec::new();
-        let mut index = 0;
+    /// Takes bytes of a stream. They end with the first segment that has descriptors, before urgent
+    /// data and, if the receiver tells senders apart, before the first that has other credentials.
+    pub fn take_bytes(&mut self, request: Request, options: &Options) -> Option<Delivery> {
+        let (mut bytes, mut envelope) = (Vec::new(), None::<Envelope>);
+        let (mut index, mut skip) = (0, request.skip.unwrap_or(0));
+        let has_urgent_byte = self.has_urgent_byte();
         while let Some(segment) = self.segments.get_mut(index) {
-            if by_sender && segment.envelope.credentials != envelope.credentials {
+            let stops = segment.is_urgent || (segment.is_special() && !has_urgent_byte);
+            if stops && (request.is_sequel || !bytes.is_empty()) {
+                return Some(Delivery::of(bytes, envelope.unwrap_or_default()));
+            }
+            let is_hidden = segment.is_urgent && !options.keeps_urgent_inline;
+            if is_hidden || skip >= segment.unread().len() {
+                skip -= if is_hidden { 0 } else { segment.unread().len() };
+                if request.peek {
+                    index += 1;
+                } else {
+                    self.len -= segment.unread().len();
+                    self.segments.pop_front();
+                }
+                continue;
+            }
+            let first = envelope.get_or_insert_with(|| segment.envelope.clone());
+            if options.passes_credentials && segment.envelope.credentials != first.credentials {
                 break;
             }
-            let len = segment.unread().len().min(request.limit - bytes.len());
-            let is_last = len == segment.unread().len();
+            let unread = &segment.unread()[mem::take(&mut skip)..];
+            let len = unread.len().min(request.limit - bytes.len());
+            let is_last = len == unread.len();
             if bytes.is_empty() && len == segment.bytes.len() && !request.peek {
                 bytes = mem::take(&mut segment.bytes);
             } else {
-                bytes.extend(&segment.unread()[..len]);
+                bytes.extend(&unread[..len]);
             }
+            first.time = segment.envelope.time;
             if request.peek {
-                envelope.rights = segment.envelope.rights.clone();
+                first.rights = segment.envelope.rights.clone();
                 index += 1;
             } else {
-                envelope.rights = segment.envelope.rights.take();
-                segment.start += len;
+                first.rights = segment.envelope.rights.take();
+                (segment.start, segment.is_urgent) = (segment.start + len, false);
                 self.len -= len;
                 self.segments.pop_front_if(|_| is_last);
             }
-            if envelope.rights.is_some() || bytes.len() == request.limit {
+            if first.rights.is_some() || bytes.len() == request.limit {
                 break;
             }
         }
-        Some(Delivery { full_len: bytes.len(), bytes, envelope })
+        envelope.map(|envelope| Delivery::of(bytes, envelope))
     }
 }
 
@@ -187,7 +259,7 @@ mod tests {
     use ravelin_abi::socket::SocketType;
     use ravelin_abi::{Gid, Tid, Uid, net};
 
-    use super::super::{Kind, options::Options};
+    use super::super::Kind;
     use super::*;
 
     fn sender() -> Arc<Endpoint> {
@@ -200,21 +272,19 @@ mod tests {
         Segment::new(bytes, Envelope { credentials, ..Envelope::default() }, sender.charge(bytes))
     }
 
-    fn up_to(limit: usize) -> Request {
-        Request { limit, minimum: 1, peek: false }
-    }
-
     #[test]
     fn a_stream_is_read_across_segments_unless_senders_are_told_apart() {
         let (sender, mut queue) = (sender(), Queue::default());
         for (pid, bytes) in [(1, b"ab"), (1, b"cd"), (2, b"ef"), (3, b"gh")] {
             queue.push_bytes(from(&sender, pid, bytes));
         }
-        assert_eq!(queue.take_bytes(up_to(1), true).unwrap().bytes, b"a");
-        assert_eq!(queue.take_bytes(up_to(9), true).unwrap().bytes, b"bcd");
-        let peek = Request { peek: true, ..up_to(3) };
-        assert_eq!(queue.take_bytes(peek, false).unwrap().bytes, b"efg");
-        assert_eq!(queue.take_bytes(up_to(9), false).unwrap().bytes, b"efgh");
+        let (together, mut apart) = (Options::default(), Options::default());
+        apart.passes_credentials = true;
+        assert_eq!(queue.take_bytes(Request::up_to(1), &apart).unwrap().bytes, b"a");
+        assert_eq!(queue.take_bytes(Request::up_to(9), &apart).unwrap().bytes, b"bcd");
+        let peek = Request { peek: true, ..Request::up_to(3) };
+        assert_eq!(queue.take_bytes(peek, &together).unwrap().bytes, b"efg");
+        assert_eq!(queue.take_bytes(Request::up_to(9), &together).unwrap().bytes, b"efgh");
         assert_eq!((queue.len(), sender.charged()), (0, 0));
     }
 
@@ -223,10 +293,10 @@ mod tests {
         let (sender, mut queue) = (sender(), Queue::default());
         queue.push_message(from(&sender, 1, b"first"));
         queue.push_message(from(&sender, 1, b""));
-        let first = queue.take_message(up_to(2)).unwrap();
+        let first = queue.take_message(Request::up_to(2)).unwrap();
         assert_eq!((&first.bytes[..], first.full_len), (&b"fi"[..], 5));
         assert!(sender.charged() > 0, "an empty message takes room too");
-        assert_eq!(queue.take_message(up_to(2)).unwrap().full_len, 0);
-        assert!(queue.take_message(up_to(2)).is_none());
+        assert_eq!(queue.take_message(Request::up_to(2)).unwrap().full_len, 0);
+        assert!(queue.take_message(Request::up_to(2)).is_none());
     }
 }

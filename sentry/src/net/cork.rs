@@ -1,0 +1,44 @@
+//! `MSG_MORE` and `TCP_CORK`. The bytes go on the receiver's queue as ever, but it does not see
+//! them until the sender has finished, a segment is full, or time is up.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::endpoint::{Endpoint, State};
+use crate::CurrentTask;
+use crate::time::{Armed, Expire, Instant};
+
+const PATIENCE: Duration = Duration::from_millis(200);
+/// A full segment, at the start of a connection on loopback.
+const FULL: usize = 32 << 10;
+
+/// The end of a queue, which has not been sent yet.
+pub struct Withheld {
+    len: usize,
+    _timer: Armed,
+}
+
+impl State {
+    /// Withholds the last `len` bytes of the queue of `endpoint`, whose state this is.
+    pub fn withhold(&mut self, task: &CurrentTask, endpoint: &Arc<Endpoint>, len: usize) {
+        let withheld = self.withheld.get_or_insert_with(|| {
+            let (timers, target) = (task.kernel().timers(), Arc::downgrade(endpoint));
+            Withheld {
+                len: 0,
+                _timer: timers.arm(timers.clocks().now() + PATIENCE, target as Weak<_>),
+            }
+        });
+        withheld.len += len;
+        self.withheld.take_if(|withheld| withheld.len >= FULL);
+    }
+
+    pub fn withheld_len(&self) -> usize {
+        self.withheld.as_ref().map_or(0, |withheld| withheld.len)
+    }
+}
+
+impl Expire for Endpoint {
+    fn expire(&self, _now: Instant) {
+        self.update(|state| state.withheld = None);
+    }
+}
