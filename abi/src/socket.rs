@@ -49,6 +49,7 @@ bitflags::bitflags! {
         const NOSIGNAL = net::MSG_NOSIGNAL;
         const MORE = net::MSG_MORE;
         const WAITFORONE = 0x10000;
+        const FASTOPEN = 0x2000_0000;
         const CMSG_CLOEXEC = net::MSG_CMSG_CLOEXEC;
     }
 

@@ -82,9 +82,7 @@ pub struct Tolerances {
 pub struct Tolerance {
     pub name: String,
     pub reason: String,
-    call: Pattern,
-    linux: Option<Pattern>,
-    target: Option<Pattern>,
+    when: Vec<Pattern>,
     after: Option<Pattern>,
 }
 
@@ -94,15 +92,11 @@ impl Tolerances {
     }
 
     pub fn explain(&self, difference: &Difference) -> Option<&Tolerance> {
-        let fits =
-            |pattern: &Option<Pattern>, text| pattern.as_ref().is_none_or(|it| it.0.is_match(text));
         let ((_, name, args), listing) = (split(difference.call()), difference.listing());
-        let call = format!("{name}{args}");
+        let line = format!("{name}{args} # {} / {}", difference.wanted(), difference.actual);
         self.difference.iter().filter(|_| difference.syscall() != "crash").find(|it| {
-            it.call.0.is_match(&call)
-                && fits(&it.linux, difference.wanted())
-                && fits(&it.target, &difference.actual)
-                && fits(&it.after, &listing)
+            it.when.iter().any(|pattern| pattern.0.is_match(&line))
+                && it.after.as_ref().is_none_or(|pattern| pattern.0.is_match(&listing))
         })
     }
 }

@@ -41,6 +41,12 @@ impl CurrentTask {
             if !must_move && len <= old.len() {
                 return editor.unmap(cut).map(|()| start);
             }
+            if flags == RemapFlags::MAYMOVE | RemapFlags::FIXED
+                && old.len() == len
+                && !whole.covers(old)
+            {
+                return editor.move_several(old, target).map(|()| target);
+            }
             if !whole.covers(kept) || matches!(mapping.object, Object::Vdso | Object::Trampolines) {
                 return Err(Errno::EFAULT);
             }
@@ -79,6 +85,19 @@ impl CurrentTask {
 }
 
 impl Editor<'_> {
+    /// Moves each mapping in `from`. Where that has a hole, what is at the target stays.
+    fn move_several(&mut self, from: GuestRange, target: GuestAddr) -> Result<()> {
+        for (part, mapping) in self.look(|map| map.pieces(from.intersect(GUEST_RANGE))) {
+            if matches!(mapping.object, Object::Vdso | Object::Trampolines) {
+                return Err(Errno::EFAULT);
+            }
+            let to =
+                self.place(target + (part.start.0 - from.start.0), part.len(), MapFlags::FIXED)?;
+            self.relocate(part, to, mapping)?;
+        }
+        Ok(())
+    }
+
     fn relocate(&mut self, from: GuestRange, to: GuestRange, mapping: Mapping) -> Result<()> {
         self.retire_patches(from);
         self.retire_patches(to);

@@ -331,7 +331,10 @@ impl Drop for Charge {
         self.payer.budget().filter(|_| self.is_budgeted).inspect(|it| it.refund(self.cost));
         let ends_hunger =
             before == self.cost && self.payer.is_starved.swap(false, Ordering::SeqCst);
-        if ends_hunger || (before - self.cost..before).contains(&self.payer.wake_level()) {
+        // An edge-triggered poll of a Unix socket hears of all that its peer takes.
+        let level = self.payer.wake_level();
+        let is_news = before > level || self.payer.kind.family == ravelin_abi::net::AF_UNIX;
+        if ends_hunger || (is_news && before - self.cost <= level) {
             self.payer.waiters.notify(CAN_SEND);
         }
     }

@@ -5,6 +5,7 @@ use ravelin_abi::signal::Signal;
 use ravelin_abi::socket::{MessageFlags, PeerCredentials, SocketType};
 use ravelin_abi::time::{Timespec, Timeval};
 use ravelin_abi::{Errno, Result, net};
+use zerocopy::FromZeros;
 
 use super::protocol::Outgoing;
 use super::queue::{Delivery, Envelope, Request};
@@ -42,6 +43,10 @@ impl Socket {
         let is_stream = self.endpoint().is_stream();
         if !is_stream && buffers.len() > MAX_MESSAGE {
             return Err(Errno::EMSGSIZE);
+        }
+        // There is no handshake for the data to ride on, so it follows the connection.
+        if flags.contains(MessageFlags::FASTOPEN) && self.endpoint().kind.is_tcp() {
+            self.connect(task, file, to)?;
         }
         let mut done = 0;
         let mut send_chunk = |buffers: &mut UserBuffers, chunk: &mut [u8]| {
@@ -196,12 +201,16 @@ impl Socket {
             }
             self.protocol.annotate(&envelope, notes);
         }
+        let has_ended = envelope.sender.is_none();
         let name = || envelope.sender?.lock().name.clone();
         receipt.from = receipt.from.take().or(envelope.from).or_else(name);
         receipt.ancillary.files = envelope.rights.map_or(Vec::new(), |parcel| parcel.files());
         if endpoint.kind.family == net::AF_UNIX && endpoint.options.lock().passes_credentials {
-            let sender = envelope.credentials.unwrap_or(PeerCredentials::UNKNOWN);
-            receipt.ancillary.credentials.get_or_insert(sender);
+            let sender = match has_ended {
+                true => endpoint.is_stream().then(PeerCredentials::new_zeroed),
+                false => envelope.credentials.or(Some(PeerCredentials::UNKNOWN)),
+            };
+            receipt.ancillary.credentials = receipt.ancillary.credentials.or(sender);
         }
     }
 }

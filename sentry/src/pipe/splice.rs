@@ -81,8 +81,12 @@ pub fn vmsplice(
             buffers.gather(task, chunk).map(|count| Page::spanning(0, count))
         });
     }
-    let flags = if may_wait { TransferFlags::empty() } else { TransferFlags::NOWAIT };
-    file.read(task, &mut buffers, None, flags)
+    // Unlike `read`, this takes no notice of packets.
+    let loan = pipe.wait(task, may_wait, || pipe.lend(buffers.len()))?;
+    let count = loan.bytes.len();
+    buffers.scatter(task, &loan.bytes)?;
+    loan.consume(count);
+    Ok(count)
 }
 
 fn between_pipes(

@@ -98,19 +98,21 @@ pub fn copy_range(
         return Err(Errno::EOVERFLOW);
     }
     let len = from.file.size(task)?.saturating_sub(starts[0]).min(len as u64);
-    let overlaps = Arc::ptr_eq(source, target) && starts[0].abs_diff(starts[1]) < len;
-    if overlaps || starts.iter().any(|&start| start > MAX_OFFSET) {
+    if starts.iter().any(|&start| start > MAX_OFFSET) {
         return Err(Errno::EINVAL);
-    }
-    if starts[1] == MAX_OFFSET {
-        return Err(Errno::EFBIG);
     }
     let limit = task.process().limit(Resource::FileSize).soft.min(MAX_OFFSET);
     if starts[1] >= limit {
-        task.raise(Signal::SIGXFSZ);
+        if limit < MAX_OFFSET {
+            task.raise(Signal::SIGXFSZ);
+        }
         return Err(Errno::EFBIG);
     }
-    copy(task, from, to, len.min(limit - starts[1]) as usize)
+    let len = len.min(limit - starts[1]);
+    if Arc::ptr_eq(source, target) && starts[0].abs_diff(starts[1]) < len {
+        return Err(Errno::EINVAL);
+    }
+    copy(task, from, to, len as usize)
 }
 
 /// The source advances only by what the target has taken.

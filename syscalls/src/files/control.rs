@@ -101,7 +101,11 @@ pub fn flock(task: &CurrentTask, fd: Fd, operation: u32) -> Result<()> {
         raw::LOCK_UN => None,
         _ => return Err(Errno::EINVAL),
     };
-    task.files().get(fd)?.flock(task, kind, operation & raw::LOCK_NB == 0)
+    let file = task.files().get(fd)?;
+    if kind.is_some() && !file.flags().can_read() && !file.flags().can_write() {
+        return Err(Errno::EBADF);
+    }
+    file.flock(task, kind, operation & raw::LOCK_NB == 0)
 }
 
 pub fn ioctl(task: &CurrentTask, fd: Fd, request: u32, arg: GuestAddr) -> Result<u64> {

@@ -84,8 +84,10 @@ macro_rules! vectored {
         ) -> Result<usize> {
             let offset = (offset != -1).then(|| unsigned(offset)).transpose()?;
             let file = task.files().get(fd)?;
+            // What is wrong with the file comes before what is wrong with the vector.
+            let count = if file.flags().$may() { count } else { 0 };
             let mut buffers = UserBuffers::vector(task, array, count as usize)?;
-            if !TransferFlags::all().contains(flags) && file.flags().$may() && !buffers.is_empty() {
+            if !TransferFlags::all().contains(flags) && !buffers.is_empty() {
                 return Err(Errno::EOPNOTSUPP);
             }
             file.$transfer(task, &mut buffers, offset, flags)
@@ -135,18 +137,18 @@ pub fn copy_file_range(
 }
 
 /// Advice may be ignored, and is: the page cache is the host's.
-pub fn fadvise64(task: &CurrentTask, fd: Fd, _offset: i64, len: i64, advice: u32) -> Result<()> {
+pub fn fadvise64(task: &CurrentTask, fd: Fd, offset: i64, len: i64, advice: u32) -> Result<()> {
     match task.files().get(fd)?.inode().kind() {
         FileType::Fifo => Err(Errno::ESPIPE),
-        _ if len < 0 || advice > raw::POSIX_FADV_NOREUSE => Err(Errno::EINVAL),
+        _ if offset < 0 || len < 0 || advice > raw::POSIX_FADV_NOREUSE => Err(Errno::EINVAL),
         _ => Ok(()),
     }
 }
 
-pub fn readahead(task: &CurrentTask, fd: Fd, _offset: i64, _len: usize) -> Result<()> {
+pub fn readahead(task: &CurrentTask, fd: Fd, offset: i64, _len: usize) -> Result<()> {
     match task.files().get(fd)? {
         file if !file.flags().can_read() => Err(Errno::EBADF),
-        file if !file.inode().is_regular() => Err(Errno::EINVAL),
+        file if !file.inode().is_regular() || offset < 0 => Err(Errno::EINVAL),
         _ => Ok(()),
     }
 }

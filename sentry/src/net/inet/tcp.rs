@@ -58,6 +58,7 @@ impl Tcp {
     fn start_call(&self, task: &CurrentTask, addressing: &mut Addressing, to: &[u8]) -> Result<()> {
         let (source, target) = addressing.route(address::parse(addressing.family, to)?)?;
         addressing.lease(task, &self.endpoint).map_err(|_| Errno::EADDRNOTAVAIL)?;
+        self.endpoint.lock().error = None;
         let mut source = SocketAddr::new(source, addressing.local.port());
         let listener = addressing.ports.find(source, target, true);
         let joined = listener.map(|listener| self.join_backlog(task, &listener, source, target));
@@ -86,7 +87,7 @@ impl Tcp {
         let accepted = Endpoint::new(listener.kind, *listener.options.lock(), accepted);
         accepted.enrol(task).map_err(|_| Errno::ENOBUFS)?;
         let mut own = self.endpoint.lock();
-        (own.peer, own.is_connecting, own.error) = (Some(accepted.clone()), true, None);
+        (own.peer, own.is_connecting) = (Some(accepted.clone()), true);
         drop(own);
 
         let mut state = listener.lock();

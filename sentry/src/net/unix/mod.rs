@@ -109,10 +109,13 @@ impl Unix {
         Ok(())
     }
 
-    /// Who made the other end. A listener counts as its own.
+    /// Who made the other end. A listener counts as its own, and so does a datagram socket.
     fn peer_identity(&self) -> Option<Identity> {
         let state = self.endpoint.lock();
-        let other = state.backlog.as_ref().map(|_| &self.endpoint).or(state.peer.as_ref())?.clone();
+        if state.backlog.is_some() || !self.makes_connections() {
+            return state.maker.clone();
+        }
+        let other = state.peer.clone()?;
         drop(state);
         other.lock().maker.clone()
     }
@@ -149,7 +152,7 @@ impl Protocol for Unix {
         // The file system's locks come before ours, and so do its errors.
         let claim = name.claim(task, &self.endpoint)?;
         let mut own = self.claim.lock();
-        if own.is_some() {
+        if self.endpoint.lock().name.is_some() {
             drop(own);
             if let Name::Path(path) = name {
                 let _ = vfs::unlink(task, Path::new(path));
