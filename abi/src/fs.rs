@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::time::Timespec;
-use crate::{Gid, GuestAddr, Pid, Uid, raw};
+use crate::{Errno, Gid, GuestAddr, Pid, Result, Uid, raw};
 
 /// The longest name in a directory.
 pub const NAME_MAX: usize = raw::NAME_MAX as usize;
@@ -11,16 +11,6 @@ pub const NAME_MAX: usize = raw::NAME_MAX as usize;
 pub const MAX_TRANSFER: usize = 0x7fff_f000;
 /// The largest offset in a file.
 pub const MAX_OFFSET: u64 = i64::MAX as u64;
-
-macro_rules! flags {
-    ($($(#[$doc:meta])* $name:ident { $($flag:ident = $value:expr,)* })*) => {
-        bitflags::bitflags! {$(
-            $(#[$doc])*
-            #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-            pub struct $name: u32 { $(const $flag = $value;)* }
-        )*}
-    };
-}
 
 flags! {
     /// The flags of `open`. Read-only is the absence of `WRONLY` and `RDWR`.
@@ -59,6 +49,7 @@ flags! {
         SYMLINK_FOLLOW = raw::AT_SYMLINK_FOLLOW,
         NO_AUTOMOUNT = raw::AT_NO_AUTOMOUNT,
         EMPTY_PATH = raw::AT_EMPTY_PATH,
+        RECURSIVE = raw::AT_RECURSIVE,
         FORCE_SYNC = raw::AT_STATX_FORCE_SYNC,
         DONT_SYNC = raw::AT_STATX_DONT_SYNC,
     }
@@ -96,16 +87,36 @@ flags! {
         EXEC = raw::X_OK,
     }
 
+    /// The flags of `mount`, of which some stay with the mount and some with its file system.
     MountFlags {
         RDONLY = raw::MS_RDONLY,
         NOSUID = raw::MS_NOSUID,
         NODEV = raw::MS_NODEV,
         NOEXEC = raw::MS_NOEXEC,
+        SYNCHRONOUS = raw::MS_SYNCHRONOUS,
+        REMOUNT = raw::MS_REMOUNT,
+        MANDLOCK = raw::MS_MANDLOCK,
+        DIRSYNC = raw::MS_DIRSYNC,
+        NOSYMFOLLOW = raw::MS_NOSYMFOLLOW,
+        NOATIME = raw::MS_NOATIME,
+        NODIRATIME = raw::MS_NODIRATIME,
+        BIND = raw::MS_BIND,
+        MOVE = raw::MS_MOVE,
+        REC = raw::MS_REC,
+        SILENT = raw::MS_SILENT,
+        UNBINDABLE = raw::MS_UNBINDABLE,
+        PRIVATE = raw::MS_PRIVATE,
+        SLAVE = raw::MS_SLAVE,
+        SHARED = raw::MS_SHARED,
+        RELATIME = raw::MS_RELATIME,
+        STRICTATIME = raw::MS_STRICTATIME,
+        LAZYTIME = raw::MS_LAZYTIME,
     }
 
     RenameFlags {
         NOREPLACE = raw::RENAME_NOREPLACE,
         EXCHANGE = raw::RENAME_EXCHANGE,
+        WHITEOUT = raw::RENAME_WHITEOUT,
     }
 
     /// The flags of `preadv2` and `pwritev2`.
@@ -115,6 +126,8 @@ flags! {
         SYNC = raw::RWF_SYNC,
         NOWAIT = raw::RWF_NOWAIT,
         APPEND = raw::RWF_APPEND,
+        NOAPPEND = 0x20,
+        NOSIGNAL = 0x100,
     }
 
     /// The mode of `fallocate`.
@@ -130,6 +143,10 @@ flags! {
     MemfdFlags {
         CLOEXEC = raw::MFD_CLOEXEC,
         ALLOW_SEALING = raw::MFD_ALLOW_SEALING,
+        HUGETLB = raw::MFD_HUGETLB,
+        NOEXEC_SEAL = raw::MFD_NOEXEC_SEAL,
+        EXEC = raw::MFD_EXEC,
+        HUGE_SIZE = raw::MFD_HUGE_MASK << raw::MFD_HUGE_SHIFT,
     }
 
     /// What may no longer be done to a `memfd`.
@@ -139,6 +156,15 @@ flags! {
         GROW = raw::F_SEAL_GROW,
         WRITE = raw::F_SEAL_WRITE,
         FUTURE_WRITE = raw::F_SEAL_FUTURE_WRITE,
+        EXEC = raw::F_SEAL_EXEC,
+    }
+
+    /// Those of `chattr` that tmpfs has.
+    InodeFlags {
+        IMMUTABLE = raw::FS_IMMUTABLE_FL,
+        APPEND = raw::FS_APPEND_FL,
+        NODUMP = raw::FS_NODUMP_FL,
+        NOATIME = raw::FS_NOATIME_FL,
     }
 
     XattrFlags {
@@ -217,6 +243,39 @@ impl Mode {
     /// The permission bits of `mode`.
     pub const fn new(mode: u32) -> Self {
         Self::from_bits_truncate(mode)
+    }
+}
+
+impl InodeFlags {
+    pub const PROTECTIONS: Self = Self::IMMUTABLE.union(Self::APPEND);
+
+    /// Their other numbering.
+    const EXTENDED: [(Self, u32); 4] = [
+        (Self::IMMUTABLE, raw::FS_XFLAG_IMMUTABLE),
+        (Self::APPEND, raw::FS_XFLAG_APPEND),
+        (Self::NODUMP, raw::FS_XFLAG_NODUMP),
+        (Self::NOATIME, raw::FS_XFLAG_NOATIME),
+    ];
+
+    /// As `FS_XFLAG_*` bits.
+    pub fn extended(self) -> u32 {
+        Self::EXTENDED.iter().filter(|(flag, _)| self.contains(*flag)).map(|(_, bit)| bit).sum()
+    }
+
+    /// From such bits, if all are known.
+    pub fn from_extended(bits: u32) -> Option<Self> {
+        let present = Self::EXTENDED.into_iter().filter(|(_, bit)| bits & bit != 0);
+        Some(present.map(|(flag, _)| flag).collect::<Self>()).filter(|it| it.extended() == bits)
+    }
+}
+
+impl TransferFlags {
+    pub fn checked(self) -> Result<Self> {
+        match self {
+            _ if !Self::all().contains(self) => Err(Errno::EOPNOTSUPP),
+            _ if self.contains(Self::APPEND | Self::NOAPPEND) => Err(Errno::EINVAL),
+            _ => Ok(self),
+        }
     }
 }
 
@@ -368,6 +427,30 @@ layouts! {
         pub fragment_size: u64,
         pub flags: u64,
         pub spare: [u64; 4],
+    }
+
+    /// An entry of an access control list, as it is in an extended attribute.
+    pub struct AclEntry {
+        pub tag: u16,
+        pub rights: u16,
+        pub id: u32,
+    }
+
+    /// The value, as `setxattrat` and `getxattrat` are told of it.
+    pub struct XattrArgs {
+        pub value: GuestAddr,
+        pub size: u32,
+        pub flags: u32,
+    }
+
+    /// The argument of `file_getattr` and `file_setattr`.
+    #[derive(Default)]
+    pub struct FileAttr {
+        pub flags: u64,
+        pub extent_size: u32,
+        pub extents: u32,
+        pub project: u32,
+        pub copied_extent_size: u32,
     }
 
     /// The argument of `openat2`.

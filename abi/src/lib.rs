@@ -16,13 +16,26 @@ macro_rules! layouts {
     )*};
 }
 
+/// Declares sets of 32 flags.
+macro_rules! flags {
+    ($($(#[$doc:meta])* $name:ident { $($flag:ident = $value:expr,)* })*) => {
+        bitflags::bitflags! {$(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+            pub struct $name: u32 { $(const $flag = $value;)* }
+        )*}
+    };
+}
+
 mod addr;
+pub mod aio;
 pub mod arch;
 mod errno;
 pub mod fs;
 mod ids;
 pub mod ipc;
 pub mod memory;
+pub mod mount;
 pub mod netlink;
 pub mod poll;
 pub mod process;

@@ -85,7 +85,9 @@ bitflags::bitflags! {
         const SYS_ADMIN = 1 << raw::CAP_SYS_ADMIN;
         const SYS_NICE = 1 << raw::CAP_SYS_NICE;
         const SYS_RESOURCE = 1 << raw::CAP_SYS_RESOURCE;
+        const SYS_TTY_CONFIG = 1 << raw::CAP_SYS_TTY_CONFIG;
         const MKNOD = 1 << raw::CAP_MKNOD;
+        const LEASE = 1 << raw::CAP_LEASE;
         const SETFCAP = 1 << raw::CAP_SETFCAP;
         const CHECKPOINT_RESTORE = 1 << raw::CAP_CHECKPOINT_RESTORE;
         const MAC_OVERRIDE = 1 << raw::CAP_MAC_OVERRIDE;

@@ -13,7 +13,7 @@ use rustix::io::retry_on_intr;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{At, Found, Id, MAX_FDS, MAX_MESSAGE, MAX_WALK, Message, Request};
+use crate::protocol::{At, Found, Id, MAX_FDS, MAX_MESSAGE, MAX_WALK, MAX_XATTR, Message, Request};
 use crate::watch::{self, Change, Watch};
 use crate::{Access, Attributes, Listing, NewNode, Rename, Stat, StatFs};
 
@@ -206,6 +206,35 @@ impl Client {
         self.call(Request::SetAttributes(handle.at(name), new))
     }
 
+    /// The value of an extended attribute of a file, whose name may be empty.
+    pub fn xattr(&self, handle: &Handle, file: &[u8], name: &[u8]) -> Result<Vec<u8>> {
+        self.call(Request::Xattr { at: handle.at(file), name })
+    }
+
+    pub fn xattr_names(&self, handle: &Handle, file: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.call(Request::XattrNames(handle.at(file)))
+    }
+
+    /// Removes the attribute if there is no `value`. `flags` are those of `setxattr`.
+    pub fn set_xattr(
+        &self,
+        handle: &Handle,
+        file: &[u8],
+        name: &[u8],
+        value: Option<&[u8]>,
+        flags: u32,
+    ) -> Result<()> {
+        if value.is_some_and(|it| it.len() > MAX_XATTR) {
+            return Err(Errno::ENOSPC);
+        }
+        self.call(Request::SetXattr { at: handle.at(file), name, value, flags })
+    }
+
+    /// `syncfs`, in a writable grant.
+    pub fn sync_all(&self, handle: &Handle) -> Result<()> {
+        self.call(Request::SyncAll(handle.id))
+    }
+
     /// `fsync` of a directory.
     pub fn sync(&self, directory: &Handle) -> Result<()> {
         self.call(Request::Sync(directory.id))
@@ -248,7 +277,8 @@ impl Client {
         self.notifier().map(watch::drain).unwrap_or_default()
     }
 
-    fn notifier(&self) -> Option<&OwnedFd> {
+    /// What becomes readable when there are changes, once anything is watched.
+    pub fn notifier(&self) -> Option<&OwnedFd> {
         self.0.notifier.get()?.as_ref().ok()
     }
 

@@ -13,6 +13,9 @@ pub const MAX_FDS: usize = 2;
 /// The most components that one request walks.
 pub const MAX_WALK: usize = 64;
 
+/// The longest value of an extended attribute, and the longest list of their names.
+pub const MAX_XATTR: usize = MAX_MESSAGE / 2;
+
 /// A place in the gofer's table of handles.
 pub type Id = u32;
 
@@ -47,7 +50,11 @@ pub enum Request<'a> {
     Remove { at: At<'a>, directory: bool },
     Rename { from: At<'a>, to: At<'a>, how: Rename },
     SetAttributes(At<'a>, Attributes),
+    Xattr { at: At<'a>, name: &'a [u8] },
+    XattrNames(At<'a>),
+    SetXattr { at: At<'a>, name: &'a [u8], value: Option<&'a [u8]>, flags: u32 },
     Sync(Id),
+    SyncAll(Id),
     Memory { name: &'a [u8] },
     Spill,
     Notifier,

@@ -16,7 +16,7 @@ pub struct Watch(pub(crate) i32);
 pub enum Change {
     /// Something happened to an entry or, with an empty name, to the directory itself. `mask` holds
     /// inotify's `IN_*` bits.
-    Event { watch: Watch, name: Vec<u8>, mask: u32 },
+    Event { watch: Watch, name: Vec<u8>, mask: u32, cookie: u32 },
     /// This directory is no longer watched.
     Ended(Watch),
     /// Changes were lost: anything may have changed.
@@ -39,7 +39,7 @@ pub(crate) fn drain(notifier: &OwnedFd) -> Vec<Change> {
             Change::Ended(watch)
         } else {
             let name = event.file_name().map(|name| name.to_bytes().to_vec()).unwrap_or_default();
-            Change::Event { watch, name, mask: mask.bits() }
+            Change::Event { watch, name, mask: mask.bits(), cookie: event.cookie() }
         });
         if changes.len() >= MAX_CHANGES && reader.is_buffer_empty() {
             changes.push(Change::Overflow);

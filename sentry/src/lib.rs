@@ -4,6 +4,8 @@
 //! data that hangs from the [`Kernel`]: there are no globals, and no closures are stored. No guest
 //! input may panic this crate or make it allocate without bound. [`sync`] has the lock order.
 #![forbid(unsafe_code)]
+// To see that the `Kernel` is `Sync`, the compiler follows every type that hangs from it.
+#![recursion_limit = "256"]
 
 #[macro_use]
 pub mod tunables;

@@ -29,6 +29,8 @@ pub mod rank {
         EPOLL,
         /// The position of an open file.
         FILE_POSITION,
+        /// Held across a change to the trees of mounts.
+        MOUNTS,
         /// Serialises renames between directories.
         RENAME,
         /// Held across a change to the names in a directory.
@@ -37,6 +39,8 @@ pub mod rank {
         HOST_CHANGES,
         /// A tmpfs or overlay inode, with its contents.
         TMPFS_INODE,
+        /// The last listing of a host directory that cannot be watched.
+        HOST_SURVEY,
         /// Held while the inode of a host directory is looked for and, if need be, made.
         HOST_DISCOVERY,
         HOST_INODE,
@@ -46,7 +50,6 @@ pub mod rank {
         FILE_DATA,
         /// State shared by a whole file system, such as its caches.
         FILE_SYSTEM,
-        MOUNTS,
         DENTRY,
         /// A table of System V objects.
         IPC_TABLE,

@@ -50,11 +50,17 @@ macro_rules! tunables {
 tunables! {
     /// Those of the whole sandbox, by their names in `/proc/sys`.
     Tunables {
+        aio_max_nr: 65536, 0..=1 << 20;
+        lease_break_time: 45, 1..=INT_MAX;
         max_map_count: 65530, 0..=1 << 20;
         nr_open: 1 << 20, 64..=1 << 20;
         /// The host does the paging, so there is no strict accounting.
         overcommit_memory: 0, 0..=1;
         pipe_max_size: 1 << 20, PAGE_SIZE..=1 << 31;
+        protected_fifos: 0, 0..=2;
+        protected_hardlinks: 1, 0..=1;
+        protected_regular: 0, 0..=2;
+        protected_symlinks: 0, 0..=1;
         sched_rr_timeslice_ms: 100, 1..=INT_MAX;
     }
 }

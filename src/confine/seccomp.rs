@@ -57,6 +57,8 @@ const SENTRY: &[c_long] = &[
 ];
 
 const GOFER: &[c_long] = &[
+    SYS_fgetxattr,
+    SYS_flistxattr,
     SYS_fstat,
     SYS_fstatfs,
     SYS_getdents64,
@@ -78,7 +80,8 @@ const GOFER_WRITING: &[c_long] = &[
     SYS_fchmodat,
     SYS_fchown,
     SYS_fchownat,
-    SYS_fgetxattr,
+    SYS_fremovexattr,
+    SYS_fsetxattr,
     SYS_fsync,
     SYS_ftruncate,
     SYS_linkat,
@@ -86,6 +89,7 @@ const GOFER_WRITING: &[c_long] = &[
     SYS_mknodat,
     SYS_renameat2,
     SYS_symlinkat,
+    SYS_syncfs,
     SYS_unlinkat,
     SYS_utimensat,
 ];

@@ -12,13 +12,14 @@ mod resolve;
 mod scratch;
 mod watches;
 mod write;
+pub mod xattrs;
 
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{self, Mode, OFlags};
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::Serialize;
@@ -88,7 +89,13 @@ impl Server {
             Request::Remove { at, directory } => Reply::of(self.remove(at, directory)?),
             Request::Rename { from, to, how } => Reply::of(self.rename(from, to, how)?),
             Request::SetAttributes(at, new) => Reply::of(self.set_attributes(at, new)?),
-            Request::Sync(id) => Reply::of(self.sync(id)?),
+            Request::Xattr { at, name } => Reply::of(self.xattr(at, name)?),
+            Request::XattrNames(at) => Reply::of(self.xattr_names(at)?),
+            Request::SetXattr { at, name, value, flags } => {
+                Reply::of(self.set_xattr(at, name, value, flags)?)
+            }
+            Request::Sync(id) => Reply::of(self.sync(id, fs::fsync)?),
+            Request::SyncAll(id) => Reply::of(self.sync(id, fs::syncfs)?),
             Request::Memory { name } => Reply::with((), scratch::memory(name)?),
             Request::Spill => {
                 Reply::with((), scratch::spill(self.spill.as_deref().ok_or(Errno::OPNOTSUPP)?)?)

@@ -131,10 +131,11 @@ impl Server {
         Ok(fs::fstat(&file.fd)?.into())
     }
 
-    pub(super) fn sync(&mut self, id: Id) -> Result<()> {
-        let directory = self.held(id)?;
-        match directory.place.check_writable() {
-            Ok(()) => fs::fsync(open_directory(&directory)?),
+    pub(super) fn sync(&mut self, id: Id, flush: fn(OwnedFd) -> Result<()>) -> Result<()> {
+        let file = self.held(id)?;
+        match file.place.check_writable() {
+            Ok(()) if file.stat.is_regular() => flush(reopen(&file.fd, OFlags::RDONLY)?),
+            Ok(()) => flush(open_directory(&file)?),
             Err(_) => Ok(()),
         }
     }

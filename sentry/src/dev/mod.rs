@@ -15,6 +15,9 @@ use crate::{CurrentTask, fs, tty};
 use memory::MemoryDevice;
 pub(crate) use poller::{Poller, poll_host};
 
+/// The group that distributions name `tty`.
+const TTY_GROUP: Gid = Gid(5);
+
 const LINKS: [(&str, &str); 4] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
@@ -51,7 +54,14 @@ pub fn populate(task: &CurrentTask) -> Result<()> {
         add(name, FileType::Symlink, 0o777, DeviceId::default(), target)?;
     }
     mount_at_boot(task, b"/dev", root, MountFlags::NOSUID)?;
-    mount_at_boot(task, b"/dev/pts", tty::devpts(task), MountFlags::NOSUID | MountFlags::NOEXEC)?;
+    let (mode, ptmx_mode) = (Some(Mode::new(0o620)), Some(Mode::new(0o666)));
+    let options = fs::Options { gid: Some(TTY_GROUP), mode, ptmx_mode, ..Default::default() };
+    mount_at_boot(
+        task,
+        b"/dev/pts",
+        tty::devpts(task, &options),
+        MountFlags::NOSUID | MountFlags::NOEXEC,
+    )?;
     let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     mount_at_boot(task, b"/dev/mqueue", crate::ipc::mqueue(task), inert)?;
     let shared_memory = fs::tmpfs(task, Mode::new(0o1777));
@@ -71,7 +81,7 @@ pub(crate) fn open(
     }
     match device {
         tty::CURRENT => tty::open_current(task),
-        tty::PTMX => tty::open_master(task),
+        tty::PTMX => tty::open_master(task, place),
         DeviceId { major: tty::SLAVE_MAJOR, .. } => tty::open_slave(task, inode, flags),
         _ => Ok(Box::new(MemoryDevice::find(device).ok_or(Errno::ENXIO)?)),
     }

@@ -39,7 +39,7 @@ impl EventFd {
         Ok(taken)
     }
 
-    fn add(&self, amount: u64) -> Result<()> {
+    pub(crate) fn add(&self, amount: u64) -> Result<()> {
         let room_needed = MAX_COUNT.checked_sub(amount).ok_or(Errno::EINVAL)?;
         let mut count = self.count.lock();
         if *count > room_needed {
@@ -64,6 +64,11 @@ impl FileOps for EventFd {
     fn write(&self, _: &CurrentTask, _: &File, _offset: u64, bytes: &[u8]) -> Result<usize> {
         let amount = bytes.try_into().map_err(|_| Errno::EINVAL)?;
         self.add(u64::from_ne_bytes(amount)).map(|()| bytes.len())
+    }
+
+    fn details(&self) -> String {
+        let (count, is_semaphore) = (*self.count.lock(), u8::from(self.is_semaphore));
+        format!("eventfd-count: {count:16x}\neventfd-semaphore: {is_semaphore}\n")
     }
 
     fn seek(&self, _offset: i64, _whence: Whence) -> Result<u64> {

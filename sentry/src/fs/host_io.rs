@@ -19,12 +19,12 @@ pub fn write(file: &HostFile, offset: u64, bytes: &[u8]) -> Result<usize> {
     call(|| io::pwrite(file, bytes, offset))
 }
 
-/// Writes from the start of the file. A short write need not mean a full disk: the host also stops
+/// A short write need not mean a full disk: the host also stops
 /// early when it is short of memory, and only the next call either goes on or says why not.
-pub fn write_all(file: &HostFile, bytes: &[u8]) -> Result<()> {
+pub fn write_all(file: &HostFile, offset: u64, bytes: &[u8]) -> Result<()> {
     let mut done = 0;
     while done < bytes.len() {
-        match write(file, done as u64, &bytes[done..])? {
+        match write(file, offset + done as u64, &bytes[done..])? {
             0 => return Err(Errno::EIO),
             count => done += count,
         }

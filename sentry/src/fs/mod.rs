@@ -5,9 +5,11 @@
 mod host;
 pub(crate) mod host_io;
 mod inode_table;
+mod kinds;
 mod tmpfs;
 
 pub(crate) use host::Host;
 pub use host::host;
+pub use kinds::{KINDS, Kind, Options};
 pub(crate) use tmpfs::Space;
-pub use tmpfs::{memfd, overlay, tmpfs};
+pub use tmpfs::{memfd, overlay, tmpfs, tmpfs_with};

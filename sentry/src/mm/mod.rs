@@ -43,6 +43,7 @@ pub struct Memory {
     barriers: AtomicU32,
     /// Whether tasks of the same user may look inside.
     pub is_dumpable: AtomicBool,
+    pub aio: crate::vfs::aio::Contexts,
 }
 
 /// Where the loader put a program.
@@ -81,6 +82,7 @@ impl Memory {
             image: Arc::default(),
             barriers: 0.into(),
             is_dumpable: true.into(),
+            aio: Default::default(),
         }
     }
 

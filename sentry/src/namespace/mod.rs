@@ -8,7 +8,6 @@ mod enter;
 mod file;
 mod id_map;
 mod ipc;
-mod mount;
 mod pid;
 mod user;
 mod uts;
@@ -23,13 +22,13 @@ use ravelin_abi::{Errno, Result};
 pub use self::file::NamespaceFile;
 pub use self::id_map::{IdKind, IdMap};
 pub use self::ipc::IpcNamespace;
-pub use self::mount::MountNamespace;
 pub use self::pid::PidNamespace;
 pub use self::user::UserNamespace;
 pub use self::uts::UtsNamespace;
 pub use self::view::{Id, View};
 use crate::CurrentTask;
 use crate::quota::{Quota, Share};
+pub use crate::vfs::mount::MountNamespace;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

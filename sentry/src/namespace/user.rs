@@ -43,7 +43,7 @@ impl UserNamespace {
             return Err(Errno::ENOSPC);
         }
         // With CAP_SYS_CHROOT it could leave the root that it was confined to.
-        let is_confined = task.namespaces().mount.is_chrooted(&task.fs());
+        let is_confined = task.namespaces().mount.is_chrooted(task);
         if is_confined || !view.sees(who.uid.effective) || !view.sees(who.gid.effective) {
             return Err(Errno::EPERM);
         }

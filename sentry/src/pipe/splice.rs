@@ -13,7 +13,7 @@ use ravelin_abi::{Errno, PAGE_SIZE, Result};
 use super::buffer::Page;
 use super::{Pipe, PipeEnd};
 use crate::CurrentTask;
-use crate::vfs::{CHUNK, CopyEnd, File, UserBuffers, with_scratch};
+use crate::vfs::{CHUNK, CopyEnd, File, UserBuffers, copy, with_scratch};
 use crate::wait::Watcher;
 
 pub fn splice(
@@ -24,7 +24,7 @@ pub fn splice(
     may_wait: bool,
 ) -> Result<usize> {
     let (source, target) = (pipe_of(from.file), pipe_of(to.file));
-    if (source.is_some() && from.offset.is_some()) || (target.is_some() && to.offset.is_some()) {
+    if (is_pipe(from.file) && from.offset.is_some()) || (is_pipe(to.file) && to.offset.is_some()) {
         return Err(Errno::ESPIPE);
     }
     check_access(from.file, to.file)?;
@@ -48,10 +48,43 @@ pub fn splice(
             })?;
             (&mut from.offset, count)
         }
+        (None, None) if (is_pipe(from.file) || is_pipe(to.file)) && suits(from) && suits(to) => {
+            return with_host_pipe(task, from, to, len, may_wait);
+        }
         _ => return Err(Errno::EINVAL),
     };
     *offset = offset.map(|offset| offset + count as u64);
     Ok(count)
+}
+
+/// A splice whose pipe is one of the host's standard streams. What has been read from a stream
+/// cannot be put back, so the write waits until it has all been taken.
+fn with_host_pipe(
+    task: &CurrentTask,
+    from: &mut CopyEnd,
+    to: &mut CopyEnd,
+    len: usize,
+    may_wait: bool,
+) -> Result<usize> {
+    if to.file.flags().contains(OpenFlags::APPEND) && !is_pipe(to.file) {
+        return Err(Errno::EINVAL);
+    }
+    if !from.file.can_wait() {
+        return copy(task, from, to, len);
+    }
+    if !may_wait && !to.file.readiness(task).intersects(Events::WRITABLE | Events::ALWAYS) {
+        return Err(Errno::EAGAIN);
+    }
+    with_scratch(len.min(CHUNK), |chunk| {
+        let count = from.file.read_chunk(task, None, chunk, may_wait)?;
+        let mut rest = &chunk[..count];
+        while !rest.is_empty() {
+            let write = || to.file.write_chunk(task, to.offset, rest, TransferFlags::NOWAIT);
+            let written = task.block_on(None, |watcher| to.file.watch(task, watcher), write)?;
+            (rest, to.offset) = (&rest[written..], to.offset.map(|it| it + written as u64));
+        }
+        Ok(count)
+    })
 }
 
 pub fn tee(
@@ -75,7 +108,15 @@ pub fn vmsplice(
     if buffers.is_empty() {
         return Ok(0);
     }
-    let pipe = pipe_of(file).ok_or(Errno::EBADF)?;
+    let Some(pipe) = pipe_of(file) else {
+        let flags = if may_wait { TransferFlags::empty() } else { TransferFlags::NOWAIT };
+        let transfer = if file.flags().can_write() { File::write } else { File::read };
+        return if is_pipe(file) {
+            transfer(file, task, &mut buffers, None, flags)
+        } else {
+            Err(Errno::EBADF)
+        };
+    };
     if file.flags().can_write() {
         return pipe.fill_from(task, buffers.len(), may_wait, |chunk, _| {
             buffers.gather(task, chunk).map(|count| Page::spanning(0, count))
@@ -108,6 +149,11 @@ fn between_pipes(
         loan.consume(if consumes { pages.iter().map(|page| page.unread).sum() } else { 0 });
         Ok(pages)
     })
+}
+
+/// Whether it is a pipe, the sandbox's or the host's.
+fn is_pipe(file: &File) -> bool {
+    file.inode().kind() == FileType::Fifo
 }
 
 fn pipe_of(file: &File) -> Option<&Arc<Pipe>> {

@@ -6,7 +6,7 @@ use ravelin_abi::{Errno, Fd, Result};
 use super::entry::{Entry, Numbered, Scope, Subject};
 use super::text::Text;
 use crate::CurrentTask;
-use crate::vfs::Descriptor;
+use crate::vfs::{Descriptor, HeldLock, Inode, LockKind, LockOwner};
 
 const LINK: Entry = Entry::magic("", |it| Ok(descriptor(it)?.file.location().clone()));
 const INFO: Entry = Entry::of_task("", info).private(0o444);
@@ -51,5 +51,44 @@ fn info(it: &Subject, out: &mut Text) -> Result<()> {
     flags.set(OpenFlags::CLOEXEC, own.contains(FdFlags::CLOEXEC));
     writeln!(out, "pos:\t{}\nflags:\t0{:o}", it.scope.position, flags.bits());
     writeln!(out, "mnt_id:\t{}\nino:\t{}", file.location().mount.id(), file.inode().number());
+    let owners = [Some(LockOwner::from(&*file)), it.task.files().map(|files| (&*files).into())];
+    let own =
+        file.inode().held_locks().into_iter().filter(|lock| owners.contains(&Some(lock.owner)));
+    for (index, lock) in own.enumerate() {
+        write!(out, "lock:\t");
+        write_lock(it, index, file.inode(), &lock, out);
+    }
+    out.push(file.ops().details().as_bytes());
     Ok(())
+}
+
+/// `/proc/locks`, without the locks of processes that its pid namespace does not have.
+pub fn locks(it: &Subject, out: &mut Text) -> Result<()> {
+    let files = it.reader.kernel().vfs().locked_files();
+    let all =
+        files.iter().flat_map(|file| file.held_locks().into_iter().map(move |lock| (file, lock)));
+    for (index, (file, lock)) in all.filter(|(_, lock)| it.scope.view().sees(lock.pid)).enumerate()
+    {
+        write_lock(it, index, file, &lock, out);
+    }
+    Ok(())
+}
+
+fn write_lock(it: &Subject, index: usize, file: &Inode, lock: &HeldLock, out: &mut Text) {
+    let kind = match lock.kind {
+        Some(LockKind::Shared) => "READ",
+        Some(LockKind::Exclusive) => "WRITE",
+        None => "UNLCK",
+    };
+    let (pid, id) = (it.scope.view().show(lock.pid), file.id());
+    let last = lock.last.map_or("EOF".into(), |last| last.to_string());
+    writeln!(
+        out,
+        "{}: {} {kind} {pid} {}:{} {} {last}",
+        index + 1,
+        lock.class,
+        id.device,
+        id.number,
+        lock.first
+    );
 }

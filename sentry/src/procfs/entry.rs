@@ -19,6 +19,8 @@ pub struct Entry {
     pub is_private: bool,
     /// Whose it is to a reader, if it is outside the folders of tasks.
     pub owner: fn(&CurrentTask) -> Uid,
+    /// Whether a poll of it tells of changes to its task's mounts.
+    pub follows_mounts: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -77,7 +79,7 @@ pub struct Subject<'a> {
 
 impl Entry {
     const fn new(name: &'static str, mode: u32, kind: Kind) -> Self {
-        Self { name, mode, kind, is_private: false, owner: |_| Uid::ROOT }
+        Self { name, mode, kind, is_private: false, follows_mounts: false, owner: |_| Uid::ROOT }
     }
 
     const fn file(name: &'static str, render: Render) -> Self {
@@ -129,6 +131,10 @@ impl Entry {
 
     pub const fn owned_by(self, owner: fn(&CurrentTask) -> Uid) -> Self {
         Self { owner, ..self }
+    }
+
+    pub const fn following_mounts(self) -> Self {
+        Self { follows_mounts: true, ..self }
     }
 
     pub const fn private(self, mode: u32) -> Self {

@@ -5,44 +5,87 @@ use ravelin_abi::{Errno, Result};
 
 use super::entry::Subject;
 use super::text::Text;
-use crate::vfs::{self, MountInfo};
-
-pub const FILE_SYSTEMS: &str =
-    "nodev\tsysfs\nnodev\ttmpfs\nnodev\tproc\nnodev\tdevpts\nnodev\toverlay\n";
+use crate::Kernel;
+use crate::fs::KINDS;
+use crate::vfs::{MountInfo, MountMonitor};
 
 /// What would split a path into two fields or lines.
 const SPECIAL: &[u8] = b" \t\n\\";
+const SPECIAL_IN_SOURCE: &[u8] = b" \t\n\\#";
+
+/// In the order in which they are printed.
+const NAMES: [(MountFlags, &str); 11] = [
+    (MountFlags::SYNCHRONOUS, "sync"),
+    (MountFlags::DIRSYNC, "dirsync"),
+    (MountFlags::MANDLOCK, "mand"),
+    (MountFlags::LAZYTIME, "lazytime"),
+    (MountFlags::NOSUID, "nosuid"),
+    (MountFlags::NODEV, "nodev"),
+    (MountFlags::NOEXEC, "noexec"),
+    (MountFlags::NOATIME, "noatime"),
+    (MountFlags::NODIRATIME, "nodiratime"),
+    (MountFlags::RELATIME, "relatime"),
+    (MountFlags::NOSYMFOLLOW, "nosymfollow"),
+];
+
+pub fn file_systems(_: &Kernel, out: &mut Text) -> Result<()> {
+    KINDS.iter().for_each(|kind| writeln!(out, "nodev\t{}", kind.name));
+    Ok(())
+}
 
 pub fn mounts(it: &Subject, out: &mut Text) -> Result<()> {
-    for MountInfo { path, flags, fs, .. } in visible(it)? {
-        write!(out, "{} ", fs.name);
-        out.push_escaped(&path, SPECIAL);
-        writeln!(out, " {} {} 0 0", fs.name, options(flags));
-    }
-    Ok(())
+    for_each(it, out, |mount, out| {
+        out.push_escaped(&mount.source, SPECIAL_IN_SOURCE);
+        out.push(b" ");
+        out.push_escaped(&mount.path.unwrap_or_default(), SPECIAL);
+        let options = options(mount.flags | mount.fs_flags, &mount.options);
+        writeln!(out, " {} {options} 0 0", mount.fs.name);
+    })
 }
 
 pub fn mountinfo(it: &Subject, out: &mut Text) -> Result<()> {
-    for MountInfo { id, parent_id, device, path, flags, fs } in visible(it)? {
-        write!(out, "{id} {parent_id} {}:{} / ", device.major, device.minor);
-        out.push_escaped(&path, SPECIAL);
-        let access = options(flags & MountFlags::RDONLY);
-        writeln!(out, " {} - {} {} {access}", options(flags), fs.name, fs.name);
-    }
+    for_each(it, out, |mount, out| {
+        let device = mount.fs.device;
+        write!(out, "{} {} {}:{} ", mount.id, mount.parent_id, device.major, device.minor);
+        out.push_escaped(&mount.root, SPECIAL);
+        out.push(b" ");
+        out.push_escaped(&mount.path.unwrap_or_default(), SPECIAL);
+        write!(out, " {}", options(mount.flags, &[]));
+        let sender = mount.sender.filter(|_| mount.sender != mount.master);
+        for (name, group) in
+            [("shared", mount.group), ("master", mount.master), ("propagate_from", sender)]
+        {
+            group.inspect(|group| write!(out, " {name}:{group}"));
+        }
+        write!(
+            out,
+            "{} - {} ",
+            if mount.is_unbindable { " unbindable" } else { "" },
+            mount.fs.name
+        );
+        out.push_escaped(&mount.source, SPECIAL_IN_SOURCE);
+        writeln!(out, " {}", options(mount.fs_flags, &mount.options));
+    })
+}
+
+/// What tells a poll of either list that it has changed.
+pub fn monitor(it: &Subject) -> Option<MountMonitor> {
+    Some(it.task.namespaces()?.mount.monitor(it.reader))
+}
+
+fn for_each(it: &Subject, out: &mut Text, write: impl Fn(MountInfo, &mut Text)) -> Result<()> {
+    let (namespaces, fs) = it.task.namespaces().zip(it.task.fs()).ok_or(Errno::EINVAL)?;
+    namespaces.mount.describe_all(it.reader, &fs.root()?, |mount| {
+        write(mount, out);
+        !out.is_full()
+    });
     Ok(())
 }
 
-fn visible(it: &Subject) -> Result<Vec<MountInfo>> {
-    Ok(vfs::mounts(it.reader, &it.task.fs().ok_or(Errno::EINVAL)?.root()?))
-}
-
-fn options(flags: MountFlags) -> String {
+fn options(flags: MountFlags, more: &[String]) -> String {
     let access = if flags.contains(MountFlags::RDONLY) { "ro" } else { "rw" };
-    let others = [
-        (MountFlags::NOSUID, ",nosuid"),
-        (MountFlags::NODEV, ",nodev"),
-        (MountFlags::NOEXEC, ",noexec"),
-    ];
-    let others = others.into_iter().filter(|(flag, _)| flags.contains(*flag));
-    [access].into_iter().chain(others.map(|(_, name)| name)).collect()
+    let named = NAMES.into_iter().filter(|(flag, _)| flags.contains(*flag)).map(|(_, name)| name);
+    let all: Vec<_> =
+        [access].into_iter().chain(named).chain(more.iter().map(String::as_str)).collect();
+    all.join(",")
 }

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use ravelin_abi::fs::{FileType, Mode, OpenFlags};
+use ravelin_abi::poll::Events;
 use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, Gid, Result, Uid};
 
@@ -13,7 +14,10 @@ use super::text::Text;
 use crate::CurrentTask;
 use crate::sync::Mutex;
 use crate::task::Task;
-use crate::vfs::{Attributes, DirEntry, File, FileOps, FileSystem, Inode, InodeOps, Link, Shape};
+use crate::vfs::{
+    Attributes, DirEntry, File, FileOps, FileSystem, Inode, InodeOps, Link, MountMonitor, Shape,
+};
+use crate::wait::Watcher;
 
 const ROOT_NUMBER: u64 = 1;
 
@@ -139,7 +143,9 @@ impl InodeOps for Node {
         let mut node = self.clone();
         node.scope.opener = task.credentials();
         node.scope.position = descriptors::position(task, &node.scope).unwrap_or(0);
-        Ok(Box::new(Rendered { node, render, store, text: Mutex::default() }))
+        let subject = self.entry.follows_mounts.then(|| self.scope.subject(task)).transpose()?;
+        let mounts = subject.as_ref().and_then(super::mounts::monitor);
+        Ok(Box::new(Rendered { node, render, store, mounts, text: Mutex::default() }))
     }
 
     fn read_link(&self, task: &CurrentTask) -> Result<Link> {
@@ -188,6 +194,7 @@ struct Rendered {
     node: Node,
     render: Render,
     store: Option<Store>,
+    mounts: Option<MountMonitor>,
     text: Mutex<Option<Arc<Text>>>,
 }
 
@@ -217,6 +224,18 @@ impl Rendered {
 impl FileOps for Rendered {
     fn shape(&self) -> Shape {
         Shape::Seekable
+    }
+
+    fn can_be_polled(&self) -> bool {
+        self.mounts.is_some()
+    }
+
+    fn readiness(&self, _: &CurrentTask) -> Events {
+        self.mounts.as_ref().map_or(Events::READABLE | Events::WRITABLE, MountMonitor::readiness)
+    }
+
+    fn watch(&self, _: &CurrentTask, watcher: &mut Watcher) {
+        self.mounts.iter().for_each(|it| it.watch(watcher));
     }
 
     fn read(&self, task: &CurrentTask, _: &File, offset: u64, buffer: &mut [u8]) -> Result<usize> {

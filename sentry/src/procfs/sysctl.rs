@@ -55,6 +55,11 @@ pub const ENTRIES: &[Entry] = &[
 ];
 
 const FS: &[Entry] = &[
+    tunable!("aio-max-nr", aio_max_nr),
+    Entry::global("aio-nr", |kernel, out| {
+        line(out, kernel.vfs().aio.events().to_string().as_bytes())
+    }),
+    Entry::number("dir-notify-enable", 1),
     Entry::number("file-max", i64::MAX as u64),
     Entry::folder(
         "inotify",
@@ -65,8 +70,15 @@ const FS: &[Entry] = &[
         ],
     ),
     Entry::folder("mqueue", MQUEUE),
+    tunable!("lease-break-time", lease_break_time),
+    Entry::number("leases-enable", 1),
+    Entry::number("mount-max", crate::namespace::MountNamespace::MAX_MOUNTS),
     tunable!("nr_open", nr_open),
     tunable!("pipe-max-size", pipe_max_size).writable(set_pipe_max_size),
+    tunable!("protected_fifos", protected_fifos),
+    tunable!("protected_hardlinks", protected_hardlinks),
+    tunable!("protected_regular", protected_regular),
+    tunable!("protected_symlinks", protected_symlinks),
 ];
 
 const MQUEUE: &[Entry] = &[

@@ -3,12 +3,11 @@
 
 use std::sync::atomic::Ordering;
 
-use ravelin_abi::fs::MountFlags;
 use ravelin_abi::process::{Caps, SecureBits};
 use ravelin_abi::{Errno, Gid, Result, Uid, raw};
 
 use super::{Credentials, CurrentTask};
-use crate::vfs::Executable;
+use crate::vfs::{self, Executable};
 
 /// What a program's file bestows.
 pub(crate) struct ProgramRights {
@@ -55,8 +54,8 @@ impl ProgramRights {
         let may_gain = !task.task().no_new_privs.load(Ordering::Relaxed);
         // Root gets all that a file could give, so its programs are spared the question.
         let has_all = who.is_favoured(who.uid.real) && who.is_root(who.uid.effective);
-        let is_asked = !has_all && !place.mount.flags().contains(MountFlags::NOSUID);
-        let value = is_asked.then(|| place.inode().ops().xattr(task, b"security.capability").ok());
+        let is_asked = !has_all && place.mount.allows_privileges(task);
+        let value = is_asked.then(|| place.inode().ops().xattr(task, vfs::CAPABILITY).ok());
         let counts =
             |caps: &FileCaps| who.namespace.lineage().any(|it| it.root() == Some(caps.root));
         Self {

@@ -10,16 +10,17 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
 
 use nix::poll::PollTimeout;
-use ravelin_abi::fs::OpenFlags;
+use ravelin_abi::fs::{AtFlags, OpenFlags};
 use ravelin_abi::poll::Events;
 use ravelin_abi::tty::{Termios, WindowSize};
 use ravelin_abi::{Errno, Result, raw};
 
+use super::devpts::Pts;
 use super::{State, Terminal};
 use crate::CurrentTask;
 use crate::dev::poll_host;
 use crate::sync::{Mutex, rank};
-use crate::vfs::File;
+use crate::vfs::{self, File, Path};
 use crate::wait::{Wake, Watcher};
 
 const CHUNK: usize = 4096;
@@ -55,7 +56,8 @@ impl Console {
             settings.output &= !raw::OPOST;
             settings.local &= !(raw::ECHO | raw::ECHONL);
         }
-        let terminal = task.kernel().devices().terminals().create(task, settings)?;
+        let pts = Pts::of(task, &vfs::resolve(task, Path::new(b"/dev/ptmx"), AtFlags::empty())?)?;
+        let terminal = pts.create(task, settings)?;
         {
             let size = self.size.lock();
             self.terminal.set(terminal.clone()).map_err(|_| Errno::EBUSY)?;
@@ -70,7 +72,7 @@ impl Console {
         let output_relay = spawn(output, Relay::show_output)?;
         *self.output_relay.lock() = Some(output_relay);
         input.map(|input| spawn(input, Relay::take_input)).transpose()?;
-        terminal.open_peer(task, OpenFlags::RDWR | OpenFlags::NOCTTY)
+        pts.open_slave(task, &terminal, OpenFlags::RDWR | OpenFlags::NOCTTY)
     }
 
     /// Reports the size of the host's terminal. The foreground job hears of a change.

@@ -82,15 +82,18 @@ impl Terminal {
             TIOCGPGRP | TIOCGSID if is_slave && state().jobs_of(task).is_none() => {
                 return Err(Errno::ENOTTY);
             }
-            TIOCGPGRP => return give(task, arg, || self.foreground().unwrap_or_default()),
+            TIOCGPGRP => {
+                return give(task, arg, || task.view().show(self.foreground().unwrap_or_default()));
+            }
             TIOCGSID => {
                 let id = state().jobs.as_ref().and_then(Jobs::session_id).ok_or(Errno::ENOTTY)?;
+                let id = task.view().show(id);
                 task.write(arg.into(), &id)?;
             }
             TIOCSPGRP => {
                 check_foreground()
                     .map_err(|it| if it == Errno::EIO { Errno::ENOTTY } else { it })?;
-                self.set_foreground(task, task.read(arg.into())?)?;
+                self.set_foreground(task, task.view().resolve(task.read(arg.into())?)?)?;
             }
             TIOCEXCL | TIOCNXCL => state().exclusive = request == TIOCEXCL,
             TIOCGEXCL => return give(task, arg, || u32::from(state().exclusive)),

@@ -78,7 +78,7 @@ impl State {
     }
 
     /// Parts the terminal from its session.
-    fn end_jobs(&mut self) {
+    pub(super) fn end_jobs(&mut self) {
         if let Some(session) = self.jobs.take().and_then(|jobs| jobs.session.upgrade()) {
             session.set_terminal(None);
         }

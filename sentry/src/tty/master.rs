@@ -9,16 +9,18 @@ use ravelin_abi::tty::Termios;
 use ravelin_abi::{Errno, GuestAddr, Result, ioctl, raw};
 
 use super::Terminal;
+use super::devpts::Pts;
 use super::ioctl::{End, give, take};
 use crate::CurrentTask;
-use crate::vfs::{File, FileOps};
+use crate::vfs::{File, FileOps, Location};
 use crate::wait::Watcher;
 
-struct Master(Arc<Terminal>);
+struct Master(Arc<Terminal>, Pts);
 
 /// Opens `/dev/ptmx`.
-pub fn open_master(task: &CurrentTask) -> Result<Box<dyn FileOps>> {
-    Ok(Box::new(Master(task.kernel().devices().terminals().create(task, Termios::default())?)))
+pub fn open_master(task: &CurrentTask, ptmx: &Location) -> Result<Box<dyn FileOps>> {
+    let pts = Pts::of(task, ptmx)?;
+    Ok(Box::new(Master(pts.create(task, Termios::default())?, pts)))
 }
 
 impl FileOps for Master {
@@ -60,7 +62,7 @@ impl FileOps for Master {
     }
 
     fn ioctl(&self, task: &CurrentTask, file: &File, request: u32, arg: GuestAddr) -> Result<u64> {
-        let Self(terminal) = self;
+        let Self(terminal, _) = self;
         let state = || terminal.state.lock();
         match request {
             ioctl::TIOCGPTN => give(task, arg, || terminal.index),
@@ -82,7 +84,7 @@ impl FileOps for Master {
             },
             ioctl::TIOCGPTPEER => {
                 let flags = OpenFlags::from_bits_truncate(arg.0 as u32) - OpenFlags::PATH;
-                let slave = terminal.open_peer(task, flags)?;
+                let slave = self.1.open_slave(task, terminal, flags)?;
                 Ok(task.files().install(task, slave, flags.fd_flags())?.0 as u64)
             }
             _ => terminal.ioctl(task, file, End::Master, request, arg),

@@ -24,8 +24,10 @@ use ravelin_abi::fs::DeviceId;
 use ravelin_abi::poll::Events;
 use ravelin_abi::signal::Signal;
 use ravelin_abi::tty::{Termios, Termios2, WindowSize};
+pub use slave::revoke_current;
 pub(crate) use slave::{open_current, open_slave};
 
+use crate::quota::Share;
 use crate::sync::{Mutex, rank};
 use crate::vfs::Inode;
 use crate::wait::WaitQueue;
@@ -45,6 +47,7 @@ pub struct Terminal {
     state: Mutex<State, { rank::TERMINAL }>,
     master_waiters: WaitQueue,
     slave_waiters: WaitQueue,
+    _share: Share,
 }
 
 #[derive(Default)]
@@ -62,6 +65,8 @@ struct State {
     input_paused: bool,
     /// The master has gone, for good.
     hung_up: bool,
+    /// Counts the calls of `vhangup`, each of which cuts off the slaves that are open.
+    generation: u64,
     /// No slave can be opened before `unlockpt`.
     unlocked: bool,
     /// `TIOCEXCL`.
@@ -99,10 +104,10 @@ impl State {
 }
 
 impl Terminal {
-    fn new(index: u32, node: Arc<Inode>, settings: Termios) -> Self {
+    fn new(index: u32, node: Arc<Inode>, settings: Termios, _share: Share) -> Self {
         let state = Mutex::new(State { discipline: Discipline::new(settings), ..State::default() });
         let (master_waiters, slave_waiters) = Default::default();
-        Self { index, node, state, master_waiters, slave_waiters }
+        Self { index, node, state, master_waiters, slave_waiters, _share }
     }
 
     /// The number of the slave device.

@@ -9,16 +9,20 @@ use ravelin_abi::process::Caps;
 use ravelin_abi::signal::Signal;
 use ravelin_abi::{Errno, GuestAddr, Result, ioctl, raw};
 
+use super::discipline::Discipline;
 use super::ioctl::End;
+use super::jobs::Jobs;
 use super::{State, Terminal};
 use crate::CurrentTask;
 use crate::vfs::{File, FileOps, Inode};
 use crate::wait::Watcher;
+use ravelin_abi::tty::Termios;
 
 /// The unit of `VTIME`.
 const TICK: Duration = Duration::from_millis(100);
 
-struct Slave(Arc<Terminal>);
+/// With the terminal's generation when it was opened.
+struct Slave(Arc<Terminal>, u64);
 
 /// Opens a node of `/dev/pts`. A session leader that has no terminal yet gets this one.
 pub fn open_slave(task: &CurrentTask, node: &Inode, flags: OpenFlags) -> Result<Box<dyn FileOps>> {
@@ -34,6 +38,20 @@ pub fn open_current(task: &CurrentTask) -> Result<Box<dyn FileOps>> {
     Ok(Slave::open(task, Terminal::of(task).ok_or(Errno::ENXIO)?)?)
 }
 
+/// Hangs up the caller's terminal for those who have it open: vhangup(2). It can be opened again.
+pub fn revoke_current(task: &CurrentTask) -> Result<()> {
+    task.credentials().require(Caps::SYS_TTY_CONFIG)?;
+    let Some(terminal) = Terminal::of(task) else { return Ok(()) };
+    let mut state = terminal.state.lock();
+    state.generation += 1;
+    state.jobs.iter().for_each(Jobs::hang_up_leader);
+    state.end_jobs();
+    state.discipline = Discipline::new(Termios::default());
+    drop(state);
+    terminal.slave_waiters.notify_all();
+    Ok(())
+}
+
 impl Slave {
     fn open(task: &CurrentTask, terminal: Arc<Terminal>) -> Result<Box<Self>> {
         let mut state = terminal.state.lock();
@@ -44,8 +62,13 @@ impl Slave {
             return Err(Errno::EIO);
         }
         *state.slaves.get_or_insert(0) += 1;
+        let generation = state.generation;
         drop(state);
-        Ok(Box::new(Self(terminal)))
+        Ok(Box::new(Self(terminal, generation)))
+    }
+
+    fn is_cut_off(&self, state: &State) -> bool {
+        state.hung_up || state.generation != self.1
     }
 
     fn ask_for_input(&self, state: &mut State) {
@@ -57,7 +80,7 @@ impl Slave {
     /// Takes the input that is there. Gives 0 at end-of-file and after a hang-up.
     fn take_input(&self, task: &CurrentTask, buffer: &mut [u8]) -> Result<usize> {
         self.0.update(|state| {
-            if state.hung_up {
+            if self.is_cut_off(state) {
                 return Ok(0);
             }
             state.check_foreground(task, Signal::SIGTTIN)?;
@@ -109,7 +132,7 @@ impl FileOps for Slave {
 
     fn write(&self, task: &CurrentTask, _: &File, _offset: u64, bytes: &[u8]) -> Result<usize> {
         self.0.update(|state| {
-            if state.hung_up {
+            if self.is_cut_off(state) {
                 return Err(Errno::EIO);
             }
             if state.discipline.settings().has_local(raw::TOSTOP) {
@@ -122,9 +145,9 @@ impl FileOps for Slave {
     fn readiness(&self, _task: &CurrentTask) -> Events {
         let state = self.0.state.lock();
         let mut ready = Events::empty();
-        ready.set(Events::READABLE, state.hung_up || state.discipline.has_input());
-        ready.set(Events::WRITABLE, state.hung_up || state.discipline.can_write());
-        ready.set(Events::ALWAYS, state.hung_up);
+        ready.set(Events::READABLE, self.is_cut_off(&state) || state.discipline.has_input());
+        ready.set(Events::WRITABLE, self.is_cut_off(&state) || state.discipline.can_write());
+        ready.set(Events::ALWAYS, self.is_cut_off(&state));
         ready
     }
 
@@ -136,7 +159,7 @@ impl FileOps for Slave {
     }
 
     fn ioctl(&self, task: &CurrentTask, file: &File, request: u32, arg: GuestAddr) -> Result<u64> {
-        if self.0.state.lock().hung_up {
+        if self.is_cut_off(&self.0.state.lock()) {
             return Err(if request == ioctl::TIOCSPGRP { Errno::ENOTTY } else { Errno::EIO });
         }
         self.0.ioctl(task, file, End::Slave, request, arg)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ravelin_abi::fs::{DeviceId, FileType, Mode, MountFlags, OpenFlags};
 use ravelin_abi::{Result, raw};
 
+use super::mount::Superblock;
 use super::{
     Attributes, Change, Dentry, File, FileOps, FileSystem, Inode, InodeOps, Location, Mount,
 };
@@ -12,7 +13,7 @@ use crate::CurrentTask;
 use crate::sync::Mutex;
 
 /// The file systems of anonymous files have the device numbers up to this one.
-pub(super) const LAST_DEVICE: u32 = 5;
+pub(super) const LAST_DEVICE: u32 = 6;
 
 /// A kind of file that has no name.
 #[derive(Clone, Copy, Debug)]
@@ -38,19 +39,26 @@ pub(super) struct Mounts {
 
 impl Default for Mounts {
     fn default() -> Self {
-        let mount = |name, magic, minor| {
-            let fs = FileSystem::new(name, magic, DeviceId::new(0, minor), false);
-            let root = Inode::new(&fs, fs.next_number(), FileType::Directory, Bare::default());
-            Mount::new(0, root, MountFlags::empty(), None)
-        };
+        let mount = |name, magic, minor| Mount::outside(empty_file_system(name, magic, minor));
         Self {
             pipes: mount("pipefs", raw::PIPEFS_MAGIC, 1),
             sockets: mount("sockfs", raw::SOCKFS_MAGIC, 2),
             memory: mount("tmpfs", raw::TMPFS_MAGIC, 3),
             processes: mount("pidfs", raw::PID_FS_MAGIC, 4),
-            others: mount("anon_inodefs", raw::ANON_INODE_FS_MAGIC, LAST_DEVICE),
+            others: mount("anon_inodefs", raw::ANON_INODE_FS_MAGIC, 5),
         }
     }
+}
+
+/// What is at the bottom of every tree of mounts.
+pub(super) fn rootfs() -> Arc<Superblock> {
+    empty_file_system("rootfs", raw::RAMFS_MAGIC, LAST_DEVICE)
+}
+
+fn empty_file_system(name: &'static str, magic: u32, minor: u32) -> Arc<Superblock> {
+    let fs = FileSystem::new(name, magic, DeviceId::new(0, minor), false);
+    let root = Inode::new(&fs, fs.next_number(), FileType::Directory, Bare::default());
+    Superblock::new(root, None, MountFlags::empty())
 }
 
 impl Location {

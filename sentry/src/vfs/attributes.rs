@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use ravelin_abi::fs::{
-    Access, AllocateFlags, FileType, InotifyMask, MAX_OFFSET, Mode, NAME_MAX, Stat, StatFs, Statx,
+    Access, AllocateFlags, FileType, InodeFlags, InotifyMask, MAX_OFFSET, Mode, MountFlags,
+    NAME_MAX, Stat, StatFs, Statx, XattrFlags,
 };
 use ravelin_abi::process::{Caps, Resource};
 use ravelin_abi::signal::Signal;
@@ -11,8 +12,7 @@ use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, Gid, PAGE_SIZE, Result, Uid, raw};
 
 use super::inode::Claim;
-use super::permission::may_set_gid;
-use super::{Attributes, Change, File, Inode, Location};
+use super::{Attributes, CAPABILITY, Change, File, Inode, Location, acl};
 use crate::CurrentTask;
 
 /// What `utimensat` does to one of a file's times.
@@ -24,6 +24,15 @@ pub enum NewTime {
 }
 
 impl Attributes {
+    /// With the numbers that the owners have in the user namespace of `task`.
+    pub fn shown_to(self, task: &CurrentTask) -> Self {
+        if task.credentials().namespace.is_first() {
+            return self;
+        }
+        let view = task.view();
+        Self { uid: view.show(self.uid), gid: view.show(self.gid), ..self }
+    }
+
     /// The mode without the bits that a change of owner or contents takes away, if it has any.
     fn unprivileged_mode(&self) -> Option<Mode> {
         let mut mode = self.mode - Mode::SET_UID;
@@ -35,12 +44,24 @@ impl Attributes {
 }
 
 impl Inode {
-    /// Clears the set-uid and set-gid bits of a file that `task` is about to write.
+    fn drop_capabilities(self: &Arc<Self>, task: &CurrentTask) -> Result<()> {
+        match self.ops().may_be_privileged() && self.ops().xattr(task, CAPABILITY).is_ok() {
+            true => self.ops().set_xattr(task, self, CAPABILITY, None, XattrFlags::empty()),
+            false => Ok(()),
+        }
+    }
+
+    /// Clears the capabilities and set-id bits of a file that `task` is about to write.
     pub(super) fn drop_privileges(self: &Arc<Self>, task: &CurrentTask) -> Result<()> {
-        if task.credentials().has(Caps::FSETID) || !self.ops().may_be_privileged() {
+        if !self.ops().may_be_privileged() {
             return Ok(());
         }
-        match self.attributes(task)?.unprivileged_mode() {
+        self.drop_capabilities(task)?;
+        match self
+            .attributes(task)?
+            .unprivileged_mode()
+            .filter(|_| !task.credentials().has(Caps::FSETID))
+        {
             None => Ok(()),
             mode => self.ops().change(task, self, &Change { mode, ..Change::default() }),
         }
@@ -78,14 +99,22 @@ impl Location {
         }
     }
 
-    pub fn statx(&self, file: &Attributes) -> Statx {
+    pub fn statx(&self, file: &Attributes, wanted: u32) -> Statx {
         let (stat, fs) = (self.stat(file), self.inode().fs());
         let mount_root = u64::from(raw::STATX_ATTR_MOUNT_ROOT);
+        // These have the same numbers as attributes.
+        let reported = |flags: InodeFlags| u64::from((flags - InodeFlags::NOATIME).bits());
+        let (flags, known) =
+            self.inode_flags().map_or((0, 0), |it| (reported(it), reported(InodeFlags::all())));
+        let (id_field, mount_id) = match wanted & raw::STATX_MNT_ID_UNIQUE {
+            0 => (raw::STATX_MNT_ID, self.mount.id().into()),
+            unique => (unique, self.mount.unique_id()),
+        };
         Statx {
-            mask: raw::STATX_BASIC_STATS | raw::STATX_MNT_ID,
+            mask: raw::STATX_BASIC_STATS | id_field,
             blksize: stat.blksize as u32,
-            attributes: if self.is_mount_root() { mount_root } else { 0 },
-            attributes_mask: mount_root,
+            attributes: flags | if self.is_mount_root() { mount_root } else { 0 },
+            attributes_mask: known | mount_root,
             nlink: file.links,
             uid: stat.uid,
             gid: stat.gid,
@@ -98,7 +127,7 @@ impl Location {
             mtime: stat.mtime,
             rdev: [file.device.major, file.device.minor],
             dev: [fs.device.major, fs.device.minor],
-            mount_id: self.mount.id().into(),
+            mount_id,
             ..Statx::default()
         }
     }
@@ -108,15 +137,28 @@ impl Location {
         const VALID: u32 = 0x20;
         let (usage, fs) = (self.inode().ops().usage(task)?, self.inode().fs());
         let block_size = if usage.block_size == 0 { PAGE_SIZE } else { usage.block_size };
+        let own = self.mount.all_flags();
+        let same = MountFlags::RESTRICTIONS
+            | MountFlags::SYNCHRONOUS
+            | MountFlags::MANDLOCK
+            | MountFlags::NOATIME
+            | MountFlags::NODIRATIME;
+        let renumbered = [(MountFlags::RELATIME, 0x1000), (MountFlags::NOSYMFOLLOW, 0x2000)];
+        let renumbered = renumbered.into_iter().filter(|&(flag, _)| own.contains(flag));
+        let flags = renumbered.fold((own & same).bits(), |all, (_, bit)| all | bit);
         Ok(StatFs {
             magic: if usage.magic == 0 { fs.magic.into() } else { usage.magic },
             block_size,
             fragment_size: block_size,
             id: fs.device.encode(),
             name_max: NAME_MAX as u64,
-            flags: (self.mount.flags().bits() | VALID).into(),
+            flags: (flags | VALID).into(),
             ..usage
         })
+    }
+
+    pub fn sync_file_system(&self, task: &CurrentTask) -> Result<()> {
+        self.mount.superblock().root.inode().ops().sync_all(task)
     }
 
     pub fn set_mode(&self, task: &CurrentTask, mut mode: Mode) -> Result<()> {
@@ -128,10 +170,13 @@ impl Location {
         if !file.is_owned_by(&who) {
             return Err(Errno::EPERM);
         }
-        if !may_set_gid(&who, file.gid) {
+        if !file.may_be_set_gid(&who) {
             mode -= Mode::SET_GID;
         }
-        self.change(task, Change { mode: Some(mode), ..Change::default() })
+        self.change(task, Change { mode: Some(mode), ..Change::default() })?;
+        let Some(mut acl) = self.inode().acl(task, acl::ACCESS) else { return Ok(()) };
+        acl.set_mode(mode);
+        self.inode().store_acl(task, acl::ACCESS, Some(&acl))
     }
 
     pub fn set_owner(&self, task: &CurrentTask, uid: Option<Uid>, gid: Option<Gid>) -> Result<()> {
@@ -141,14 +186,15 @@ impl Location {
         let keeps_user = uid.is_none_or(|uid| is_owner && uid == file.uid);
         let joins_own_group =
             gid.is_none_or(|gid| is_owner && (gid == file.gid || who.in_group(gid)));
-        if !(keeps_user && joins_own_group) {
-            who.require(Caps::CHOWN)?;
+        if !(keeps_user && joins_own_group || file.yields_to(&who, Caps::CHOWN)) {
+            return Err(Errno::EPERM);
         }
         let mode = file.unprivileged_mode().filter(|_| !self.inode().is_directory());
         if mode.is_some() && !file.is_owned_by(&who) {
             return Err(Errno::EPERM);
         }
-        self.change(task, Change { mode, uid, gid, ..Change::default() })
+        self.change(task, Change { mode, uid, gid, ..Change::default() })?;
+        if self.inode().is_directory() { Ok(()) } else { self.inode().drop_capabilities(task) }
     }
 
     /// Sets the times of the last access and of the last modification.
@@ -173,6 +219,9 @@ impl Location {
     }
 
     fn change(&self, task: &CurrentTask, change: Change) -> Result<()> {
+        if !change.is_touch || self.inode().flags().contains(InodeFlags::IMMUTABLE) {
+            self.inode().check_unprotected()?;
+        }
         self.inode().ops().change(task, self.inode(), &change)?;
         self.notify(match (change.accessed, change.modified) {
             (Some(_), None) => InotifyMask::ACCESS,
@@ -188,12 +237,14 @@ impl Location {
             FileType::Directory => return Err(Errno::EISDIR),
             _ => return Err(Errno::EINVAL),
         }
-        let _writing = Claim::write(self.inode())?;
+        let _writing = Claim::write(self)?;
+        self.inode().break_leases(task, true, true)?;
         self.resize(task, size)
     }
 
     fn resize(&self, task: &CurrentTask, size: u64) -> Result<()> {
         let inode = self.inode();
+        inode.check_unprotected()?;
         inode.check_growth(task, size)?;
         inode.drop_privileges(task)?;
         inode.ops().truncate(task, inode, size).inspect(|()| self.notify(InotifyMask::MODIFY))
@@ -223,6 +274,9 @@ impl File {
         }
         if !self.flags().can_write() {
             return Err(Errno::EBADF);
+        }
+        if !operation.is_empty() || self.inode().flags().contains(InodeFlags::IMMUTABLE) {
+            self.inode().check_unprotected()?;
         }
         match self.inode().kind() {
             FileType::Regular => {}

@@ -56,9 +56,20 @@ impl FsContext {
 
     pub fn change_root(&self, task: &CurrentTask, to: Location) -> Result<()> {
         check_enterable(task, &to)?;
-        task.credentials().require(Caps::SYS_CHROOT)?;
+        task.credentials().require_here(Caps::SYS_CHROOT)?;
         let _left = self.0.write().root.replace(to);
         Ok(())
+    }
+
+    /// Moves the root and the working directory to where `moved` says, if it says anything.
+    pub(super) fn relocate(&self, moved: impl Fn(&Location) -> Option<Location>) {
+        let State { root, cwd, .. } = &mut *self.0.write();
+        // The callers keep the places that are left alive, so nothing ends under the lock.
+        for place in [root, cwd].into_iter().flatten() {
+            if let Some(new) = moved(place) {
+                *place = new;
+            }
+        }
     }
 
     pub(super) fn start_at(&self, root: Location) {

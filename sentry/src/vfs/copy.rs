@@ -65,6 +65,11 @@ pub fn send_file(
     if !to.file.flags().can_write() {
         return Err(Errno::EBADF);
     }
+    // A socket or a terminal can be sent only to a pipe.
+    let is_pipe = |end: &CopyEnd| end.file.inode().kind() == FileType::Fifo;
+    if from.file.can_wait() && !is_pipe(from) && is_pipe(to) {
+        return crate::pipe::splice(task, from, to, len, true);
+    }
     if from.file.can_wait()
         || from.file.inode().is_directory()
         || (to.appends() && !to.file.can_wait())
@@ -116,7 +121,12 @@ pub fn copy_range(
 }
 
 /// The source advances only by what the target has taken.
-fn copy(task: &CurrentTask, from: &mut CopyEnd, to: &mut CopyEnd, len: usize) -> Result<usize> {
+pub(crate) fn copy(
+    task: &CurrentTask,
+    from: &mut CopyEnd,
+    to: &mut CopyEnd,
+    len: usize,
+) -> Result<usize> {
     let (start, len) = (from.start(), len.min(MAX_TRANSFER));
     let mut done = 0;
     let outcome = with_scratch(len.min(CHUNK), |chunk| {

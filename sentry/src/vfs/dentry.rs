@@ -4,16 +4,16 @@
 //! children. Those cycles are broken when a name goes away, and by [`Dentry::prune`] when the cache
 //! has outgrown its [`Budget`]. A dentry that is in use is never pruned, so a name has one dentry.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use ravelin_abi::fs::NAME_MAX;
 use ravelin_abi::{Errno, Result};
 
-use super::{Inode, Name};
+use super::{Inode, Mount, Name};
 use crate::CurrentTask;
-use crate::sync::{RwLock, WriteGuard, rank};
+use crate::sync::{Mutex, RwLock, WriteGuard, rank};
 
 /// Counts the names that were cached since the last pruning.
 #[derive(Default)]
@@ -39,7 +39,12 @@ pub struct Dentry {
     children: RwLock<HashMap<Name, Cached>, { rank::DENTRY }>,
     /// Held for writing while the names in this directory change, and for reading during a lookup.
     names: RwLock<(), { rank::DIRECTORY }>,
+    /// Set once a name has been cached under a version.
+    caches_names: AtomicBool,
     removed: AtomicBool,
+    /// Those that cover it, in any namespace.
+    mounts: Mutex<Vec<Weak<Mount>>>,
+    /// Whether there are any.
     mounted_on: AtomicBool,
     /// Whether a mount is here or below. Such a name stays, whatever its file system says.
     anchored: AtomicBool,
@@ -65,7 +70,9 @@ impl Dentry {
             place: RwLock::new(Place { parent, name }),
             children: Default::default(),
             names: Default::default(),
+            caches_names: AtomicBool::new(false),
             removed: AtomicBool::new(false),
+            mounts: Mutex::default(),
             mounted_on: AtomicBool::new(false),
             anchored: AtomicBool::new(false),
         })
@@ -97,6 +104,17 @@ impl Dentry {
         self.ancestry().any(|dentry| Arc::ptr_eq(&dentry, other))
     }
 
+    /// The path from the root of its file system.
+    pub(super) fn path(self: &Arc<Self>) -> Vec<u8> {
+        if self.parent().is_none() && !self.name().is_empty() {
+            return self.name().to_vec();
+        }
+        let mut names: Vec<_> = self.ancestry().map(|it| it.name()).collect();
+        names.pop();
+        let suffix: &[u8] = if self.is_removed() { b"//deleted" } else { b"" };
+        [&join_upwards(&names), suffix].concat()
+    }
+
     fn ancestry(self: &Arc<Self>) -> impl Iterator<Item = Arc<Self>> {
         std::iter::successors(Some(self.clone()), |dentry| dentry.parent())
     }
@@ -109,6 +127,29 @@ impl Dentry {
         }
         let _names = version.map(|_| self.names.read());
         self.look_up(task, name, version)?.ok_or(Errno::ENOENT)
+    }
+
+    /// As [`Self::child`], but fails with `EAGAIN` rather than ask the file system.
+    pub(super) fn cached_child(&self, task: &CurrentTask, name: &[u8]) -> Result<Arc<Self>> {
+        let version = self.inode.ops().names_version(task);
+        self.cached(name, version).ok_or(Errno::EAGAIN)?.ok_or(Errno::ENOENT)
+    }
+
+    /// What `name` stood for when it was last looked up.
+    pub(super) fn peek(&self, name: &[u8]) -> Option<Arc<Self>> {
+        self.children.read().get(name)?.dentry.clone()
+    }
+
+    pub(super) fn cached_children(&self) -> Vec<Arc<Self>> {
+        self.children.read().values().filter_map(|it| it.dentry.clone()).collect()
+    }
+
+    /// Forgets a name that the host has taken away, unless a mount needs it.
+    pub(super) fn evict(&self, name: &[u8]) {
+        if self.cached(name, None).is_none() {
+            let evicted = self.children.write().remove(name);
+            evicted.and_then(|it| it.dentry).iter().for_each(Self::disown);
+        }
     }
 
     /// Keeps this directory's names from changing, other than through the result.
@@ -157,6 +198,7 @@ impl Dentry {
         version: u64,
     ) -> Option<Arc<Self>> {
         let mut children = self.children.write();
+        self.caches_names.store(true, Ordering::Relaxed);
         if let Some(cached) = children.get_mut(name)
             && cached.dentry.as_ref().map(|it| Arc::as_ptr(&it.inode))
                 == inode.as_ref().map(Arc::as_ptr)
@@ -187,29 +229,71 @@ impl Dentry {
         }
     }
 
+    /// The dentry for this name that all walks from `root` will find once it is covered. That is
+    /// another only in a file system that caches no names, such as `/proc`.
+    pub(super) fn shared_below(self: &Arc<Self>, root: &Arc<Self>) -> Arc<Self> {
+        let below: Vec<_> = self.ancestry().take_while(|it| !Arc::ptr_eq(it, root)).collect();
+        below.into_iter().rev().fold(root.clone(), |parent, dentry| {
+            let is_own = dentry.parent().is_some_and(|it| Arc::ptr_eq(&it, &parent));
+            let copy = || Self::new(Some(parent.clone()), dentry.name(), dentry.inode.clone());
+            let anchored = parent.cached(&dentry.name(), None).flatten();
+            anchored.unwrap_or_else(|| if is_own { dentry.clone() } else { copy() })
+        })
+    }
+
     /// Makes this a mount point, and pins the names that lead to it.
-    pub(super) fn anchor(self: &Arc<Self>) {
+    pub(super) fn cover(self: &Arc<Self>, mount: &Arc<Mount>) {
+        let mut mounts = self.mounts.lock();
+        mounts.push(Arc::downgrade(mount));
         self.mounted_on.store(true, Ordering::Release);
+        drop(mounts);
         for dentry in self.ancestry() {
-            dentry.anchored.store(true, Ordering::Relaxed);
-            if let Some(parent) = dentry.parent() {
-                let name = dentry.name();
-                let cached = Cached { dentry: Some(dentry), version: 0 };
-                let _replaced = parent.children.write().insert(name, cached);
+            let was_anchored = dentry.anchored.swap(true, Ordering::Relaxed);
+            let Some(parent) = dentry.parent().filter(|_| !was_anchored) else { continue };
+            let mut children = parent.children.write();
+            // Where names are cached, one that is in use is there already, or has been removed.
+            if !parent.caches_names.load(Ordering::Relaxed) {
+                let cached = Cached { dentry: Some(dentry.clone()), version: 0 };
+                let _replaced = children.insert(dentry.name(), cached);
+                drop(children);
             }
         }
     }
 
-    /// Forgets every name below this one that is not in use.
-    pub(super) fn prune(self: &Arc<Self>) {
-        let mut directories = vec![self.clone()];
+    pub(super) fn uncover(self: &Arc<Self>, mount: &Mount) {
+        let mut mounts = self.mounts.lock();
+        let index = mounts.iter().position(|it| std::ptr::eq(it.as_ptr(), mount));
+        index.inspect(|&index| _ = mounts.swap_remove(index));
+        self.mounted_on.store(!mounts.is_empty(), Ordering::Release);
+        drop(mounts);
+        let is_needed = |dentry: &Arc<Self>| {
+            let children = dentry.children.read();
+            let mut children = children.values().filter_map(|it| it.dentry.as_ref());
+            dentry.is_mount_point() || children.any(|it| it.anchored.load(Ordering::Relaxed))
+        };
+        for dentry in self.ancestry().take_while(|it| !is_needed(it)) {
+            dentry.anchored.store(false, Ordering::Relaxed);
+        }
+    }
+
+    pub(super) fn mounts(&self) -> Vec<Arc<Mount>> {
+        self.mounts.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// This and the cached dentries below it that are `is_wanted`, each before its children.
+    pub(super) fn descendants(self: &Arc<Self>, is_wanted: fn(&Inode) -> bool) -> Vec<Arc<Self>> {
+        let mut all = vec![self.clone()];
         let mut visited = 0;
-        while let Some(directory) = directories.get(visited).cloned() {
-            let children = directory.children.read();
-            let dentries = children.values().filter_map(|cached| cached.dentry.as_ref());
-            directories.extend(dentries.filter(|it| it.inode.is_directory()).cloned());
+        while let Some(directory) = all.get(visited).cloned() {
+            all.extend(directory.cached_children().into_iter().filter(|it| is_wanted(&it.inode)));
             visited += 1;
         }
+        all
+    }
+
+    /// Forgets every name below this one that is not in use.
+    pub(super) fn prune(self: &Arc<Self>) {
+        let mut directories = self.descendants(Inode::is_directory);
         // Deepest first, since a cached child counts as a user of its parent.
         while let Some(directory) = directories.pop() {
             let in_use = |dentry: &Arc<Self>| Arc::strong_count(dentry) > 1;
@@ -222,6 +306,12 @@ impl Dentry {
             drop(unused);
         }
     }
+}
+
+/// An absolute path, from its names with the last first.
+pub(super) fn join_upwards(names: &[Name]) -> Vec<u8> {
+    let parts = names.iter().rev().flat_map(|name| b"/".iter().chain(name.iter()));
+    if names.is_empty() { b"/".to_vec() } else { parts.copied().collect() }
 }
 
 impl Drop for Dentry {

@@ -8,13 +8,15 @@ use std::sync::Arc;
 use ravelin_abi::fs::{FileType, InotifyMask};
 use ravelin_abi::{Errno, Result};
 
-use super::{DirEntry, File, FileOps, Location, Shape};
+use super::dnotify::Request;
+use super::{DirEntry, File, FileOps, Location, LockOwner, Shape};
 use crate::CurrentTask;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, rank};
 
 #[derive(Default)]
 pub(super) struct OpenDirectory {
     snapshot: Mutex<Option<Arc<Vec<DirEntry>>>>,
+    pub notices: Mutex<Vec<Request>, { rank::NAMES }>,
 }
 
 impl FileOps for OpenDirectory {
@@ -24,6 +26,10 @@ impl FileOps for OpenDirectory {
 
     fn read(&self, _: &CurrentTask, _: &File, _offset: u64, _: &mut [u8]) -> Result<usize> {
         Err(Errno::EISDIR)
+    }
+
+    fn flush(&self, table: LockOwner) {
+        self.notices.lock().retain(|it| it.table != table);
     }
 
     fn sync(&self, task: &CurrentTask, file: &File, _data_only: bool) -> Result<()> {

@@ -1,13 +1,13 @@
 //! Open files: what descriptors refer to, and share after `dup` and `fork`.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use ravelin_abi::fs::{InotifyMask, MountFlags, OpenFlags, Seals, Whence};
+use ravelin_abi::fs::{FileType, InodeFlags, InotifyMask, MountFlags, OpenFlags, Seals, Whence};
 use ravelin_abi::memory::Prot;
 use ravelin_abi::poll::Events;
-use ravelin_abi::{Errno, Result};
+use ravelin_abi::{Errno, PAGE_SIZE, Result};
 
 use super::inode::Claim;
 use super::io_signal::IoSignal;
@@ -25,6 +25,8 @@ pub struct File {
     ops: Box<dyn FileOps>,
     closing: OnceLock<WaitQueue>,
     pub(super) io_signal: OnceLock<Box<IoSignal>>,
+    /// Whether the call that opened it has made it too.
+    pub was_created: AtomicBool,
     _claim: Option<Claim>,
 }
 
@@ -36,12 +38,18 @@ impl File {
         .union(OpenFlags::TRUNC)
         .union(OpenFlags::CLOEXEC);
 
+    /// How much an open file adds to [`Inode::open_files`].
+    fn counts(location: &Location, flags: OpenFlags) -> u32 {
+        (location.inode().is_regular() && !flags.contains(OpenFlags::PATH)).into()
+    }
+
     pub(super) fn new(
         location: Location,
         flags: OpenFlags,
         ops: Box<dyn FileOps>,
         claim: Option<Claim>,
     ) -> Arc<Self> {
+        location.inode().opens.fetch_add(Self::counts(&location, flags), Ordering::AcqRel);
         Arc::new(Self {
             location,
             flags: AtomicU32::new((flags - Self::FORGOTTEN).bits()),
@@ -50,6 +58,7 @@ impl File {
             ops,
             closing: OnceLock::new(),
             io_signal: Default::default(),
+            was_created: AtomicBool::new(false),
             _claim: claim,
         })
     }
@@ -108,9 +117,30 @@ impl File {
         if hides_access && !self.attributes(task)?.is_owned_by(&task.credentials()) {
             return Err(Errno::EPERM);
         }
+        if (flags ^ self.flags()).contains(OpenFlags::APPEND)
+            && self.inode().flags().contains(InodeFlags::APPEND)
+        {
+            return Err(Errno::EPERM);
+        }
+        if flags.contains(OpenFlags::DIRECT)
+            && !self.ops.is_stored()
+            && self.inode().kind() != FileType::Fifo
+        {
+            return Err(Errno::EINVAL);
+        }
         self.set_flag(settable & flags, true);
         self.set_flag(settable - flags, false);
         Ok(())
+    }
+
+    /// Whether a read changes the access time of a file that has these attributes.
+    pub fn records_access(&self, file: &Attributes) -> bool {
+        let mount = self.location.mount.all_flags();
+        // Under `relatime`, only the first read after a change is recorded.
+        (!mount.contains(MountFlags::RELATIME) || file.accessed <= file.modified.max(file.changed))
+            && !mount.intersects(MountFlags::NOATIME | MountFlags::RDONLY)
+            && !self.flags().contains(OpenFlags::NOATIME)
+            && !self.inode().flags().contains(InodeFlags::NOATIME)
     }
 
     pub fn is_nonblocking(&self) -> bool {
@@ -140,8 +170,13 @@ impl File {
     }
 
     /// Whether readiness ever changes. If not, epoll refuses the file with `EPERM`.
+    pub fn can_poll(&self) -> bool {
+        self.can_wait() || self.ops.can_be_polled()
+    }
+
+    /// Whether a read or a write may have to wait.
     pub fn can_wait(&self) -> bool {
-        matches!(self.shape, Shape::Stream | Shape::Messages) || self.ops.can_be_polled()
+        matches!(self.shape, Shape::Stream | Shape::Messages)
     }
 
     /// Notified of every event at the last close, when a `Weak<File>` no longer upgrades.
@@ -212,6 +247,21 @@ impl File {
         Ok(self.attributes(task)?.size)
     }
 
+    /// How many of the pages that hold `len` bytes at `offset` have data. Zero is no limit.
+    pub fn pages_with_data(&self, task: &CurrentTask, offset: u64, len: u64) -> Result<u64> {
+        let size = if self.ops.is_stored() { self.size(task)? } else { 0 };
+        let end = size.min(offset.checked_add(len).filter(|_| len > 0).unwrap_or(size));
+        let (mut next, mut pages) = (offset, 0);
+        while next < end
+            && let Some(start) =
+                self.ops.next_extent(self, next, size, false).ok().filter(|&it| it < end)
+        {
+            next = self.ops.next_extent(self, start, size, true)?.clamp(start + 1, end);
+            pages += next.div_ceil(PAGE_SIZE) - start / PAGE_SIZE;
+        }
+        Ok(pages)
+    }
+
     pub fn sync(&self, task: &CurrentTask, data_only: bool) -> Result<()> {
         self.ops.sync(task, self, data_only)
     }
@@ -221,7 +271,11 @@ impl File {
     pub fn mapping_rights(&self, prot: Prot, shared: bool) -> Result<Prot> {
         let flags = self.flags();
         let sealed = self.inode().ops().seals().is_some_and(|it| it.intersects(Seals::ANY_WRITE));
-        if !flags.can_read() || (shared && prot.contains(Prot::WRITE) && !flags.can_write()) {
+        let only_appends = flags.can_write() && self.inode().flags().contains(InodeFlags::APPEND);
+        if !flags.can_read()
+            || (shared && only_appends)
+            || (shared && prot.contains(Prot::WRITE) && !flags.can_write())
+        {
             return Err(Errno::EACCES);
         }
         let mut rights = Prot::READ;
@@ -244,6 +298,7 @@ impl Drop for File {
         if let Some(signal) = self.io_signal.get_mut() {
             signal.stop();
         }
+        self.inode().opens.fetch_sub(Self::counts(&self.location, self.flags()), Ordering::AcqRel);
         self.inode().release_locks((&*self).into());
         match self.flags() {
             flags if flags.contains(OpenFlags::PATH) => {}

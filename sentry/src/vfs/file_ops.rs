@@ -76,6 +76,16 @@ pub trait FileOps: Any + Send + Sync {
         Ok((end, self.write(task, file, end, bytes)?))
     }
 
+    /// Whether it is a file that a file system stores, as `O_DIRECT` and `cachestat` ask.
+    fn is_stored(&self) -> bool {
+        false
+    }
+
+    /// Its own lines in `fdinfo`.
+    fn details(&self) -> String {
+        String::new()
+    }
+
     /// Whether writes succeed without their bytes being looked at, as on `/dev/null`.
     fn discards_writes(&self) -> bool {
         false

@@ -1,17 +1,19 @@
 //! Inodes, and what a file system implements.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use ravelin_abi::fs::{DeviceId, FileType, Mode, OpenFlags, Seals, StatFs, XattrFlags};
 use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, Gid, Result, Uid};
 
-use super::inotify::Watches;
+use super::events::Listeners;
 use super::locks::Locks;
-use super::{FileOps, Location};
+use super::mount::Writing;
+use super::{Dentry, FileOps, Location};
 use crate::CurrentTask;
+use crate::fs::Options;
 
 /// A name in a directory, or the target of a symlink.
 pub type Name = Arc<[u8]>;
@@ -26,8 +28,8 @@ pub struct FileSystem {
     /// Whether it shows host files, which change behind the VFS's back.
     follows_host: bool,
     last_number: AtomicU64,
-    /// How many inotify watches its files have.
-    pub(super) watches: AtomicUsize,
+    /// How many its files have.
+    pub(super) listeners: AtomicUsize,
 }
 
 impl FileSystem {
@@ -48,7 +50,7 @@ impl FileSystem {
             device,
             follows_host,
             last_number,
-            watches: AtomicUsize::new(0),
+            listeners: AtomicUsize::new(0),
         })
     }
 
@@ -137,6 +139,8 @@ pub struct Rename<'a> {
     pub replaced: Option<&'a Arc<Inode>>,
     /// Whether `replaced` gets the old name.
     pub exchange: bool,
+    /// What is left under the old name, for `RENAME_WHITEOUT`.
+    pub whiteout: Option<NewFile<'a>>,
 }
 
 #[derive(Clone, Debug)]
@@ -170,14 +174,42 @@ pub trait InodeOps: Any + Send + Sync {
         Err(Errno::EPERM)
     }
 
-    /// False if a write need not ask for the attributes to look for set-uid and set-gid bits.
+    /// False if a write need not ask for the attributes to look for set-id bits and capabilities.
     fn may_be_privileged(&self) -> bool {
         false
+    }
+
+    /// Whether the file may be given inode flags, which the VFS then keeps.
+    fn keeps_flags(&self) -> bool {
+        false
+    }
+
+    /// Has the host's edits in this directory reported to `dentry`, which is its own.
+    fn relay_host_edits(&self, task: &CurrentTask, dentry: &Arc<Dentry>) {}
+
+    /// Whether such an edit of an entry or, with an empty name, of the directory can be seen.
+    fn shows_host_entry(&self, name: &[u8]) -> bool {
+        true
     }
 
     /// The counts and sizes of `statfs`.
     fn usage(&self, task: &CurrentTask) -> Result<StatFs> {
         Ok(StatFs::default())
+    }
+
+    /// Asked of a root: the file system's own options, as `/proc/mounts` lists them.
+    fn options(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Asked of a root, by a remount.
+    fn reconfigure(&self, task: &CurrentTask, options: &Options) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes all that has been written to the file system durable.
+    fn sync_all(&self, task: &CurrentTask) -> Result<()> {
+        Ok(())
     }
 
     /// Opens a regular file, and empties it on `TRUNC`. The VFS opens directories, devices and
@@ -309,7 +341,12 @@ pub struct Inode {
     writers: AtomicI32,
     attached: OnceLock<Arc<dyn Any + Send + Sync>>,
     pub(super) locks: OnceLock<Box<Locks>>,
-    pub(super) watches: OnceLock<Box<Watches>>,
+    pub(super) listeners: OnceLock<Box<Listeners>>,
+    pub(super) flags: AtomicU32,
+    /// How many open files there are of a regular one.
+    pub(super) opens: AtomicU32,
+    /// `F_SET_RW_HINT`, which nothing here has a use for.
+    pub write_hint: AtomicU8,
 }
 
 impl Inode {
@@ -322,7 +359,10 @@ impl Inode {
             writers: AtomicI32::new(0),
             attached: OnceLock::new(),
             locks: OnceLock::new(),
-            watches: OnceLock::new(),
+            listeners: OnceLock::new(),
+            flags: AtomicU32::new(0),
+            opens: AtomicU32::new(0),
+            write_hint: AtomicU8::new(0),
         })
     }
 
@@ -358,8 +398,20 @@ impl Inode {
         (self.ops() as &dyn Any).downcast_ref()
     }
 
+    pub fn downcast_mut<T: InodeOps>(&mut self) -> Option<&mut T> {
+        (&mut *self.ops as &mut dyn Any).downcast_mut()
+    }
+
     pub fn attributes(&self, task: &CurrentTask) -> Result<Attributes> {
         self.ops.attributes(task)
+    }
+
+    pub(super) fn is_being_written(&self) -> bool {
+        self.writers.load(Ordering::Acquire) > 0
+    }
+
+    pub(super) fn open_files(&self) -> u32 {
+        self.opens.load(Ordering::Acquire)
     }
 
     /// Catches up with the host's edits if this can show any, and says whether it can. A syscall
@@ -386,21 +438,22 @@ impl Inode {
 pub(super) struct Claim {
     inode: Arc<Inode>,
     sign: i32,
+    _mount: Option<Writing>,
 }
 
 impl Claim {
-    pub fn write(inode: &Arc<Inode>) -> Result<Self> {
-        Self::new(inode, 1)
+    pub fn write(place: &Location) -> Result<Self> {
+        Self::new(place.inode(), 1, Some(Writing::new(&place.mount)?))
     }
 
     pub fn run(inode: &Arc<Inode>) -> Result<Self> {
-        Self::new(inode, -1)
+        Self::new(inode, -1, None)
     }
 
-    fn new(inode: &Arc<Inode>, sign: i32) -> Result<Self> {
+    fn new(inode: &Arc<Inode>, sign: i32, _mount: Option<Writing>) -> Result<Self> {
         let claim = |count: i32| count.checked_add(sign).filter(|_| count.signum() != -sign);
         match inode.writers.fetch_update(Ordering::AcqRel, Ordering::Acquire, claim) {
-            Ok(_) => Ok(Self { inode: inode.clone(), sign }),
+            Ok(_) => Ok(Self { inode: inode.clone(), sign, _mount }),
             Err(_) => Err(Errno::ETXTBSY),
         }
     }

@@ -1,18 +1,19 @@
 //! Tells the guest what happens to its files: inotify(7).
 //!
 //! A watch keeps its file's dentry in the cache, so the inode that it hangs on stays the one that
-//! paths lead to. In a file system without watches, reporting an event costs one load.
+//! paths lead to.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
 
 use ravelin_abi::fs::{Access, InotifyEvent, InotifyMask, OpenFlags};
 use ravelin_abi::poll::Events;
 use ravelin_abi::{Errno, GuestAddr, Result, ioctl};
 use zerocopy::IntoBytes;
 
-use super::{Anonymous, File, FileOps, Inode, Location, Name, Shape};
+use super::events::Listener;
+use super::{Anonymous, Dentry, File, FileId, FileOps, Location, Name, Shape};
 use crate::CurrentTask;
 use crate::sync::{Mutex, rank};
 use crate::wait::{WaitQueue, Watcher};
@@ -33,12 +34,10 @@ pub(super) struct Totals {
 impl Totals {
     /// Ties the two halves of a rename together.
     pub fn next_cookie(&self) -> u32 {
-        self.last_cookie.fetch_add(1, Ordering::Relaxed).wrapping_add(1)
+        // The upper half is for the host's renames.
+        self.last_cookie.fetch_add(1, Ordering::Relaxed) % i32::MAX as u32 + 1
     }
 }
-
-/// The watches on one inode: each one's instance, and its number there.
-pub(super) type Watches = Mutex<Vec<(Weak<Instance>, i32)>>;
 
 /// An open inotify instance.
 pub struct Inotify(Arc<Instance>);
@@ -57,16 +56,17 @@ struct State {
 }
 
 struct Watch {
-    place: Location,
+    /// Not a location, which would keep its mount busy.
+    dentry: Arc<Dentry>,
     mask: InotifyMask,
 }
 
 #[derive(PartialEq)]
-struct Event {
-    watch: i32,
-    mask: InotifyMask,
-    cookie: u32,
-    name: Option<Name>,
+pub(super) struct Event {
+    pub watch: i32,
+    pub mask: InotifyMask,
+    pub cookie: u32,
+    pub name: Option<Name>,
 }
 
 impl Event {
@@ -94,7 +94,7 @@ impl Event {
 
 impl State {
     fn push(&mut self, mut event: Event) {
-        if self.queue.len() >= MAX_QUEUED {
+        if self.queue.len() >= MAX_QUEUED || event.mask == InotifyMask::Q_OVERFLOW {
             event = Event::bare(-1, InotifyMask::Q_OVERFLOW);
         }
         if self.queue.back() != Some(&event) {
@@ -104,17 +104,21 @@ impl State {
 }
 
 impl Instance {
-    fn deliver(self: &Arc<Self>, event: Event, is_unlinked: bool) {
+    pub fn deliver(self: &Arc<Self>, event: Event, is_unlinked: bool) {
         let mut state = self.state.lock();
         let (number, happened) = (event.watch, event.mask & InotifyMask::ALL_EVENTS);
         let Some(&Watch { mask, .. }) = state.watches.get(&number) else { return };
-        let is_wanted =
-            mask.intersects(happened) && !(is_unlinked && mask.contains(InotifyMask::EXCL_UNLINK));
+        let is_unmounted = event.mask.contains(InotifyMask::UNMOUNT);
+        let is_wanted = is_unmounted
+            || event.mask == InotifyMask::Q_OVERFLOW
+            || (mask.intersects(happened)
+                && !(is_unlinked && mask.contains(InotifyMask::EXCL_UNLINK)));
         if is_wanted {
             state.push(event);
         }
         drop(state);
-        if happened == InotifyMask::DELETE_SELF
+        if is_unmounted
+            || happened == InotifyMask::DELETE_SELF
             || (is_wanted && mask.contains(InotifyMask::ONESHOT))
         {
             self.remove(number);
@@ -123,15 +127,20 @@ impl Instance {
         }
     }
 
+    /// The number of the watch that `listener` stands for, if it is one of this instance's.
+    fn number_in(&self, listener: &Listener) -> Option<i32> {
+        let Listener::Inotify(instance, number) = listener else { return None };
+        std::ptr::eq(instance.as_ptr(), self).then_some(*number)
+    }
+
     /// Says whether there was such a watch.
     fn remove(self: &Arc<Self>, number: i32) -> bool {
         let mut state = self.state.lock();
         let Some(watch) = state.watches.remove(&number) else { return false };
         state.push(Event::bare(number, InotifyMask::IGNORED));
-        let inode = watch.place.inode();
-        inode.watches().lock().retain(|(instance, _)| instance.as_ptr() != Arc::as_ptr(self));
+        let inode = watch.dentry.inode();
+        inode.stop_listening(|it| self.number_in(it).is_some());
         drop(state);
-        inode.fs().watches.fetch_sub(1, Ordering::Relaxed);
         self.totals.watches.fetch_sub(1, Ordering::Relaxed);
         self.readable.notify(Events::READABLE);
         true
@@ -153,10 +162,9 @@ impl Inotify {
             return Err(Errno::ENOTDIR);
         }
         inode.check_access(task, &task.credentials(), Access::READ)?;
+        place.follow_host(task);
         let mut state = self.0.state.lock();
-        let mut on_inode = inode.watches().lock();
-        let own = on_inode.iter().find(|(instance, _)| instance.as_ptr() == Arc::as_ptr(&self.0));
-        if let Some(&(_, number)) = own
+        if let Some(number) = inode.listeners().iter().find_map(|it| self.0.number_in(it))
             && let Some(watch) = state.watches.get_mut(&number)
         {
             watch.mask = match mask {
@@ -168,10 +176,9 @@ impl Inotify {
         }
         let number = state.last_number.checked_add(1).ok_or(Errno::ENOSPC)?;
         count_up_to(&self.0.totals.watches, MAX_WATCHES, Errno::ENOSPC)?;
-        inode.fs().watches.fetch_add(1, Ordering::Relaxed);
-        on_inode.push((Arc::downgrade(&self.0), number));
+        inode.listen(Listener::Inotify(Arc::downgrade(&self.0), number));
         state.last_number = number;
-        state.watches.insert(number, Watch { place, mask });
+        state.watches.insert(number, Watch { dentry: place.dentry.clone(), mask });
         Ok(number)
     }
 
@@ -198,7 +205,21 @@ impl FileOps for Inotify {
         Shape::Messages
     }
 
-    fn read(&self, _: &CurrentTask, _: &File, _offset: u64, buffer: &mut [u8]) -> Result<usize> {
+    fn details(&self) -> String {
+        let describe = |(number, Watch { dentry, mask }): (&i32, &Watch)| {
+            let FileId { device, number: inode } = dentry.inode().id();
+            let mask =
+                *mask & (InotifyMask::ALL_EVENTS | InotifyMask::ONESHOT | InotifyMask::EXCL_UNLINK);
+            let device = device.major << 20 | device.minor;
+            format!(
+                "inotify wd:{number:x} ino:{inode:x} sdev:{device:x} mask:{mask:x} ignored_mask:0\n"
+            )
+        };
+        self.0.state.lock().watches.iter().rev().map(describe).collect()
+    }
+
+    fn read(&self, task: &CurrentTask, _: &File, _offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        task.kernel().vfs().host.refresh();
         let mut state = self.0.state.lock();
         let mut done = 0;
         while let Some(event) = state.queue.pop_front_if(|it| it.size() <= buffer.len() - done) {
@@ -226,67 +247,5 @@ impl FileOps for Inotify {
         }
         let queued: usize = self.0.state.lock().queue.iter().map(Event::size).sum();
         task.write(arg.into(), &(queued as i32)).map(|()| 0)
-    }
-}
-
-impl Inode {
-    fn watches(&self) -> &Watches {
-        self.watches.get_or_init(Box::default)
-    }
-
-    /// Whether anything in this file system is watched.
-    pub(super) fn may_be_watched(&self) -> bool {
-        self.fs().watches.load(Ordering::Relaxed) > 0
-    }
-
-    fn report(&self, mask: InotifyMask, cookie: u32, name: Option<&[u8]>, is_unlinked: bool) {
-        let Some(watches) = self.watches.get() else { return };
-        let watches = watches.lock().clone();
-        for (instance, watch) in watches {
-            let event = Event { watch, mask, cookie, name: name.map(Name::from) };
-            instance.upgrade().inspect(|instance| instance.deliver(event, is_unlinked));
-        }
-    }
-
-    fn type_mask(&self) -> InotifyMask {
-        if self.is_directory() { InotifyMask::ISDIR } else { InotifyMask::empty() }
-    }
-
-    /// Tells this file's own watchers.
-    pub(super) fn notify(&self, mask: InotifyMask) {
-        self.report(mask, 0, None, false);
-    }
-
-    /// Tells this directory's watchers what has happened to its entry `name`, which is `file`.
-    pub(super) fn notify_entry(&self, mask: InotifyMask, cookie: u32, name: &[u8], file: &Self) {
-        self.report(mask | file.type_mask(), cookie, Some(name), false);
-    }
-
-    /// Reports that this file has lost a name, which may have been its last.
-    pub(super) fn notify_unlinked(&self, task: &CurrentTask) {
-        if self.watches.get().is_none() {
-            return;
-        }
-        if !self.is_directory() {
-            self.notify(InotifyMask::ATTRIB);
-        }
-        if self.is_directory() || self.attributes(task).is_ok_and(|file| file.links == 0) {
-            self.notify(InotifyMask::DELETE_SELF);
-        }
-    }
-}
-
-impl Location {
-    /// Tells the watchers of this file, and those of its directory.
-    pub(super) fn notify(&self, mask: InotifyMask) {
-        let inode = self.inode();
-        if !inode.may_be_watched() {
-            return;
-        }
-        let (mask, is_unlinked) = (mask | inode.type_mask(), self.dentry.is_removed());
-        if let Some(parent) = self.dentry.parent() {
-            parent.inode().report(mask, 0, Some(&self.dentry.name()), is_unlinked);
-        }
-        inode.report(mask, 0, None, is_unlinked);
     }
 }

@@ -19,7 +19,7 @@ pub(super) struct IoSignal {
     subscription: Mutex<Option<Watcher>>,
 }
 
-struct Sender {
+pub(super) struct Sender {
     tasks: Tasks,
     settings: Mutex<Settings>,
 }
@@ -64,13 +64,15 @@ impl File {
     /// Its id is zero if there is none, or it has gone.
     pub fn signal_owner(&self, task: &CurrentTask) -> SignalOwner {
         let owner = self.signal_settings().owner;
-        if exists(task, owner.id) { owner } else { SignalOwner { id: Tid(0), ..owner } }
+        let id = if exists(task, owner.id) { task.view().show(owner.id) } else { Tid(0) };
+        SignalOwner { id, ..owner }
     }
 
     pub fn set_signal_owner(&self, task: &CurrentTask, owner: SignalOwner) -> Result<()> {
         if owner.kind > raw::F_OWNER_PGRP {
             return Err(Errno::EINVAL);
         }
+        let owner = SignalOwner { id: task.view().resolve(owner.id)?, ..owner };
         if owner.id.0 != 0 && !exists(task, owner.id) {
             return Err(Errno::ESRCH);
         }
@@ -104,7 +106,23 @@ impl File {
         self.io_signal.get().map(|it| *it.sender.settings.lock()).unwrap_or_default()
     }
 
-    fn change_signals(&self, task: &CurrentTask, change: impl FnOnce(&mut Settings)) {
+    /// What signals this file's owner, who is the caller's process unless it has one already.
+    pub(super) fn owned_sender(&self, task: &CurrentTask) -> Arc<Sender> {
+        let (uid, id) = (task.credentials().uid, task.process().pid());
+        let sender = self.change_signals(task, |settings| {
+            if settings.owner.id == Tid(0) {
+                settings.owner = SignalOwner { kind: raw::F_OWNER_PID, id };
+                settings.user = Some((uid.real, uid.effective));
+            }
+        });
+        sender.clone()
+    }
+
+    fn change_signals(
+        &self,
+        task: &CurrentTask,
+        change: impl FnOnce(&mut Settings),
+    ) -> &Arc<Sender> {
         let own = self.io_signal.get_or_init(|| {
             let tasks = task.kernel().tasks().clone();
             let sender = Arc::new(Sender { tasks, settings: Mutex::default() });
@@ -119,6 +137,7 @@ impl File {
             Box::new(IoSignal { sender, subscription: Mutex::new(subscription) })
         });
         change(&mut own.sender.settings.lock());
+        &own.sender
     }
 }
 
@@ -140,12 +159,22 @@ impl Wake for Sender {
             _ if events.contains(Events::OUT) => (raw::POLL_OUT, Events::WRITABLE | Events::WRBAND),
             _ => (raw::POLL_HUP, Events::HUP | Events::ERR),
         };
-        let info = settings.signal.map(|it| SigInfo::poll(it, code as i32, band.bits(), fd));
-        self.send(settings, info.unwrap_or(SigInfo::kernel(Signal::SIGIO)));
+        self.send_event(settings, code, band.bits(), fd);
     }
 }
 
 impl Sender {
+    /// Tells of a change in a directory, or that a lease is being broken.
+    pub(super) fn send_message(&self, fd: Fd) {
+        let settings = *self.settings.lock();
+        self.send_event(settings, raw::POLL_MSG, Events::READABLE.bits() | raw::POLLMSG, fd);
+    }
+
+    fn send_event(&self, settings: Settings, code: u32, band: u32, fd: Fd) {
+        let info = settings.signal.map(|it| SigInfo::poll(it, code as i32, band, fd));
+        self.send(settings, info.unwrap_or(SigInfo::kernel(Signal::SIGIO)));
+    }
+
     fn send(&self, Settings { owner, user, .. }: Settings, info: SigInfo) {
         let Some((real, effective)) = user else { return };
         let tree = self.tasks.read();

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ravelin_abi::{Errno, Result};
 
+use super::dentry::join_upwards;
 use super::{Attributes, Dentry, Inode, Link, Mount, Name};
 use crate::CurrentTask;
 
@@ -42,6 +43,16 @@ impl Location {
         Self { mount: self.mount.clone(), dentry }
     }
 
+    /// What is seen under `name` in this directory, whatever its permissions say.
+    pub(crate) fn child(&self, task: &CurrentTask, name: &[u8]) -> Result<Self> {
+        Ok(self.with(self.dentry.child(task, name)?).topmost())
+    }
+
+    /// The same, in the directory that holds this.
+    pub(crate) fn sibling(&self, task: &CurrentTask, name: &[u8]) -> Option<Self> {
+        self.step_up(&task.fs().root().ok()?)?.0.child(task, name).ok()
+    }
+
     /// What is seen here: the root of the last mount on this place, if there is one.
     pub(super) fn topmost(mut self) -> Self {
         while self.dentry.is_mount_point()
@@ -54,11 +65,11 @@ impl Location {
 
     /// The directory that holds this, and the name that it has there. Nothing is above `root`.
     pub(super) fn step_up(&self, root: &Self) -> Option<(Self, Name)> {
-        let mut here = self;
-        while here != root && here.is_mount_root() {
+        let mut here = self.clone();
+        while here != *root && here.is_mount_root() {
             here = here.mount.covered()?;
         }
-        let parent = here.dentry.parent().filter(|_| here != root)?;
+        let parent = here.dentry.parent().filter(|_| here != *root)?;
         Some((here.with(parent), here.dentry.name()))
     }
 
@@ -70,16 +81,14 @@ impl Location {
             names.push(name);
             here = parent;
         }
-        let mut path = Vec::new();
-        for name in names.iter().rev() {
-            path.push(b'/');
-            path.extend_from_slice(name);
-        }
-        if path.is_empty() {
-            path.push(b'/');
-        }
-        let mut stack = std::iter::successors(Some(&here), |it| it.mount.covered());
-        (path, stack.any(|it| it == root))
+        let mut stack = std::iter::successors(Some(here), |it| it.mount.covered());
+        (join_upwards(&names), stack.any(|it| it == *root))
+    }
+
+    /// Whether this is `root`, or can be reached from there.
+    pub(super) fn is_below(&self, root: &Self) -> bool {
+        let mut outwards = std::iter::successors(Some(self.clone()), |it| it.mount.covered());
+        outwards.any(|it| it.shares_mount_with(root) && it.dentry.is_within(&root.dentry))
     }
 
     pub(super) fn path_within(&self, root: &Self) -> Option<Vec<u8>> {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ravelin_abi::fs::{Flock, MAX_OFFSET, Whence};
 use ravelin_abi::{Errno, Pid, Result, Tid, raw};
 
+use super::lease::Lease;
 use super::{FdTable, File, Inode};
 use crate::CurrentTask;
 use crate::sync::{Mutex, rank};
@@ -23,6 +24,22 @@ const MAX_DEADLOCK_DEPTH: usize = 10;
 pub enum LockKind {
     Shared,
     Exclusive,
+}
+
+impl LockKind {
+    /// None is `F_UNLCK`.
+    pub fn decode(number: u32) -> Result<Option<Self>> {
+        match number {
+            raw::F_RDLCK => Ok(Some(Self::Shared)),
+            raw::F_WRLCK => Ok(Some(Self::Exclusive)),
+            raw::F_UNLCK => Ok(None),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    pub fn encode(self) -> u32 {
+        if self == Self::Shared { raw::F_RDLCK } else { raw::F_WRLCK }
+    }
 }
 
 /// Who holds a lock. An owner gives up its locks before its address can be reused.
@@ -47,12 +64,12 @@ impl From<&File> for LockOwner {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Record {
-    owner: LockOwner,
-    pid: Pid,
-    kind: LockKind,
-    first: u64,
-    last: u64,
+pub(super) struct Record {
+    pub owner: LockOwner,
+    pub pid: Pid,
+    pub kind: LockKind,
+    pub first: u64,
+    pub last: u64,
 }
 
 impl Record {
@@ -63,7 +80,7 @@ impl Record {
 
 /// Locks on ranges, in the order of their first bytes. One owner's never overlap.
 #[derive(Debug, Default)]
-struct Records(Vec<Record>);
+pub(super) struct Records(pub Vec<Record>);
 
 impl Records {
     fn conflict(&self, wanted: &Record) -> Option<Record> {
@@ -124,10 +141,11 @@ impl Records {
 /// The locks on one file.
 #[derive(Default)]
 pub(super) struct Locks {
-    records: Mutex<Records>,
+    pub records: Mutex<Records>,
     /// Those of `flock`, which cover everything and know nothing of the others.
-    whole: Mutex<Records>,
-    released: WaitQueue,
+    pub whole: Mutex<Records>,
+    pub leases: Mutex<Vec<Lease>>,
+    pub released: WaitQueue,
 }
 
 /// The threads that wait for POSIX locks, and what for.
@@ -138,7 +156,7 @@ impl Waiters {
     /// Records a wait, unless it would close a circle of waiters.
     fn enter(&self, tid: Tid, inode: &Arc<Inode>, wanted: Record) -> Result<()> {
         let blocker = |inode: &Inode, wanted: &Record| {
-            Some(inode.locks().records.lock().conflict(wanted)?.owner)
+            Some(inode.locks.get()?.records.lock().conflict(wanted)?.owner)
         };
         let mut waiters = self.0.lock();
         let chain = std::iter::successors(blocker(inode, &wanted), |owner| {
@@ -161,14 +179,18 @@ impl Waiters {
 }
 
 impl Inode {
-    fn locks(&self) -> &Locks {
-        self.locks.get_or_init(Box::default)
+    pub(super) fn locks(self: &Arc<Self>, task: &CurrentTask) -> &Locks {
+        self.locks.get_or_init(|| {
+            task.kernel().vfs().locked_files.add(self);
+            Box::default()
+        })
     }
 
     pub fn release_locks(&self, owner: LockOwner) {
         let Some(locks) = self.locks.get() else { return };
         let had_records = locks.records.lock().release(owner);
-        if locks.whole.lock().release(owner) || had_records {
+        let leases: Vec<_> = locks.leases.lock().extract_if(.., |it| it.owner == owner).collect();
+        if locks.whole.lock().release(owner) || had_records || !leases.is_empty() {
             locks.released.notify_all();
         }
     }
@@ -177,7 +199,7 @@ impl Inode {
 impl File {
     /// Takes a lock on the whole file, or gives it up.
     pub fn flock(&self, task: &CurrentTask, kind: Option<LockKind>, wait: bool) -> Result<()> {
-        let (locks, owner) = (self.inode().locks(), self.into());
+        let (locks, owner) = (self.inode().locks(task), self.into());
         let mut whole = locks.whole.lock();
         if whole.0.iter().any(|held| held.owner == owner && Some(held.kind) == kind) {
             return Ok(());
@@ -202,11 +224,11 @@ impl File {
         request: Flock,
     ) -> Result<Flock> {
         if matches!(owner, LockOwner::Table(_)) {
-            lock_kind(&request)?.ok_or(Errno::EINVAL)?;
+            LockKind::decode(request.kind.into())?.ok_or(Errno::EINVAL)?;
         }
         let range = self.record(task, owner, LockKind::Shared, &request)?;
-        let records = self.inode().locks().records.lock();
-        let held = match lock_kind(&request)? {
+        let records = self.inode().locks(task).records.lock();
+        let held = match LockKind::decode(request.kind.into())? {
             Some(kind) => records.conflict(&Record { kind, ..range }),
             // An open file asks so for its own locks.
             None => records.0.iter().copied().find(|it| it.owner == owner && it.overlaps(&range)),
@@ -215,11 +237,11 @@ impl File {
             return Ok(Flock { kind: raw::F_UNLCK as u16, ..request });
         };
         Ok(Flock {
-            kind: if held.kind == LockKind::Shared { raw::F_RDLCK } else { raw::F_WRLCK } as u16,
+            kind: held.kind.encode() as u16,
             whence: raw::SEEK_SET as u16,
             start: held.first as i64,
             len: if held.last == MAX_OFFSET { 0 } else { (held.last - held.first + 1) as i64 },
-            pid: held.pid,
+            pid: task.view().show(held.pid),
             ..request
         })
     }
@@ -232,9 +254,9 @@ impl File {
         request: Flock,
         wait: bool,
     ) -> Result<()> {
-        let (inode, locks) = (self.inode(), self.inode().locks());
+        let (inode, locks) = (self.inode(), self.inode().locks(task));
         let range = self.record(task, owner, LockKind::Shared, &request)?;
-        let result = match lock_kind(&request)? {
+        let result = match LockKind::decode(request.kind.into())? {
             None => locks.records.lock().unlock(owner, range.first..=range.last),
             Some(LockKind::Shared) if !self.flags().can_read() => Err(Errno::EBADF),
             Some(LockKind::Exclusive) if !self.flags().can_write() => Err(Errno::EBADF),
@@ -269,7 +291,7 @@ impl File {
 }
 
 fn wait_for_record(task: &CurrentTask, inode: &Arc<Inode>, wanted: Record) -> Result<()> {
-    let (locks, waiters) = (inode.locks(), &task.kernel().vfs().lock_waiters);
+    let (locks, waiters) = (inode.locks(task), &task.kernel().vfs().lock_waiters);
     let result = task.block_on(
         None,
         |watcher| watcher.watch(&locks.released),
@@ -284,15 +306,6 @@ fn wait_for_record(task: &CurrentTask, inode: &Arc<Inode>, wanted: Record) -> Re
     );
     waiters.leave(task.tid());
     result
-}
-
-fn lock_kind(request: &Flock) -> Result<Option<LockKind>> {
-    match request.kind.into() {
-        raw::F_RDLCK => Ok(Some(LockKind::Shared)),
-        raw::F_WRLCK => Ok(Some(LockKind::Exclusive)),
-        raw::F_UNLCK => Ok(None),
-        _ => Err(Errno::EINVAL),
-    }
 }
 
 /// The first and last of `len` bytes at `base + start`. A length of 0 runs on for ever, and a

@@ -12,6 +12,8 @@
 //! Every check of permissions, flags and types is made here, in Linux's order, so that a file
 //! system only stores things.
 
+mod acl;
+pub mod aio;
 mod anonymous;
 mod attributes;
 mod buffers;
@@ -19,18 +21,24 @@ mod context;
 mod copy;
 mod dentry;
 mod directory;
+mod dnotify;
+mod events;
 mod fd_table;
 mod file;
 mod file_ops;
 mod inode;
 mod inotify;
 mod io_signal;
+mod lease;
 mod location;
+mod lock_list;
 mod locks;
-mod mount;
+pub mod mount;
 mod names;
 mod open;
 mod permission;
+mod protection;
+mod rename;
 mod transfer;
 mod walk;
 mod xattr;
@@ -43,6 +51,7 @@ pub(crate) use anonymous::Bare;
 pub use attributes::NewTime;
 pub use buffers::{CHUNK, UserBuffers, with_scratch};
 pub use context::FsContext;
+pub(crate) use copy::copy;
 pub use copy::{CopyEnd, copy_range, send_file};
 pub use dentry::Dentry;
 pub use fd_table::{Descriptor, FdTable, Reserved};
@@ -53,27 +62,33 @@ pub use inode::{
 };
 pub use inotify::Inotify;
 pub use location::Location;
+pub use lock_list::HeldLock;
 pub use locks::{LockKind, LockOwner};
-pub use mount::{Mount, MountInfo, mount_at_boot, mounts};
-pub use names::{link, make_directory, make_node, make_symlink, remove_directory, rename, unlink};
+pub use mount::{Mount, MountInfo, MountMonitor, mount_at_boot};
+pub use names::{link, make_directory, make_node, make_symlink, remove_directory, unlink};
 pub(crate) use open::open_unchecked;
 pub use open::{Executable, open, open_executable, open_location, open_with};
 use ravelin_abi::fs::DeviceId;
-pub use walk::{Path, resolve, resolve_socket};
+pub use rename::rename;
+pub use walk::{Path, resolve, resolve_mount, resolve_socket};
+pub use xattr::CAPABILITY;
 
 use crate::fs::{Host, Space};
 use crate::sync::{Mutex, rank};
 
 /// What all of a sandbox's file systems share.
 pub struct Vfs {
-    pub(crate) host: Host,
+    pub(crate) host: Arc<Host>,
     pub(crate) space: Arc<Space>,
     last_device: AtomicU32,
-    mounts: mount::MountTree,
+    mounts: mount::Topology,
+    superblocks: mount::Superblocks,
     cache: dentry::Budget,
     anonymous: anonymous::Mounts,
     epoll_nesting: crate::event::Nesting,
     inotify: Arc<inotify::Totals>,
+    pub(crate) aio: aio::Totals,
+    locked_files: lock_list::LockedFiles,
     lock_waiters: locks::Waiters,
     /// While this is held, no directory changes its parent.
     renames: Mutex<(), { rank::RENAME }>,
@@ -82,10 +97,13 @@ pub struct Vfs {
 impl Vfs {
     pub fn new(gofer: ravelin_gofer::Client) -> Self {
         Self {
-            host: Host::new(gofer),
+            host: Arc::new(Host::new(gofer)),
+            aio: Default::default(),
+            locked_files: Default::default(),
             space: Default::default(),
             last_device: AtomicU32::new(anonymous::LAST_DEVICE),
             mounts: Default::default(),
+            superblocks: Default::default(),
             cache: Default::default(),
             anonymous: Default::default(),
             epoll_nesting: Default::default(),

@@ -1,40 +1,69 @@
-//! Making, removing and moving names.
+//! Making and removing names.
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::{Access, DeviceId, FileType, InotifyMask, Mode, RenameFlags};
+use ravelin_abi::fs::{Access, DeviceId, FileType, InotifyMask, Mode};
 use ravelin_abi::process::Caps;
 use ravelin_abi::{Errno, Result};
 
-use super::dentry::Locked;
-use super::permission::may_set_gid;
+use super::acl;
+use super::mount::detach_from;
 use super::walk::{Component, Parent, Walk};
-use super::{Dentry, Inode, Location, NewFile, Path, Rename};
+use super::{Dentry, Inode, Location, NewFile, Path};
 use crate::CurrentTask;
 
 /// What making or removing a name takes of its directory.
-const CHANGE_NAMES: Access = Access::WRITE.union(Access::EXEC);
+pub(super) const CHANGE_NAMES: Access = Access::WRITE.union(Access::EXEC);
 
-/// Describes a file that `task` makes in `directory`: who owns it, and what is left of `mode`.
+/// Has `make` make the file that `wanted` describes in `directory`, once it is settled who owns it
+/// and what is left of its mode.
 pub(super) fn new_file(
     task: &CurrentTask,
     directory: &Inode,
-    kind: FileType,
-    mut mode: Mode,
-) -> Result<NewFile<'static>> {
-    let (who, parent) = (task.credentials(), directory.ops().permissions(task)?);
+    wanted: NewFile,
+    make: impl FnOnce(&NewFile) -> Result<Arc<Inode>>,
+) -> Result<Arc<Inode>> {
+    let NewFile { kind, mut mode, .. } = wanted;
+    let parent = directory.ops().permissions(task)?;
     let inherits = parent.mode.contains(Mode::SET_GID);
-    let gid = if inherits { parent.gid } else { who.gid.fs };
     if kind == FileType::Directory {
         mode.set(Mode::SET_GID, inherits);
-    } else if mode.contains(Mode::GROUP_EXEC) && !may_set_gid(&who, gid) {
+    } else if inherits
+        && mode.contains(Mode::GROUP_EXEC)
+        && !parent.may_be_set_gid(&task.credentials())
+    {
         mode -= Mode::SET_GID;
     }
-    if kind != FileType::Symlink {
-        mode -= task.fs().umask();
+    let mut default = directory.acl(task, acl::DEFAULT).filter(|_| kind != FileType::Symlink);
+    match &mut default {
+        Some(default) => mode &= default.applied_to(mode),
+        None if kind != FileType::Symlink => mode -= task.fs().umask(),
+        None => {}
     }
-    let (uid, device) = (who.uid.fs, DeviceId::default());
-    Ok(NewFile { kind, mode, uid, gid, device, target: b"", flags: None })
+    let inode =
+        make(&NewFile { mode, gid: if inherits { parent.gid } else { wanted.gid }, ..wanted })?;
+    inode.inherit_flags(directory);
+    // The name is there by now, so a lack of room for a list cannot fail the call.
+    let _ = default.map(|default| inode.inherit_acl(task, default, mode));
+    Ok(inode)
+}
+
+impl NewFile<'_> {
+    /// One that belongs to `task`.
+    pub(super) fn of(task: &CurrentTask, kind: FileType, mode: Mode) -> Self {
+        let (who, device) = (task.credentials(), DeviceId::default());
+        Self { kind, mode, uid: who.uid.fs, gid: who.gid.fs, device, target: b"", flags: None }
+    }
+}
+
+/// Makes the file that `wanted` describes, as `name` in `directory`.
+pub(super) fn create(
+    task: &CurrentTask,
+    directory: &Arc<Inode>,
+    name: &[u8],
+    wanted: NewFile,
+) -> Result<Arc<Inode>> {
+    new_file(task, directory, wanted, |new| directory.ops().create(task, directory, name, new))
 }
 
 /// Gives a name that is free to the inode that `make` returns. Fails with `EEXIST` otherwise.
@@ -57,6 +86,7 @@ pub(super) fn add_name(
         return Err(Errno::ENOENT);
     }
     directory.check_access(task, &task.credentials(), CHANGE_NAMES)?;
+    directory.mount.superblock().check_maps(&task.credentials())?;
     let inode = make(directory.inode(), name)?;
     directory.inode().notify_entry(InotifyMask::CREATE, 0, name, &inode);
     Ok(directory.with(names.added(name, inode)))
@@ -74,7 +104,7 @@ pub(super) fn create_unchecked(
     if !matches!(name.into(), Component::Name(_)) || names.child(name)?.is_some() {
         return Err(Errno::ENOENT);
     }
-    let made = inode.ops().create(task, inode, name, &new_file(task, inode, kind, mode)?)?;
+    let made = create(task, inode, name, NewFile::of(task, kind, mode))?;
     Ok(directory.with(names.added(name, made)))
 }
 
@@ -91,12 +121,13 @@ pub fn make_node(
     device: DeviceId,
 ) -> Result<Location> {
     add_name(task, &Walk::plain(task).parent(path)?, kind, |directory, name| {
-        let mut new = new_file(task, directory, kind, mode)?;
-        if kind.is_device() {
+        let mut new = NewFile::of(task, kind, mode);
+        // Anyone may make a whiteout, which is the character device 0:0.
+        if kind.is_device() && (kind, device) != (FileType::CharDevice, new.device) {
             task.credentials().require(Caps::MKNOD)?;
             new.device = device;
         }
-        directory.ops().create(task, directory, name, &new)
+        create(task, directory, name, new)
     })
 }
 
@@ -105,8 +136,8 @@ pub fn make_symlink(task: &CurrentTask, path: Path, target: &[u8]) -> Result<Loc
         return Err(Errno::ENOENT);
     }
     add_name(task, &Walk::plain(task).parent(path)?, FileType::Symlink, |directory, name| {
-        let new = new_file(task, directory, FileType::Symlink, Mode::new(0o777))?;
-        directory.ops().create(task, directory, name, &NewFile { target, ..new })
+        let new = NewFile::of(task, FileType::Symlink, Mode::new(0o777));
+        create(task, directory, name, NewFile { target, ..new })
     })
 }
 
@@ -117,23 +148,12 @@ pub fn link(task: &CurrentTask, file: &Location, path: Path) -> Result<()> {
         if !file.shares_mount_with(&parent.directory) {
             return Err(Errno::EXDEV);
         }
-        if inode.is_directory() || !may_link(task, inode)? {
-            return Err(Errno::EPERM);
-        }
+        inode.check_linkable(task)?;
         directory.ops().link(task, directory, name, inode)?;
         inode.notify(InotifyMask::ATTRIB);
         Ok(inode.clone())
     })
     .map(drop)
-}
-
-/// Linux's `protected_hardlinks`, which distributions turn on.
-fn may_link(task: &CurrentTask, inode: &Inode) -> Result<bool> {
-    let (who, file) = (task.credentials(), inode.attributes(task)?);
-    let is_privileged =
-        file.mode.contains(Mode::SET_UID) || file.mode.contains(Mode::SET_GID | Mode::GROUP_EXEC);
-    let is_open_to_all = || inode.check_access(task, &who, Access::READ | Access::WRITE).is_ok();
-    Ok(file.is_owned_by(&who) || (inode.is_regular() && !is_privileged && is_open_to_all()))
 }
 
 pub fn unlink(task: &CurrentTask, path: Path) -> Result<()> {
@@ -161,17 +181,19 @@ fn remove(task: &CurrentTask, parent: &Parent, name: &[u8], is_directory: bool) 
     }
     check_victim(task, directory, &victim, is_directory)?;
     // Nothing may be made in a directory between the check that it is empty and its end.
-    let _inside = is_directory.then(|| victim.lock(task));
+    let inside = is_directory.then(|| victim.lock(task));
     directory.ops().remove(task, directory, name, victim.inode())?;
     names.forget(name);
     victim.disown();
     victim.inode().notify_unlinked(task);
     directory.notify_entry(InotifyMask::DELETE, 0, name, victim.inode());
+    drop((inside, names));
+    detach_from(task, &victim);
     Ok(())
 }
 
 /// Whether `victim` may lose its name in `directory`, to a call that expects a directory or not.
-fn check_victim(
+pub(super) fn check_victim(
     task: &CurrentTask,
     directory: &Inode,
     victim: &Dentry,
@@ -181,128 +203,7 @@ fn check_victim(
     match (expects_directory, victim.inode().is_directory()) {
         (true, false) => Err(Errno::ENOTDIR),
         (false, true) => Err(Errno::EISDIR),
-        _ if victim.is_mount_point() => Err(Errno::EBUSY),
+        _ if victim.is_mount_point_for(task) => Err(Errno::EBUSY),
         _ => Ok(()),
-    }
-}
-
-pub fn rename(task: &CurrentTask, old: Path, new: Path, flags: RenameFlags) -> Result<()> {
-    if flags.contains(RenameFlags::EXCHANGE | RenameFlags::NOREPLACE) {
-        return Err(Errno::EINVAL);
-    }
-    let mut walk = Walk::plain(task);
-    let (old, new) = (walk.parent(old)?, walk.parent(new)?);
-    if !old.directory.shares_mount_with(&new.directory) {
-        return Err(Errno::EXDEV);
-    }
-    let Component::Name(old_name) = old.last else { return Err(Errno::EBUSY) };
-    let Component::Name(new_name) = new.last else {
-        return Err(if flags == RenameFlags::NOREPLACE { Errno::EEXIST } else { Errno::EBUSY });
-    };
-    old.directory.mount.check_writable()?;
-
-    let (from, to) = (&old.directory.dentry, &new.directory.dentry);
-    let is_across = !Arc::ptr_eq(from, to);
-    let _tree = is_across.then(|| task.kernel().vfs().renames.lock());
-    let (source, target) = match is_across {
-        false => (from.lock(task), None),
-        true if to.is_within(from) => (from.lock(task), Some(to.lock(task))),
-        true => {
-            let target = to.lock(task);
-            (from.lock(task), Some(target))
-        }
-    };
-    let old = End { parent: &old, names: &source, name: old_name };
-    let new = End { parent: &new, names: target.as_ref().unwrap_or(&source), name: new_name };
-    rename_locked(task, &old, &new, flags)
-}
-
-/// The old or the new name in a rename.
-struct End<'a> {
-    parent: &'a Parent<'a>,
-    names: &'a Locked<'a>,
-    name: &'a [u8],
-}
-
-fn rename_locked(task: &CurrentTask, old: &End, new: &End, flags: RenameFlags) -> Result<()> {
-    let (from, to) = (&old.parent.directory, &new.parent.directory);
-    let exchange = flags == RenameFlags::EXCHANGE;
-    let moved = old.names.child(old.name)?.ok_or(Errno::ENOENT)?;
-    let replaced = new.names.child(new.name)?;
-    match &replaced {
-        Some(_) if flags == RenameFlags::NOREPLACE => return Err(Errno::EEXIST),
-        None if exchange => return Err(Errno::ENOENT),
-        _ => {}
-    }
-    let moves_directory = moved.inode().is_directory();
-    let swapped = replaced.as_ref().filter(|_| exchange);
-    let new_is_directory = swapped.map_or(moves_directory, |it| it.inode().is_directory());
-    if (old.parent.trailing_slash && !moves_directory)
-        || (new.parent.trailing_slash && !new_is_directory)
-    {
-        return Err(Errno::ENOTDIR);
-    }
-    if moves_directory && to.dentry.is_within(&moved) {
-        return Err(Errno::EINVAL);
-    }
-    if let Some(replaced) = &replaced {
-        if replaced.inode().is_directory() && from.dentry.is_within(replaced) {
-            return Err(if exchange { Errno::EINVAL } else { Errno::ENOTEMPTY });
-        }
-        if Arc::ptr_eq(replaced.inode(), moved.inode()) {
-            return Ok(());
-        }
-    }
-
-    let who = task.credentials();
-    check_victim(task, from.inode(), &moved, moves_directory)?;
-    match &replaced {
-        Some(replaced) => check_victim(task, to.inode(), replaced, new_is_directory)?,
-        None => to.inode().check_access(task, &who, CHANGE_NAMES)?,
-    }
-    // A directory that gets another parent has its `..` rewritten.
-    for traveller in swapped.into_iter().chain([&moved]) {
-        if traveller.inode().is_directory() && from != to {
-            traveller.inode().check_access(task, &who, Access::WRITE)?;
-        }
-    }
-
-    let victim = replaced.as_ref().filter(|_| !exchange);
-    let _inside = victim.filter(|_| moves_directory).map(|victim| victim.lock(task));
-    let request = Rename {
-        from: from.inode(),
-        old_name: old.name,
-        to: to.inode(),
-        new_name: new.name,
-        moved: moved.inode(),
-        replaced: replaced.as_ref().map(|it| it.inode()),
-        exchange,
-    };
-    from.inode().ops().rename(task, &request)?;
-    new.names.moved_in(new.name, &moved);
-    match swapped {
-        Some(swapped) => old.names.moved_in(old.name, swapped),
-        None => old.names.forget(old.name),
-    }
-    victim.into_iter().for_each(Dentry::disown);
-    if request.from.may_be_watched() {
-        report_rename(task, &request);
-    }
-    Ok(())
-}
-
-fn report_rename(task: &CurrentTask, rename: &Rename) {
-    let report = |file: &Inode, (from, old_name): (&Inode, _), (to, new_name): (&Inode, _)| {
-        let cookie = task.kernel().vfs().inotify.next_cookie();
-        from.notify_entry(InotifyMask::MOVED_FROM, cookie, old_name, file);
-        to.notify_entry(InotifyMask::MOVED_TO, cookie, new_name, file);
-        file.notify(InotifyMask::MOVE_SELF);
-    };
-    let (old, new) = ((&**rename.from, rename.old_name), (&**rename.to, rename.new_name));
-    report(rename.moved, old, new);
-    match rename.replaced {
-        Some(swapped) if rename.exchange => report(swapped, new, old),
-        Some(victim) => victim.notify_unlinked(task),
-        None => {}
     }
 }

@@ -1,15 +1,14 @@
 //! Opening files: open(2), and the checks of execve(2).
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use ravelin_abi::fs::{
-    Access, AtFlags, FileType, InotifyMask, Mode, MountFlags, OpenFlags, ResolveFlags,
-};
+use ravelin_abi::fs::{Access, AtFlags, FileType, InotifyMask, Mode, OpenFlags, ResolveFlags};
 use ravelin_abi::{Errno, Gid, Result, Uid};
 
 use super::directory::OpenDirectory;
 use super::inode::Claim;
-use super::names::{add_name, new_file};
+use super::names::{add_name, create, new_file};
 use super::walk::{Component, Parent, Walk};
 use super::{Dentry, File, FileOps, Link, Location, NewFile, Path, resolve};
 use crate::CurrentTask;
@@ -42,6 +41,11 @@ pub fn open_with(
         || (is_unnamed && !(wants_directory && flags.intersects(OpenFlags::ACCESS_MODE)))
     {
         return Err(Errno::EINVAL);
+    }
+
+    let changes = OpenFlags::CREAT | OpenFlags::TRUNC | OpenFlags::TMPFILE;
+    if limits.contains(ResolveFlags::CACHED) && flags.intersects(changes) {
+        return Err(Errno::EAGAIN);
     }
 
     // The host may replace a file between its lookup and its opening.
@@ -89,15 +93,15 @@ fn open_or_create(
             found => break found?,
         }
         let made = add_name(task, &parent, FileType::Regular, |directory, name| {
-            let new = new_file(task, directory, FileType::Regular, mode)?;
-            directory.ops().create(task, directory, name, &NewFile { flags: Some(flags), ..new })
+            let new = NewFile::of(task, FileType::Regular, mode);
+            create(task, directory, name, NewFile { flags: Some(flags), ..new })
         });
         match made {
             // Someone else was faster.
             Err(Errno::EEXIST) if task.signal_is_due() => return Err(Errno::ERESTARTNOINTR),
             Err(Errno::EEXIST) if !is_exclusive => _ = parent.directory.inode().refresh(task),
             // Whoever makes a file may use it as asked, whatever its mode.
-            made => return open_unchecked(task, made?, flags - OpenFlags::TRUNC),
+            made => return open_new(task, made?, flags),
         }
     };
     if place.inode().kind() == FileType::Symlink && !flags.contains(OpenFlags::NOFOLLOW) {
@@ -112,7 +116,16 @@ fn open_or_create(
     if place.inode().is_directory() {
         return Err(Errno::EISDIR);
     }
+    if place.inode().kind() != FileType::Symlink {
+        place.check_not_planted(task)?;
+    }
     open_location(task, place, flags)
+}
+
+fn open_new(task: &CurrentTask, place: Location, flags: OpenFlags) -> Result<Arc<File>> {
+    let file = open_unchecked(task, place, flags - OpenFlags::TRUNC)?;
+    file.was_created.store(flags.contains(OpenFlags::CREAT), Ordering::Relaxed);
+    Ok(file)
 }
 
 fn open_unnamed(
@@ -123,13 +136,13 @@ fn open_unnamed(
 ) -> Result<Arc<File>> {
     directory.check_access(task, &task.credentials(), Access::WRITE | Access::EXEC)?;
     let parent = directory.inode();
-    let new = new_file(task, parent, FileType::Regular, mode)?;
+    let wanted = NewFile { flags: Some(flags), ..NewFile::of(task, FileType::Regular, mode) };
     let inode =
-        parent.ops().create_unnamed(task, parent, &NewFile { flags: Some(flags), ..new })?;
+        new_file(task, parent, wanted, |new| parent.ops().create_unnamed(task, parent, new))?;
     let name = format!("#{}", inode.number());
     let dentry = Dentry::new(Some(directory.dentry.clone()), name.as_bytes().into(), inode);
     dentry.disown();
-    open_unchecked(task, directory.with(dentry), flags - OpenFlags::TRUNC)
+    open_new(task, directory.with(dentry), flags)
 }
 
 /// Opens a file that has been found already.
@@ -140,13 +153,18 @@ pub fn open_location(task: &CurrentTask, place: Location, flags: OpenFlags) -> R
     match place.inode().kind() {
         FileType::Symlink => return Err(Errno::ELOOP),
         FileType::Directory if flags.access().contains(Access::WRITE) => return Err(Errno::EISDIR),
-        kind if kind.is_device() && place.mount.flags().contains(MountFlags::NODEV) => {
+        kind if kind.is_device() && !place.mount.allows_devices() => {
             return Err(Errno::EACCES);
         }
         _ => {}
     }
     let who = task.credentials();
     place.check_access(task, &who, flags.access())?;
+    let rewrites = flags.contains(OpenFlags::TRUNC)
+        || (flags.can_write() && !flags.contains(OpenFlags::APPEND));
+    if rewrites {
+        place.inode().check_unprotected()?;
+    }
     if flags.contains(OpenFlags::NOATIME) && !place.attributes(task)?.is_owned_by(&who) {
         return Err(Errno::EPERM);
     }
@@ -160,7 +178,8 @@ pub(crate) fn open_unchecked(
 ) -> Result<Arc<File>> {
     let inode = place.inode();
     let writes = inode.is_regular() && flags.access().contains(Access::WRITE);
-    let claim = writes.then(|| Claim::write(inode)).transpose()?;
+    let claim = writes.then(|| Claim::write(&place)).transpose()?;
+    inode.break_leases(task, writes, !flags.contains(OpenFlags::NONBLOCK))?;
     if writes && flags.contains(OpenFlags::TRUNC) {
         inode.drop_privileges(task)?;
     }
@@ -173,6 +192,9 @@ pub(crate) fn open_unchecked(
         FileType::BlockDevice | FileType::Socket => return Err(Errno::ENXIO),
         _ => inode.ops().open(task, inode, flags)?,
     };
+    if flags.contains(OpenFlags::DIRECT) && !ops.is_stored() {
+        return Err(Errno::EINVAL);
+    }
     place.notify(InotifyMask::OPEN);
     if writes && flags.contains(OpenFlags::TRUNC) {
         place.notify(InotifyMask::MODIFY);
@@ -204,7 +226,7 @@ pub fn open_executable(task: &CurrentTask, path: Path, flags: AtFlags) -> Result
         _ => return Err(Errno::EACCES),
     }
     let program = place.attributes(task)?;
-    let honoured = !place.mount.flags().contains(MountFlags::NOSUID);
+    let honoured = place.mount.allows_privileges(task);
     let has = |bits| honoured && program.mode.contains(bits);
     Ok(Executable {
         set_uid: has(Mode::SET_UID).then_some(program.uid),

@@ -2,17 +2,25 @@
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::{Access, FileType, Mode, MountFlags};
-use ravelin_abi::process::Caps;
-use ravelin_abi::{Errno, Gid, Result, Uid};
+use ravelin_abi::fs::{Access, FileType, InodeFlags, Mode, MountFlags};
+use ravelin_abi::process::{Caps, SecureBits};
+use ravelin_abi::{Errno, Result};
 
+use super::acl::{self, Acl};
 use super::{Attributes, Inode, Location};
 use crate::CurrentTask;
 use crate::task::Credentials;
 
 impl Attributes {
-    /// Whether the mode bits alone allow `access`.
-    fn grant(&self, who: &Credentials, access: Access) -> bool {
+    /// Whether the mode bits, or else the file's access list, allow `access`.
+    fn grant(&self, who: &Credentials, access: Access, acl: impl FnOnce() -> Option<Acl>) -> bool {
+        // The group's bits are the list's mask, and Linux ignores a list whose mask is empty.
+        if who.uid.fs != self.uid
+            && self.mode.intersects(Mode::new(0o070))
+            && let Some(acl) = acl()
+        {
+            return acl.grants(self, who, access);
+        }
         let shift = match () {
             _ if who.uid.fs == self.uid => 6,
             _ if who.in_group(self.gid) => 3,
@@ -22,14 +30,19 @@ impl Attributes {
     }
 
     /// Whether `who` has the rights of the file's owner.
-    pub(super) fn is_owned_by(&self, who: &Credentials) -> bool {
-        who.uid.fs == self.uid || who.has(Caps::FOWNER)
+    pub fn is_owned_by(&self, who: &Credentials) -> bool {
+        who.uid.fs == self.uid || who.has_over(self.uid, who.gid.fs, Caps::FOWNER)
     }
-}
 
-/// Whether `who` may have a set-gid file that belongs to `gid`.
-pub(super) fn may_set_gid(who: &Credentials, gid: Gid) -> bool {
-    who.in_group(gid) || who.has(Caps::FSETID)
+    /// Whether `who` has `caps` in a user namespace that maps both owners of the file.
+    pub(super) fn yields_to(&self, who: &Credentials, caps: Caps) -> bool {
+        who.has_over(self.uid, self.gid, caps)
+    }
+
+    /// Whether `who` may give the file a set-gid bit.
+    pub(super) fn may_be_set_gid(&self, who: &Credentials) -> bool {
+        who.in_group(self.gid) || self.yields_to(who, Caps::FSETID)
+    }
 }
 
 impl Inode {
@@ -39,6 +52,9 @@ impl Inode {
         who: &Credentials,
         access: Access,
     ) -> Result<()> {
+        if access.contains(Access::WRITE) && self.flags().contains(InodeFlags::IMMUTABLE) {
+            return Err(Errno::EPERM);
+        }
         let runs = access.contains(Access::EXEC) && !self.is_directory();
         let only_looks = !runs && !access.contains(Access::WRITE);
         if (who.has(Caps::DAC_OVERRIDE) && !runs) || (who.has(Caps::DAC_READ_SEARCH) && only_looks)
@@ -47,8 +63,11 @@ impl Inode {
         }
         let file = self.ops().permissions(task)?;
         // Not even root runs a file that nobody may run.
-        let overridden = who.has(Caps::DAC_OVERRIDE) && file.mode.intersects(Mode::ANY_EXEC);
-        if overridden || file.grant(who, access) { Ok(()) } else { Err(Errno::EACCES) }
+        let may_override = !runs || file.mode.intersects(Mode::ANY_EXEC);
+        let is_allowed = file.grant(who, access, || self.acl(task, acl::ACCESS))
+            || (may_override && file.yields_to(who, Caps::DAC_OVERRIDE))
+            || (only_looks && file.yields_to(who, Caps::DAC_READ_SEARCH));
+        if is_allowed { Ok(()) } else { Err(Errno::EACCES) }
     }
 
     /// Whether `who` may take a name of `file` out of this directory.
@@ -59,12 +78,14 @@ impl Inode {
         file: &Self,
     ) -> Result<()> {
         self.check_access(task, who, Access::WRITE | Access::EXEC)?;
+        self.check_unprotected().and(file.check_unprotected())?;
         if who.has(Caps::FOWNER) {
             return Ok(());
         }
         let directory = self.ops().permissions(task)?;
-        let protected = directory.mode.contains(Mode::STICKY) && !directory.is_owned_by(who);
-        if protected && !file.attributes(task)?.is_owned_by(who) {
+        let protected = directory.mode.contains(Mode::STICKY) && directory.uid != who.uid.fs;
+        let is_own = |file: Attributes| file.uid == who.uid.fs || file.yields_to(who, Caps::FOWNER);
+        if protected && !is_own(file.attributes(task)?) {
             return Err(Errno::EPERM);
         }
         Ok(())
@@ -74,7 +95,11 @@ impl Inode {
 impl Credentials {
     /// Those that `access` checks against: the real ids, and capabilities to match.
     pub fn into_real(self: Arc<Self>) -> Arc<Self> {
-        let effective = if self.uid.real == Uid::ROOT { self.permitted } else { Caps::empty() };
+        let effective = match self.secure_bits.contains(SecureBits::NO_SETUID_FIXUP) {
+            true => self.effective,
+            false if self.is_root(self.uid.real) => self.permitted,
+            false => Caps::empty(),
+        };
         if (self.uid.fs, self.gid.fs, self.effective) == (self.uid.real, self.gid.real, effective) {
             return self;
         }

@@ -3,7 +3,7 @@
 //! Data moves in chunks through a buffer of the calling thread. The file's position is locked for
 //! one chunk at a time, and never while guest memory is copied.
 
-use ravelin_abi::fs::{InotifyMask, MAX_OFFSET, OpenFlags, TransferFlags};
+use ravelin_abi::fs::{InodeFlags, InotifyMask, MAX_OFFSET, MountFlags, OpenFlags, TransferFlags};
 use ravelin_abi::poll::Events;
 use ravelin_abi::process::Resource;
 use ravelin_abi::signal::Signal;
@@ -170,7 +170,7 @@ impl File {
                         Ok(0) => break,
                         Ok(count) => done += count,
                         Err(error) => {
-                            if error == Errno::EPIPE {
+                            if error == Errno::EPIPE && !flags.contains(TransferFlags::NOSIGNAL) {
                                 task.raise(Signal::SIGPIPE);
                             }
                             return partial(done, error);
@@ -190,8 +190,14 @@ impl File {
         flags: TransferFlags,
     ) -> Result<usize> {
         // On Linux, `O_APPEND` wins even over the offset of `pwrite`.
-        let appends =
-            self.flags().contains(OpenFlags::APPEND) || flags.contains(TransferFlags::APPEND);
+        let appends = (self.flags().contains(OpenFlags::APPEND)
+            && !flags.contains(TransferFlags::NOAPPEND))
+            || flags.contains(TransferFlags::APPEND);
+        if flags.contains(TransferFlags::NOAPPEND)
+            && self.inode().flags().contains(InodeFlags::APPEND)
+        {
+            return Err(Errno::EPERM);
+        }
         let limit = task.process().limit(Resource::FileSize).soft.min(MAX_OFFSET);
         self.inode().drop_privileges(task)?;
         let mut position = self.position.lock();
@@ -215,8 +221,9 @@ impl File {
         }
         drop(position);
         self.location().notify(InotifyMask::MODIFY);
-        let syncs_all =
-            self.flags().contains(OpenFlags::SYNC) || flags.contains(TransferFlags::SYNC);
+        let syncs_all = self.flags().contains(OpenFlags::SYNC)
+            || self.location().mount.all_flags().contains(MountFlags::SYNCHRONOUS)
+            || flags.contains(TransferFlags::SYNC);
         if syncs_all
             || self.flags().contains(OpenFlags::DSYNC)
             || flags.contains(TransferFlags::DSYNC)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::{Access, AtFlags, FileType, ResolveFlags};
+use ravelin_abi::fs::{Access, AtFlags, FileType, MountFlags, ResolveFlags};
 use ravelin_abi::{Errno, Fd, Result};
 
 use super::{Link, Location};
@@ -51,6 +51,11 @@ pub fn resolve(task: &CurrentTask, path: Path, flags: AtFlags) -> Result<Locatio
     path.resolve_as(task, task.credentials(), flags)
 }
 
+/// Finds a mount in order to unmount it, which is no use of it.
+pub fn resolve_mount(task: &CurrentTask, path: Path, follow: bool) -> Result<Location> {
+    Walk { is_use: false, ..Walk::plain(task) }.resolve(path, follow)
+}
+
 /// Finds the name of a Unix socket, to connect or send to what is attached to its inode.
 pub fn resolve_socket(task: &CurrentTask, path: &[u8]) -> Result<Location> {
     let place = resolve(task, Path::new(path), AtFlags::empty())?;
@@ -96,6 +101,8 @@ pub(super) struct Walk<'a> {
     root: Option<Location>,
     links: u32,
     refreshed: bool,
+    /// Whether the mounts that it enters count as used.
+    is_use: bool,
 }
 
 impl<'a> Walk<'a> {
@@ -104,9 +111,9 @@ impl<'a> Walk<'a> {
     pub fn new(task: &'a CurrentTask, who: Arc<Credentials>, limits: ResolveFlags) -> Self {
         let vfs = task.kernel().vfs();
         if vfs.cache.take_overdraft() {
-            vfs.mounts.prune();
+            vfs.superblocks.prune();
         }
-        Self { task, who, limits, root: None, links: 0, refreshed: false }
+        Self { task, who, limits, root: None, links: 0, refreshed: false, is_use: true }
     }
 
     pub fn plain(task: &'a CurrentTask) -> Self {
@@ -177,9 +184,18 @@ impl<'a> Walk<'a> {
             Component::DotDot => return self.step_up(here),
             Component::Name(name) => name,
         };
-        let dentry = here.dentry.child(self.task, name)?;
-        if dentry.is_mount_point() {
-            return self.cross(&here, here.with(dentry).topmost());
+        let dentry = match self.limits.contains(ResolveFlags::CACHED) {
+            true => here.dentry.cached_child(self.task, name)?,
+            false => here.dentry.child(self.task, name)?,
+        };
+        if dentry.is_mount_point()
+            && let Some(mount) = here.mount.child_at(&dentry)
+        {
+            let top = mount.root().topmost();
+            if self.is_use {
+                top.mount.mark_used();
+            }
+            return self.cross(&here, top);
         }
         if !follow || dentry.inode().kind() != FileType::Symlink {
             here.dentry = dentry;
@@ -199,9 +215,9 @@ impl<'a> Walk<'a> {
         let root = self.root()?;
         match here.step_up(root) {
             // A rename has carried the walk out of its scope.
-            Some((parent, _)) if is_scoped && parent.path_within(root).is_none() => {
-                Err(Errno::EAGAIN)
-            }
+            Some((parent, _)) if is_scoped && !parent.is_below(root) => Err(Errno::EAGAIN),
+            // Or out of the part of its file system that a bind mount shows.
+            Some((parent, _)) if !parent.mount.shows(&parent.dentry) => Err(Errno::ENOENT),
             Some((parent, _)) => self.cross(&here, parent.topmost()),
             None => self.forbid(ResolveFlags::BENEATH, Errno::EXDEV).map(|()| here),
         }
@@ -210,10 +226,11 @@ impl<'a> Walk<'a> {
     /// Reads a symlink in order to follow it.
     pub fn read_link(&mut self, link: &Location) -> Result<Link> {
         self.links += 1;
-        if self.links > MAX_LINKS {
+        if self.links > MAX_LINKS || link.mount.flags().contains(MountFlags::NOSYMFOLLOW) {
             return Err(Errno::ELOOP);
         }
         self.forbid(ResolveFlags::NO_SYMLINKS, Errno::ELOOP)?;
+        link.check_not_planted(self.task)?;
         match link.inode().ops().read_link(self.task)? {
             Link::Magic(target) => {
                 self.forbid(ResolveFlags::NO_MAGICLINKS, Errno::ELOOP)?;

@@ -1,6 +1,7 @@
 //! `fcntl`, `flock`, and the `ioctl` requests that are the same for all files.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use ravelin_abi::fs::{FdFlags, Flock, OpenFlags, Seals};
 use ravelin_abi::signal::Signal;
@@ -17,6 +18,10 @@ pub fn fcntl(task: &CurrentTask, fd: Fd, command: u32, arg: GuestAddr) -> Result
             let flags = FdFlags::close_on_exec(command == raw::F_DUPFD_CLOEXEC);
             return Ok(files.install_from(task, Fd(number as i32), file, flags)?.0 as u64);
         }
+        raw::F_DUPFD_QUERY => {
+            return Ok(Arc::ptr_eq(&file, &files.get_any(Fd(number as i32))?).into());
+        }
+        raw::F_CREATED_QUERY => return Ok(file.was_created.load(Ordering::Relaxed).into()),
         raw::F_GETFD => return Ok(flags.bits().into()),
         raw::F_SETFD => files.set_flags(fd, FdFlags::from_bits_truncate(number)),
         raw::F_GETFL => return Ok(file.flags().bits().into()),
@@ -46,7 +51,20 @@ pub fn fcntl(task: &CurrentTask, fd: Fd, command: u32, arg: GuestAddr) -> Result
             file.inode().ops().add_seals(task, Seals::from_bits(number).ok_or(Errno::EINVAL)?)
         }
         raw::F_GETPIPE_SZ | raw::F_SETPIPE_SZ => return file.ops().fcntl(task, command, arg.0),
-        raw::F_GETLEASE => return Ok(raw::F_UNLCK.into()),
+        raw::F_GETLEASE => {
+            return Ok(file.lease(task).map_or(raw::F_UNLCK, LockKind::encode).into());
+        }
+        raw::F_SETLEASE => file.set_lease(task, fd, LockKind::decode(number)?),
+        raw::F_NOTIFY => file.set_notice(task, fd, number),
+        raw::F_GET_RW_HINT => {
+            task.write(arg.into(), &u64::from(file.inode().write_hint.load(Ordering::Relaxed)))
+        }
+        raw::F_SET_RW_HINT => {
+            let hint = Some(task.read::<u64>(arg.into())?)
+                .filter(|&it| it <= raw::RWH_WRITE_LIFE_EXTREME.into());
+            hint.map(|it| file.inode().write_hint.store(it as u8, Ordering::Relaxed))
+                .ok_or(Errno::EINVAL)
+        }
         _ => return control_signals(task, &file, command, arg),
     }
     .map(|()| 0)
@@ -108,6 +126,10 @@ pub fn flock(task: &CurrentTask, fd: Fd, operation: u32) -> Result<()> {
     file.flock(task, kind, operation & raw::LOCK_NB == 0)
 }
 
+pub fn vhangup(task: &CurrentTask) -> Result<()> {
+    ravelin_sentry::tty::revoke_current(task)
+}
+
 pub fn ioctl(task: &CurrentTask, fd: Fd, request: u32, arg: GuestAddr) -> Result<u64> {
     let file = task.files().get(fd)?;
     let (is_on, inode) = (|| task.read::<i32>(arg.into()).map(|value| value != 0), file.inode());
@@ -124,6 +146,13 @@ pub fn ioctl(task: &CurrentTask, fd: Fd, request: u32, arg: GuestAddr) -> Result
         ioctl::FIOQSIZE if inode.is_regular() || inode.is_directory() => {
             task.write(arg.into(), &(file.attributes(task)?.blocks * 512))?;
         }
+        ioctl::FS_IOC_GETFLAGS
+        | ioctl::FS_IOC_SETFLAGS
+        | ioctl::FS_IOC_FSGETXATTR
+        | ioctl::FS_IOC_FSSETXATTR => {
+            super::inode_flags::ioctl(task, file.location(), request, arg)?;
+        }
+        ioctl::FS_IOC_FIEMAP => return Err(Errno::EOPNOTSUPP),
         // No file system here shares blocks between files.
         ioctl::FICLONE | ioctl::FICLONERANGE => return Err(Errno::EOPNOTSUPP),
         _ => return file.ops().ioctl(task, &file, request, arg),

@@ -1,10 +1,14 @@
 //! The syscalls of files and descriptors.
 
+pub mod aio;
 pub mod attributes;
 pub mod control;
 pub mod descriptor;
 pub mod directory;
+pub mod inode_flags;
 pub mod inotify;
+pub mod mount;
+pub mod mount_status;
 pub mod names;
 pub mod open;
 pub mod status;
@@ -53,6 +57,32 @@ fn only(flags: AtFlags, allowed: AtFlags) -> Result<AtFlags> {
 
 fn find(task: &CurrentTask, at: Fd, path: UserStr, flags: AtFlags) -> Result<Location> {
     vfs::resolve(task, Path::at(at, &task.read_path(path)?), flags)
+}
+
+/// The same for the newer calls, to which a null path is an empty one.
+fn find_or_null(task: &CurrentTask, at: Fd, path: UserStr, flags: AtFlags) -> Result<Location> {
+    match path.0.is_null() && flags.contains(AtFlags::EMPTY_PATH) {
+        true => vfs::resolve(task, Path::at(at, b""), flags),
+        false => find(task, at, path, flags),
+    }
+}
+
+/// The same, but an empty path does not stand for a file that was opened with `O_PATH`.
+fn find_or_opened(task: &CurrentTask, at: Fd, path: UserStr, flags: AtFlags) -> Result<Location> {
+    let may_be_empty = only(flags, RESOLUTION)?.contains(AtFlags::EMPTY_PATH) && at.0 >= 0;
+    match may_be_empty && (path.0.is_null() || task.read::<u8>(path.0.into())? == 0) {
+        true => opened(task, at),
+        false => find_or_null(task, at, path, flags),
+    }
+}
+
+/// Fails unless the guest's `size` for a struct that grows has room for the first version, `T`.
+fn check_size<T>(size: usize) -> Result<()> {
+    match size {
+        _ if size > ravelin_abi::PAGE_SIZE as usize => Err(Errno::E2BIG),
+        _ if size < size_of::<T>() => Err(Errno::EINVAL),
+        _ => Ok(()),
+    }
 }
 
 /// Where the file that is open as `fd` is.

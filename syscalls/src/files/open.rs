@@ -32,9 +32,7 @@ pub fn openat2(
     how: UserPtr<OpenHow>,
     size: usize,
 ) -> Result<Fd> {
-    if size < size_of::<OpenHow>() {
-        return Err(Errno::EINVAL);
-    }
+    super::check_size::<OpenHow>(size)?;
     let how = task.read_extensible(how, size)?;
     let (flags, mode, limits): (OpenFlags, Mode, ResolveFlags) =
         (exact(how.flags)?, exact(how.mode)?, exact(how.resolve)?);
@@ -45,9 +43,6 @@ pub fn openat2(
         || limits.contains(ResolveFlags::BENEATH | ResolveFlags::IN_ROOT)
     {
         return Err(Errno::EINVAL);
-    }
-    if limits.contains(ResolveFlags::CACHED) {
-        return Err(Errno::EAGAIN);
     }
     open_with(task, Path::at(at, &task.read_path(path)?), flags, mode, limits)
 }

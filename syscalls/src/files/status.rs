@@ -14,17 +14,17 @@ fn describe<T>(
     at: Fd,
     path: UserStr,
     flags: AtFlags,
-    format: fn(&Location, &Attributes) -> T,
+    format: impl Fn(&Location, &Attributes) -> T,
 ) -> Result<T> {
     let may_be_empty =
         only(flags, RESOLUTION | SYNC | AtFlags::NO_AUTOMOUNT)?.contains(AtFlags::EMPTY_PATH);
     let path = if may_be_empty && path.0.is_null() { Vec::new() } else { task.read_path(path)? };
     if may_be_empty && path.is_empty() && at != Fd::CWD {
         let file = task.files().get_any(at)?;
-        return Ok(format(file.location(), &file.attributes(task)?));
+        return Ok(format(file.location(), &file.attributes(task)?.shown_to(task)));
     }
     let place = vfs::resolve(task, Path::at(at, &path), flags)?;
-    Ok(format(&place, &place.attributes(task)?))
+    Ok(format(&place, &place.attributes(task)?.shown_to(task)))
 }
 
 pub fn stat(task: &CurrentTask, path: UserStr, out: UserPtr<Stat>) -> Result<()> {
@@ -37,7 +37,7 @@ pub fn lstat(task: &CurrentTask, path: UserStr, out: UserPtr<Stat>) -> Result<()
 
 pub fn fstat(task: &CurrentTask, fd: Fd, out: UserPtr<Stat>) -> Result<()> {
     let file = task.files().get_any(fd)?;
-    task.write(out, &file.location().stat(&file.attributes(task)?))
+    task.write(out, &file.location().stat(&file.attributes(task)?.shown_to(task)))
 }
 
 pub fn newfstatat(
@@ -61,7 +61,7 @@ pub fn statx(
     if mask & raw::STATX__RESERVED != 0 || flags.contains(SYNC) {
         return Err(Errno::EINVAL);
     }
-    task.write(out, &describe(task, at, path, flags, Location::statx)?)
+    task.write(out, &describe(task, at, path, flags, |place, file| place.statx(file, mask))?)
 }
 
 pub fn statfs(task: &CurrentTask, path: UserStr, out: UserPtr<StatFs>) -> Result<()> {
@@ -70,6 +70,49 @@ pub fn statfs(task: &CurrentTask, path: UserStr, out: UserPtr<StatFs>) -> Result
 
 pub fn fstatfs(task: &CurrentTask, fd: Fd, out: UserPtr<StatFs>) -> Result<()> {
     task.write(out, &task.files().get_any(fd)?.location().stat_fs(task)?)
+}
+
+/// The handle is the inode number, which in tmpfs is never given to another file. Other file
+/// systems give it only to a caller who just wants to tell files apart.
+pub fn name_to_handle_at(
+    task: &CurrentTask,
+    at: Fd,
+    path: UserStr,
+    handle: UserPtr<[u32; 2]>,
+    mount_id: GuestAddr,
+    flags: u32,
+) -> Result<()> {
+    const MAX_SIZE: u32 = 128;
+    const SIZE: u32 = size_of::<u64>() as u32;
+    /// `FILEID_ROOT + 1`, as tmpfs has it, and `FILEID_INVALID`.
+    const TYPES: [u32; 2] = [1, 0xff];
+    let own = raw::AT_HANDLE_FID | raw::AT_HANDLE_MNT_ID_UNIQUE | raw::AT_HANDLE_CONNECTABLE;
+    let mut how = only(
+        AtFlags::from_bits_retain(flags & !own),
+        AtFlags::SYMLINK_FOLLOW | AtFlags::EMPTY_PATH,
+    )?;
+    let (only_identifies, is_connectable) =
+        (flags & raw::AT_HANDLE_FID != 0, flags & raw::AT_HANDLE_CONNECTABLE != 0);
+    if is_connectable && (only_identifies || how.contains(AtFlags::EMPTY_PATH)) {
+        return Err(Errno::EINVAL);
+    }
+    how.set(NOFOLLOW, !how.contains(AtFlags::SYMLINK_FOLLOW));
+    let place = find(task, at, path, how)?;
+    if is_connectable || !(only_identifies || place.inode().fs().magic == raw::TMPFS_MAGIC) {
+        return Err(Errno::EOPNOTSUPP);
+    }
+    let [room, _] = task.read(handle)?;
+    match flags & raw::AT_HANDLE_MNT_ID_UNIQUE {
+        _ if room > MAX_SIZE => return Err(Errno::EINVAL),
+        0 => task.write(mount_id.into(), &place.mount.id()),
+        _ => task.write(mount_id.into(), &place.mount.unique_id()),
+    }?;
+    task.write(handle, &[SIZE, TYPES[usize::from(room < SIZE)]])?;
+    if room < SIZE {
+        Err(Errno::EOVERFLOW)
+    } else {
+        task.write(handle.at(1).cast(), &place.inode().number())
+    }
 }
 
 pub fn access(task: &CurrentTask, path: UserStr, access: Access) -> Result<()> {

@@ -1,9 +1,7 @@
 //! Reading, writing, copying and flushing.
 
-use std::sync::Arc;
-
-use ravelin_abi::fs::{FileType, IoVec, TransferFlags, Whence};
-use ravelin_sentry::vfs::{self, CopyEnd, File, UserBuffers};
+use ravelin_abi::fs::{Access, FileType, IoVec, TransferFlags, Whence};
+use ravelin_sentry::vfs::{self, CopyEnd, UserBuffers};
 
 use super::unsigned;
 use crate::prelude::*;
@@ -87,9 +85,7 @@ macro_rules! vectored {
             // What is wrong with the file comes before what is wrong with the vector.
             let count = if file.flags().$may() { count } else { 0 };
             let mut buffers = UserBuffers::vector(task, array, count as usize)?;
-            if !TransferFlags::all().contains(flags) && !buffers.is_empty() {
-                return Err(Errno::EOPNOTSUPP);
-            }
+            let flags = if buffers.is_empty() { PLAIN } else { flags.checked()? };
             file.$transfer(task, &mut buffers, offset, flags)
         }
     };
@@ -187,18 +183,30 @@ pub fn sync_file_range(
 }
 
 pub fn sync(task: &CurrentTask) -> Result<()> {
-    written_files(task).for_each(|file| _ = file.sync(task, false));
+    task.kernel().vfs().sync(task);
     Ok(())
 }
 
 pub fn syncfs(task: &CurrentTask, fd: Fd) -> Result<()> {
-    let device = task.files().get(fd)?.id().device;
-    written_files(task)
-        .filter(|file| file.id().device == device)
-        .try_for_each(|file| file.sync(task, false))
+    task.files().get(fd)?.location().sync_file_system(task)
 }
 
-fn written_files(task: &CurrentTask) -> impl Iterator<Item = Arc<File>> {
-    let open = task.files().list().into_iter().filter_map(|fd| task.files().get(fd).ok());
-    open.filter(|file| file.inode().is_regular() && file.flags().can_write())
+/// The first count is of cached pages. Nothing here is dirty, being written back, or evicted.
+pub fn cachestat(
+    task: &CurrentTask,
+    fd: Fd,
+    range: UserPtr<[u64; 2]>,
+    out: UserPtr<[u64; 5]>,
+    flags: u32,
+) -> Result<()> {
+    let (file, [offset, len]) = (task.files().get(fd)?, task.read(range)?);
+    let who = task.credentials();
+    // It would tell one who may only read the file what others have read of it.
+    if !file.flags().can_write() && !file.attributes(task)?.is_owned_by(&who) {
+        file.inode().check_access(task, &who, Access::WRITE).map_err(|_| Errno::EPERM)?;
+    }
+    if flags != 0 {
+        return Err(Errno::EINVAL);
+    }
+    task.write(out, &[file.pages_with_data(task, offset, len)?, 0, 0, 0, 0])
 }

@@ -1,9 +1,9 @@
-//! Extended attributes. Each call comes in three kinds, which differ in how they name the file.
+//! Extended attributes. Each call comes in several kinds, which differ in how they name the file.
 
-use ravelin_abi::fs::XattrFlags;
+use ravelin_abi::fs::{AtFlags, XattrArgs, XattrFlags};
 use ravelin_sentry::vfs::Location;
 
-use super::{FOLLOW, NOFOLLOW, find, opened};
+use super::{FOLLOW, NOFOLLOW, check_size, find, find_or_opened, opened};
 use crate::prelude::*;
 
 macro_rules! in_three_kinds {
@@ -27,6 +27,65 @@ in_three_kinds! {
     listxattr llistxattr flistxattr => list(out: GuestAddr, size: usize) -> usize;
     setxattr lsetxattr fsetxattr => set(name: UserStr, value: UserPtr<u8>, size: usize, flags: XattrFlags) -> ();
     removexattr lremovexattr fremovexattr => remove(name: UserStr) -> ();
+}
+
+pub fn getxattrat(
+    task: &CurrentTask,
+    at: Fd,
+    path: UserStr,
+    flags: AtFlags,
+    name: UserStr,
+    args: UserPtr<XattrArgs>,
+    size: usize,
+) -> Result<usize> {
+    match check_size::<XattrArgs>(size).and_then(|()| task.read_extensible(args, size))? {
+        XattrArgs { value, size, flags: 0 } => {
+            get(task, find_or_opened(task, at, path, flags)?, name, value, size as usize)
+        }
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+pub fn setxattrat(
+    task: &CurrentTask,
+    at: Fd,
+    path: UserStr,
+    flags: AtFlags,
+    name: UserStr,
+    args: UserPtr<XattrArgs>,
+    size: usize,
+) -> Result<()> {
+    let args = check_size::<XattrArgs>(size).and_then(|()| task.read_extensible(args, size))?;
+    let how = XattrFlags::from_bits(args.flags).ok_or(Errno::EINVAL)?;
+    set(
+        task,
+        find_or_opened(task, at, path, flags)?,
+        name,
+        args.value.into(),
+        args.size as usize,
+        how,
+    )
+}
+
+pub fn listxattrat(
+    task: &CurrentTask,
+    at: Fd,
+    path: UserStr,
+    flags: AtFlags,
+    out: GuestAddr,
+    size: usize,
+) -> Result<usize> {
+    list(task, find_or_opened(task, at, path, flags)?, out, size)
+}
+
+pub fn removexattrat(
+    task: &CurrentTask,
+    at: Fd,
+    path: UserStr,
+    flags: AtFlags,
+    name: UserStr,
+) -> Result<()> {
+    remove(task, find_or_opened(task, at, path, flags)?, name)
 }
 
 const MAX_SIZE: usize = raw::XATTR_SIZE_MAX as usize;

@@ -58,7 +58,7 @@ fn milliseconds(timeout: i32) -> Option<Duration> {
     timeout.try_into().ok().map(Duration::from_millis)
 }
 
-fn deadline(task: &CurrentTask, timeout: Option<Duration>) -> Option<Instant> {
+pub(crate) fn deadline(task: &CurrentTask, timeout: Option<Duration>) -> Option<Instant> {
     timeout.map(|timeout| task.kernel().clocks().now() + timeout)
 }
 
@@ -67,6 +67,10 @@ fn read_signals(task: &CurrentTask, set: UserPtr<SigSet>, size: usize) -> Result
 }
 
 /// The signal mask to wait under, if the guest gives one.
-fn read_mask(task: &CurrentTask, set: UserPtr<SigSet>, size: usize) -> Result<Option<SigSet>> {
+pub(crate) fn read_mask(
+    task: &CurrentTask,
+    set: UserPtr<SigSet>,
+    size: usize,
+) -> Result<Option<SigSet>> {
     (!set.is_null()).then(|| read_signals(task, set, size)).transpose()
 }

@@ -69,7 +69,7 @@ impl Epoll {
 
     /// The instance that `epoll` is, provided that it can be asked to watch `target`.
     pub fn for_target<'a>(epoll: &'a File, target: &File) -> Result<&'a Self> {
-        if !target.can_wait() {
+        if !target.can_poll() {
             return Err(Errno::EPERM);
         }
         epoll.downcast().filter(|_| !std::ptr::eq(epoll, target)).ok_or(Errno::EINVAL)

@@ -14,6 +14,7 @@ use ravelin_platform::HostFile;
 
 use super::Directory;
 use super::read_ahead::ReadAhead;
+use super::relay::Relays;
 use crate::sync::{Mutex, rank};
 
 /// An inotify instance adds milliseconds to a sandbox's end, so watching starts only once about
@@ -35,6 +36,7 @@ pub struct Host {
     /// Oldest first.
     descriptors: Mutex<VecDeque<Arc<HostFile>>>,
     pub(super) read_ahead: Mutex<ReadAhead>,
+    pub(super) relays: Relays,
 }
 
 impl Host {
@@ -48,6 +50,7 @@ impl Host {
             is_applying: AtomicBool::new(false),
             descriptors: Default::default(),
             read_ahead: Default::default(),
+            relays: Default::default(),
         }
     }
 
@@ -62,6 +65,10 @@ impl Host {
     /// Ends the epoch, and applies the changes that inotify has reported.
     pub fn refresh(&self) {
         self.epoch.fetch_add(1, Ordering::AcqRel);
+        self.take_changes();
+    }
+
+    pub(super) fn take_changes(&self) {
         // In this order: changes that have left the queue may still be on their way to the caches.
         if self.gofer.has_changes() || self.is_applying.load(Ordering::SeqCst) {
             let _applying = self.applying.lock();
@@ -79,7 +86,10 @@ impl Host {
             Change::Overflow => watched.values().flatten().cloned().collect(),
         };
         drop(watched);
-        affected.iter().filter_map(Weak::upgrade).for_each(|directory| directory.apply(&change));
+        for directory in affected.iter().filter_map(Weak::upgrade) {
+            directory.apply(&change);
+            directory.relay.pass_on(&change);
+        }
     }
 
     /// Counts a request that a watch might have saved, and says whether watching pays by now.

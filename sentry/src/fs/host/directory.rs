@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use ravelin_abi::{Errno, Result, raw};
 use ravelin_gofer::{Change, Entry, Handle, Listed, Stat};
 
+use super::relay::Relay;
 use super::{Host, Volume, host_of, kind, read_ahead};
 use crate::CurrentTask;
 use crate::sync::{Mutex, MutexGuard, rank};
@@ -23,6 +24,7 @@ pub struct Directory {
     /// Counts the changes of names. With [`WATCHED`] set, this is the version of the names.
     version: AtomicU64,
     cache: Mutex<Cache, { rank::HOST_DIRECTORY }>,
+    pub(super) relay: Relay,
 }
 
 #[derive(Default)]
@@ -69,7 +71,7 @@ impl Directory {
     /// `own` is the directory's status as of `epoch`.
     pub fn new(handle: Handle, own: Stat, epoch: u64) -> Arc<Self> {
         let cache = Mutex::new(Cache { epoch, own: Some(own), ..Cache::default() });
-        Arc::new(Self { handle, version: AtomicU64::new(0), cache })
+        Arc::new(Self { handle, version: AtomicU64::new(0), cache, relay: Relay::default() })
     }
 
     pub fn handle(&self) -> &Handle {
@@ -97,9 +99,21 @@ impl Directory {
 
     /// Comes before a request, so that its answer can be kept if the time has come.
     fn consider_watching(self: &Arc<Self>, host: &Host, cache: &mut Cache) {
-        if self.is_watched() || cache.cannot_be_watched || !host.should_watch() {
-            return;
+        if !self.is_watched() && !cache.cannot_be_watched && host.should_watch() {
+            self.watch(host, cache);
         }
+    }
+
+    /// Says whether it is watched now.
+    pub(super) fn insist_on_watch(self: &Arc<Self>, host: &Host) -> bool {
+        let mut cache = self.cache.lock();
+        if !self.is_watched() && !cache.cannot_be_watched {
+            self.watch(host, &mut cache);
+        }
+        self.is_watched()
+    }
+
+    fn watch(self: &Arc<Self>, host: &Host, cache: &mut Cache) {
         if host.watch(self) {
             cache.clear();
             self.version.fetch_add(WATCHED + 1, Ordering::AcqRel);

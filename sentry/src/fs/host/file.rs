@@ -10,7 +10,7 @@ use ravelin_platform::HostFile;
 use super::Node;
 use crate::CurrentTask;
 use crate::fs::host_io;
-use crate::vfs::{Attributes, Backing, File, FileOps, Shape};
+use crate::vfs::{Attributes, Backing, File, FileOps, Inode, Shape};
 
 /// A descriptor that can write. It is never cached, since the host could not run the file meanwhile.
 pub struct Writer {
@@ -25,16 +25,41 @@ impl Writer {
     }
 }
 
-pub enum OpenFile {
-    Reader(Arc<HostFile>),
-    Writer(Arc<Writer>),
+pub struct OpenFile(Option<Use>);
+
+enum Use {
+    Reading(Arc<HostFile>),
+    Writing(Arc<Writer>, Arc<Inode>),
 }
 
 impl OpenFile {
-    fn host_file(&self) -> &Arc<HostFile> {
-        match self {
-            Self::Reader(file) => file,
-            Self::Writer(writer) => &writer.file,
+    pub fn reading(file: Arc<HostFile>) -> Self {
+        Self(Some(Use::Reading(file)))
+    }
+
+    pub fn writing(writer: Arc<Writer>, inode: &Arc<Inode>) -> Self {
+        Self(Some(Use::Writing(writer, inode.clone())))
+    }
+
+    fn host_file(&self) -> Result<&Arc<HostFile>> {
+        Ok(match self.0.as_ref().ok_or(Errno::EBADF)? {
+            Use::Reading(file) => file,
+            Use::Writing(writer, _) => &writer.file,
+        })
+    }
+
+    fn edit<T>(&self, file: &File, change: impl FnOnce(&HostFile) -> Result<T>) -> Result<T> {
+        let _own = Node::of(file.inode())?.own_edit(&[]);
+        change(self.host_file()?)
+    }
+}
+
+impl Drop for OpenFile {
+    /// The host reports the close of a descriptor that can write.
+    fn drop(&mut self) {
+        if let Some(Use::Writing(writer, inode)) = self.0.take() {
+            let _own = Node::of(&inode).map(|node| node.own_edit(&[]));
+            drop(writer);
         }
     }
 }
@@ -44,42 +69,46 @@ impl FileOps for OpenFile {
         Shape::Seekable
     }
 
+    fn is_stored(&self) -> bool {
+        true
+    }
+
     fn read(&self, _: &CurrentTask, _: &File, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-        host_io::read(self.host_file(), offset, buffer)
+        host_io::read(self.host_file()?, offset, buffer)
     }
 
-    fn write(&self, _: &CurrentTask, _: &File, offset: u64, bytes: &[u8]) -> Result<usize> {
-        host_io::write(self.host_file(), offset, bytes)
+    fn write(&self, _: &CurrentTask, file: &File, offset: u64, bytes: &[u8]) -> Result<usize> {
+        self.edit(file, |it| host_io::write(it, offset, bytes))
     }
 
-    fn append(&self, _: &CurrentTask, _: &File, bytes: &[u8]) -> Result<(u64, usize)> {
-        host_io::append(self.host_file(), bytes)
+    fn append(&self, _: &CurrentTask, file: &File, bytes: &[u8]) -> Result<(u64, usize)> {
+        self.edit(file, |it| host_io::append(it, bytes))
     }
 
     fn next_extent(&self, _: &File, offset: u64, _size: u64, hole: bool) -> Result<u64> {
-        host_io::next_extent(self.host_file(), offset, hole)
+        host_io::next_extent(self.host_file()?, offset, hole)
     }
 
     fn attributes(&self, _: &CurrentTask, file: &File) -> Result<Attributes> {
-        file.inode().downcast::<Node>().ok_or(Errno::EIO)?.attributes_of(self.host_file())
+        Node::of(file.inode())?.attributes_of(self.host_file()?)
     }
 
     fn backing(&self, _: &CurrentTask, _: &File) -> Result<Backing> {
-        Ok(Backing::Host(self.host_file().clone()))
+        Ok(Backing::Host(self.host_file()?.clone()))
     }
 
     fn sync(&self, _: &CurrentTask, _: &File, data_only: bool) -> Result<()> {
-        host_io::sync(self.host_file(), data_only)
+        host_io::sync(self.host_file()?, data_only)
     }
 
     fn allocate(
         &self,
         _: &CurrentTask,
-        _: &File,
+        file: &File,
         mode: AllocateFlags,
         at: u64,
         len: u64,
     ) -> Result<()> {
-        host_io::allocate(self.host_file(), mode, at, len)
+        self.edit(file, |it| host_io::allocate(it, mode, at, len))
     }
 }

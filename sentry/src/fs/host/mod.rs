@@ -9,6 +9,7 @@ mod directory;
 mod file;
 mod node;
 mod read_ahead;
+mod relay;
 
 use std::sync::Arc;
 
@@ -32,6 +33,7 @@ pub fn host(task: &CurrentTask, grant: u32, owner: (Uid, Gid)) -> Result<Arc<Ino
     let volume = Arc::new(Volume {
         // `statfs` reports the host's own type.
         fs: vfs.new_host_file_system("hostfs", 0),
+        host: vfs.host.clone(),
         host_owner: vfs.gofer().owner(),
         owner,
         root_device: root.stat.dev,
@@ -45,6 +47,7 @@ pub fn host(task: &CurrentTask, grant: u32, owner: (Uid, Gid)) -> Result<Arc<Ino
 /// One grant.
 struct Volume {
     fs: Arc<FileSystem>,
+    host: Arc<Host>,
     host_owner: (u32, u32),
     owner: (Uid, Gid),
     root_device: u64,

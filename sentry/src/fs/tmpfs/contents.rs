@@ -10,18 +10,21 @@ use ravelin_abi::fs::{AllocateFlags, Seals};
 use ravelin_abi::{Errno, PAGE_SIZE, Result};
 use ravelin_platform::HostFile;
 
+use super::pages::Pages;
 use super::space::{Charge, Space};
 use crate::CurrentTask;
 use crate::fs::host_io;
 
 /// The largest file on the heap. A larger one costs two host descriptors.
-const HEAP_LIMIT: u64 = 1 << 20;
+const HEAP_LIMIT: u64 = Pages::BYTES;
 
 /// A file that is given a size in one step is likely to be mapped, and is kept in memory up to here.
 const MEMORY_LIMIT: u64 = 256 << 20;
 
 pub struct Contents {
     store: Store,
+    /// While it is on the heap, the pages that are not holes.
+    written: Pages,
     size: u64,
     /// Only a `memfd` lacks `SEAL`.
     seals: Seals,
@@ -46,6 +49,7 @@ impl Contents {
         let store = Store::Heap(Vec::new());
         Self {
             store,
+            written: Pages::default(),
             size: 0,
             seals: Seals::SEAL,
             stays_in_memory: false,
@@ -65,7 +69,7 @@ impl Contents {
     pub fn blocks(&self) -> Result<u64> {
         match self.host_file() {
             Some(file) => Ok(host_io::stat(file)?.blocks),
-            None => Ok(self.size.next_multiple_of(PAGE_SIZE) / 512),
+            None => Ok(self.written.count() * PAGE_SIZE / 512),
         }
     }
 
@@ -88,6 +92,31 @@ impl Contents {
         Ok(len)
     }
 
+    /// How many of `len` bytes at `offset` can be stored if the file may take `room` bytes more.
+    pub fn fitting(&self, offset: u64, len: u64, room: u64) -> u64 {
+        if len.saturating_add(2 * PAGE_SIZE) <= room {
+            return len;
+        }
+        let page = offset - offset % PAGE_SIZE;
+        let hole =
+            if page < self.size { self.next_extent(page, true).unwrap_or(page) } else { page };
+        hole.next_multiple_of(PAGE_SIZE).saturating_add(room).saturating_sub(offset).min(len)
+    }
+
+    /// Writes as much of `bytes` as is [`fitting`](Self::fitting).
+    pub fn write_within(
+        &mut self,
+        task: &CurrentTask,
+        offset: u64,
+        bytes: &[u8],
+        room: u64,
+    ) -> Result<usize> {
+        match self.fitting(offset, bytes.len() as u64, room) {
+            0 => Err(Errno::ENOSPC),
+            len => self.write(task, offset, &bytes[..len as usize]),
+        }
+    }
+
     pub fn write(&mut self, task: &CurrentTask, offset: u64, bytes: &[u8]) -> Result<usize> {
         let end = offset.checked_add(bytes.len() as u64).ok_or(Errno::EFBIG)?;
         self.check_seals(Seals::ANY_WRITE, end.max(self.size))?;
@@ -98,6 +127,7 @@ impl Contents {
         let count = match &mut self.store {
             Store::Host { read_write, .. } => host_io::write(read_write, offset, bytes)?,
             Store::Heap(stored) => {
+                self.written.mark(offset..end, true);
                 let offset = offset as usize;
                 stored.resize(stored.len().max(offset), 0);
                 let (over, beyond) = bytes.split_at(bytes.len().min(stored.len() - offset));
@@ -114,11 +144,15 @@ impl Contents {
         self.check_seals(Seals::empty(), size)?;
         if size == 0 && !matches!(self.store, Store::Host { was_mapped: true, .. }) {
             self.store = Store::Heap(Vec::new());
+            (self.written, self.size) = (Pages::default(), 0);
             self.charge.set(0);
         }
         self.make_room(task, size, size, medium_for(size))?;
         match &mut self.store {
-            Store::Heap(bytes) => bytes.resize(size as usize, 0),
+            Store::Heap(bytes) => {
+                bytes.resize(size as usize, 0);
+                self.written.mark(size.next_multiple_of(PAGE_SIZE)..self.size, false);
+            }
             Store::Host { read_write, .. } => host_io::truncate(read_write, size)?,
         }
         self.size = size;
@@ -144,7 +178,7 @@ impl Contents {
         if !punches {
             Space::check(task, len as usize)?;
         }
-        // Only a host file has holes, and room beyond its end.
+        // Only a host file has room beyond its end.
         self.move_to_host(task, medium_for(end))?;
         host_io::allocate(self.host_file().ok_or(Errno::EIO)?, mode, at, len)?;
         if !mode.contains(AllocateFlags::KEEP_SIZE) {
@@ -156,7 +190,10 @@ impl Contents {
     pub fn next_extent(&self, offset: u64, hole: bool) -> Result<u64> {
         match self.host_file() {
             Some(file) => host_io::next_extent(file, offset, hole),
-            None => Ok(if hole { self.size } else { offset }),
+            None => match self.written.next(offset, self.size, !hole) {
+                None if hole => Ok(self.size),
+                found => found.ok_or(Errno::ENXIO),
+            },
         }
     }
 
@@ -225,7 +262,14 @@ impl Contents {
         let scratch = on_disk.flatten().map_or_else(|| gofer.memory(b"tmpfs"), Ok)?;
         let [read_write, read_only] =
             [scratch.read_write, scratch.read_only].map(|fd| Arc::new(HostFile::new(fd)));
-        host_io::write_all(&read_write, bytes)?;
+        let mut end = 0;
+        while let Some(start) = self.written.next(end, self.size, true) {
+            end = self.written.next(start, self.size, false).unwrap_or(self.size);
+            host_io::write_all(&read_write, start, &bytes[start as usize..end as usize])?;
+        }
+        if end < self.size {
+            host_io::truncate(&read_write, self.size)?;
+        }
         self.store = Store::Host { read_write, read_only, medium, was_mapped: false };
         self.charge.set(if medium == Medium::Memory { self.size as usize } else { 0 });
         Ok(())

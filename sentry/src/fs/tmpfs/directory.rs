@@ -83,6 +83,22 @@ impl State {
     }
 }
 
+impl Drop for Node {
+    /// The guest decides how deep a tree is, so an unmounted one is not dropped by recursion.
+    fn drop(&mut self) {
+        let take_entries = |node: &mut Self| match &mut node.state.get_mut().body {
+            Body::Directory(entries) => std::mem::take(entries).into_values().flatten().collect(),
+            _ => Vec::new(),
+        };
+        let mut pending = take_entries(self);
+        while let Some(inode) = pending.pop() {
+            if let Some(node) = Arc::into_inner(inode).as_mut().and_then(Inode::downcast_mut) {
+                pending.extend(take_entries(node));
+            }
+        }
+    }
+}
+
 impl Node {
     pub fn find(&self, task: &CurrentTask, this: &Arc<Inode>, name: &[u8]) -> Result<Arc<Inode>> {
         let own = self.state.read().entries()?.get(name).cloned();
@@ -141,9 +157,10 @@ impl Node {
 
     /// A directory that began as the host's takes its lower half along, so it moves like any other.
     pub fn move_entry(&self, task: &CurrentTask, rename: &Rename) -> Result<()> {
-        let Rename { from, old_name, to, new_name, moved, replaced, exchange } = *rename;
+        let Rename { from, old_name, to, new_name, moved, replaced, exchange, whiteout } = *rename;
         let (swapped, victim) = if exchange { (replaced, None) } else { (None, replaced) };
         Space::check(task, if replaced.is_some() { 0 } else { ENTRY_COST + new_name.len() })?;
+        let whiteout = whiteout.map(|new| Self::make(task, from, &new, 1)).transpose()?;
         if let Some(victim) = victim {
             Self::of(victim)?.prepare_removal(task, victim)?;
         }
@@ -158,7 +175,7 @@ impl Node {
         drop(target);
         let mut source = self.state.write();
         source.take(task, old_name, moved, leaves_whiteout)?;
-        swapped.map_or(Ok(()), |swapped| source.add(task, old_name, swapped))?;
+        swapped.or(whiteout.as_ref()).map_or(Ok(()), |left| source.add(task, old_name, left))?;
         drop(source);
         if let Some(victim) = victim {
             Self::of(victim)?.unlinked(task, victim);

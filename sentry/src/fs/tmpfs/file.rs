@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::{AllocateFlags, OpenFlags};
+use ravelin_abi::fs::AllocateFlags;
 use ravelin_abi::{Errno, Result};
 use ravelin_platform::HostFile;
 
@@ -26,17 +26,18 @@ impl OpenFile {
 fn modify<T>(
     task: &CurrentTask,
     file: &File,
-    change: impl FnOnce(&mut Contents) -> Result<T>,
+    change: impl FnOnce(&mut Contents, u64) -> Result<T>,
 ) -> Result<T> {
-    let mut state = Node::of(file.inode())?.state.write();
-    let result = change(state.contents()?)?;
-    state.modified(task);
-    Ok(result)
+    Node::of(file.inode())?.state.write().modify(task, change)
 }
 
 impl FileOps for OpenFile {
     fn shape(&self) -> Shape {
         Shape::Seekable
+    }
+
+    fn is_stored(&self) -> bool {
+        true
     }
 
     fn read(
@@ -53,23 +54,21 @@ impl FileOps for OpenFile {
             return host_io::read(self.lower()?, offset, buffer);
         };
         let count = contents.read(offset, buffer)?;
-        // As under `relatime`: only the first read after a change is recorded.
-        let is_first =
-            state.attributes.is_some_and(|own| own.accessed <= own.modified.max(own.changed));
+        let is_recorded = state.attributes.is_some_and(|own| file.records_access(&own));
         drop(state);
-        if is_first && !file.flags().contains(OpenFlags::NOATIME) {
+        if is_recorded {
             node.accessed(task);
         }
         Ok(count)
     }
 
     fn write(&self, task: &CurrentTask, file: &File, offset: u64, bytes: &[u8]) -> Result<usize> {
-        modify(task, file, |contents| contents.write(task, offset, bytes))
+        modify(task, file, |contents, room| contents.write_within(task, offset, bytes, room))
     }
 
     fn append(&self, task: &CurrentTask, file: &File, bytes: &[u8]) -> Result<(u64, usize)> {
-        modify(task, file, |contents| {
-            Ok((contents.size(), contents.write(task, contents.size(), bytes)?))
+        modify(task, file, |contents, room| {
+            Ok((contents.size(), contents.write_within(task, contents.size(), bytes, room)?))
         })
     }
 
@@ -110,6 +109,12 @@ impl FileOps for OpenFile {
         at: u64,
         len: u64,
     ) -> Result<()> {
-        modify(task, file, |contents| contents.allocate(task, mode, at, len))
+        modify(task, file, |contents, room| {
+            match mode.contains(AllocateFlags::PUNCH_HOLE) || contents.fitting(at, len, room) == len
+            {
+                true => contents.allocate(task, mode, at, len),
+                false => Err(Errno::ENOSPC),
+            }
+        })
     }
 }

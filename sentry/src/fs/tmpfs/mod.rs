@@ -8,7 +8,10 @@ mod directory;
 mod file;
 mod node;
 mod overlay;
+mod pages;
 mod space;
+mod volume;
+mod xattrs;
 
 use std::sync::Arc;
 
@@ -16,28 +19,55 @@ use contents::Contents;
 use node::{Body, Node};
 pub use overlay::overlay;
 use ravelin_abi::fs::{FileType, MemfdFlags, Mode, OpenFlags, Seals};
-use ravelin_abi::{Gid, Result, Uid, raw};
+use ravelin_abi::{Errno, Gid, Result, Uid, raw};
 pub(crate) use space::Space;
 
+use self::volume::{Tenancy, Volume};
+use super::Options;
 use crate::CurrentTask;
 use crate::vfs::{Attributes, File, Inode, Location, open_unchecked};
 
-/// An empty file system, whose root has `mode` and belongs to root.
+/// An empty file system, whose root has `mode` and belongs to root. Only [`Space`] limits it.
 pub fn tmpfs(task: &CurrentTask, mode: Mode) -> Arc<Inode> {
+    new_root(task, mode, (Uid::ROOT, Gid::ROOT), None)
+}
+
+/// An empty file system with limits of its own.
+pub fn tmpfs_with(task: &CurrentTask, options: &Options) -> Arc<Inode> {
+    let (who, mode) = (task.credentials(), options.mode.unwrap_or(Mode::new(0o1777)));
+    let (uid, gid) = (options.uid.unwrap_or(who.uid.fs), options.gid.unwrap_or(who.gid.fs));
+    let volume = Volume::new(task, Options { uid: Some(uid), gid: Some(gid), ..*options });
+    new_root(task, mode, (uid, gid), Some(volume.admit()))
+}
+
+fn new_root(
+    task: &CurrentTask,
+    mode: Mode,
+    (uid, gid): (Uid, Gid),
+    tenancy: Option<Tenancy>,
+) -> Arc<Inode> {
     let fs = task.kernel().vfs().new_file_system("tmpfs", raw::TMPFS_MAGIC);
     let now = task.kernel().clocks().realtime();
-    let attributes = Attributes { links: 2, ..Attributes::new(mode, Uid::ROOT, Gid::ROOT, now) };
-    let root = Node::new(task, attributes, Body::Directory(Default::default()));
+    let attributes = Attributes { links: 2, ..Attributes::new(mode, uid, gid, now) };
+    let mut root = Node::new(task, attributes, Body::Directory(Default::default()));
+    root.state.get_mut().tenancy = tenancy;
     Inode::new(&fs, fs.next_number(), FileType::Directory, root)
 }
 
 /// An open file that has no name but a label, as `memfd_create` makes.
 pub fn memfd(task: &CurrentTask, label: &[u8], flags: MemfdFlags) -> Result<Arc<File>> {
+    let (mode, seals) = match flags - MemfdFlags::CLOEXEC {
+        it if it.contains(MemfdFlags::EXEC | MemfdFlags::NOEXEC_SEAL) => return Err(Errno::EINVAL),
+        // As on a machine that has huge pages of no size.
+        it if it.contains(MemfdFlags::HUGETLB) => return Err(Errno::ENODEV),
+        it if it.intersects(MemfdFlags::HUGE_SIZE) => return Err(Errno::EINVAL),
+        it if it.contains(MemfdFlags::NOEXEC_SEAL) => (0o666, Seals::EXEC),
+        it if it.contains(MemfdFlags::ALLOW_SEALING) => (0o777, Seals::empty()),
+        _ => (0o777, Seals::SEAL),
+    };
     Space::check(task, space::INODE_COST)?;
     let (who, now) = (task.credentials(), task.kernel().clocks().realtime());
-    let attributes = Attributes::new(Mode::new(0o777), who.uid.fs, who.gid.fs, now);
-    let seals =
-        if flags.contains(MemfdFlags::ALLOW_SEALING) { Seals::empty() } else { Seals::SEAL };
+    let attributes = Attributes::new(Mode::new(mode), who.uid.fs, who.gid.fs, now);
     let body = Body::File(Contents::sealable(task, seals));
     let node = Node::new(task, Attributes { links: 0, ..attributes }, body);
     let description = [b"/memfd:", label, b" (deleted)"].concat();

@@ -1,20 +1,23 @@
 //! Inodes of tmpfs and of the overlay.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ravelin_abi::fs::{FileType, Mode, OpenFlags, Seals, StatFs, XattrFlags};
-use ravelin_abi::{Errno, Result};
+use ravelin_abi::{Errno, PAGE_SIZE, Result};
 
 use super::directory::Entries;
 use super::file::OpenFile;
 use super::overlay::{Data, Lower, Origin};
 use super::space::{Charge, INODE_COST};
+use super::volume::{Tenancy, Volume};
+use super::xattrs::Xattrs;
 use super::{Contents, Space};
 use crate::CurrentTask;
+use crate::fs::Options;
 use crate::sync::{RwLock, WriteGuard, rank};
 use crate::vfs::{
-    Attributes, Change, DirEntry, FileOps, Inode, InodeOps, Link, Name, NewFile, Rename,
+    Attributes, CAPABILITY, Change, Dentry, DirEntry, FileOps, Inode, InodeOps, Link, Name,
+    NewFile, Rename,
 };
 
 /// About what an entry of a map takes besides its bytes.
@@ -32,10 +35,13 @@ pub struct State {
     pub body: Body,
     /// Where an overlay's node was found, until it is copied up and has an entry there.
     pub origin: Option<Origin>,
-    xattrs: BTreeMap<Name, Box<[u8]>>,
+    /// `None` while they are the host file's.
+    pub xattrs: Option<Xattrs>,
     /// Whether it may be given a name though it has none, as after `O_TMPFILE`.
     pub is_linkable: bool,
     pub charge: Charge,
+    /// Only in a tmpfs with limits of its own.
+    pub tenancy: Option<Tenancy>,
 }
 
 pub enum Body {
@@ -50,8 +56,8 @@ pub enum Body {
 
 impl State {
     pub fn new(task: &CurrentTask, attributes: Option<Attributes>, body: Body) -> Self {
-        let (xattrs, charge) = (BTreeMap::new(), Charge::new(task));
-        Self { attributes, body, origin: None, xattrs, is_linkable: false, charge }
+        let (xattrs, charge) = (attributes.map(|_| Xattrs::new()), Charge::new(task));
+        Self { attributes, body, origin: None, xattrs, is_linkable: false, charge, tenancy: None }
     }
 
     pub fn contents(&mut self) -> Result<&mut Contents> {
@@ -59,6 +65,21 @@ impl State {
             Body::File(contents) => Ok(contents),
             _ => Err(Errno::EINVAL),
         }
+    }
+
+    /// Changes a regular file's contents. `change` is told how many more bytes they may take.
+    pub fn modify<T>(
+        &mut self,
+        task: &CurrentTask,
+        change: impl FnOnce(&mut Contents, u64) -> Result<T>,
+    ) -> Result<T> {
+        let room = self.tenancy.as_ref().map_or(u64::MAX, |it| it.volume.room());
+        let result = change(self.contents()?, room)?;
+        if let (Some(tenancy), Body::File(contents)) = (&mut self.tenancy, &self.body) {
+            tenancy.set_pages((contents.blocks()? * 512).div_ceil(PAGE_SIZE));
+        }
+        self.modified(task);
+        Ok(result)
     }
 
     /// Records a change to the attributes, and makes it through the result.
@@ -101,6 +122,8 @@ impl Node {
         links: u32,
     ) -> Result<Arc<Inode>> {
         Space::check(task, INODE_COST + new.target.len())?;
+        let volume = Self::of(directory)?.volume();
+        volume.as_deref().map_or(Ok(()), Volume::check_inodes)?;
         let now = task.kernel().clocks().realtime();
         let (device, size) = (new.device, new.target.len() as u64);
         let attributes =
@@ -113,8 +136,13 @@ impl Node {
         };
         let mut node = Self::new(task, attributes, body);
         node.state.get_mut().charge.add(new.target.len());
+        node.state.get_mut().tenancy = volume.as_ref().map(Volume::admit);
         let fs = directory.fs();
         Ok(Inode::new(fs, fs.next_number(), new.kind, node))
+    }
+
+    fn volume(&self) -> Option<Arc<Volume>> {
+        self.state.read().tenancy.as_ref().map(|it| it.volume.clone())
     }
 
     pub fn accessed(&self, task: &CurrentTask) {
@@ -146,7 +174,13 @@ impl InodeOps for Node {
     }
 
     fn change(&self, task: &CurrentTask, this: &Arc<Inode>, change: &Change) -> Result<()> {
+        let is_sealed = self.seals().is_some_and(|it| it.contains(Seals::EXEC));
         let mut state = Self::edit(task, this)?;
+        let flips_exec =
+            |(new, own): (Mode, Attributes)| (new ^ own.mode).intersects(Mode::ANY_EXEC);
+        if is_sealed && change.mode.zip(state.attributes).is_some_and(flips_exec) {
+            return Err(Errno::EPERM);
+        }
         let attributes = state.touch(task);
         attributes.apply(change, attributes.changed);
         Ok(())
@@ -154,11 +188,42 @@ impl InodeOps for Node {
 
     fn may_be_privileged(&self) -> bool {
         let privileges = Mode::SET_UID | Mode::SET_GID;
-        self.state.read().attributes.is_none_or(|own| own.mode.intersects(privileges))
+        let state = self.state.read();
+        state.attributes.is_none_or(|own| own.mode.intersects(privileges))
+            || state.xattrs.as_ref().is_some_and(|all| all.contains_key(CAPABILITY))
+    }
+
+    fn keeps_flags(&self) -> bool {
+        true
+    }
+
+    fn relay_host_edits(&self, task: &CurrentTask, dentry: &Arc<Dentry>) {
+        self.lower().iter().for_each(|lower| lower.relay_host_edits(task, dentry));
+    }
+
+    fn shows_host_entry(&self, name: &[u8]) -> bool {
+        let state = self.state.read();
+        match name {
+            b"" => state.attributes.is_none(),
+            _ => state.entries().is_ok_and(|own| !own.contains_key(name)),
+        }
     }
 
     fn usage(&self, task: &CurrentTask) -> Result<StatFs> {
-        Ok(Space::usage(task))
+        Ok(self.volume().map_or_else(|| Space::usage(task), |volume| volume.usage()))
+    }
+
+    fn options(&self) -> Vec<String> {
+        self.volume().map(|volume| volume.options()).unwrap_or_default()
+    }
+
+    fn reconfigure(&self, _task: &CurrentTask, options: &Options) -> Result<()> {
+        match self.volume() {
+            Some(volume) => volume.reconfigure(options),
+            // As on Linux, a file system that has no limits of its own cannot be given any.
+            None if options.size.or(options.inodes).is_some_and(|it| it > 0) => Err(Errno::EINVAL),
+            None => Ok(()),
+        }
     }
 
     fn open(
@@ -179,10 +244,7 @@ impl InodeOps for Node {
 
     fn truncate(&self, task: &CurrentTask, this: &Arc<Inode>, size: u64) -> Result<()> {
         self.copy_up(task, this, if size == 0 { Data::Drop } else { Data::Copy })?;
-        let mut state = self.state.write();
-        state.contents()?.resize(task, size)?;
-        state.modified(task);
-        Ok(())
+        self.state.write().modify(task, |contents, _| contents.resize(task, size))
     }
 
     fn read_link(&self, task: &CurrentTask) -> Result<Link> {
@@ -256,12 +318,12 @@ impl InodeOps for Node {
         self.move_entry(task, rename)
     }
 
-    fn xattr(&self, _task: &CurrentTask, name: &[u8]) -> Result<Vec<u8>> {
-        self.state.read().xattrs.get(name).map(|value| value.to_vec()).ok_or(Errno::ENODATA)
+    fn xattr(&self, task: &CurrentTask, name: &[u8]) -> Result<Vec<u8>> {
+        self.get_xattr(task, name)
     }
 
-    fn xattr_names(&self, _task: &CurrentTask) -> Result<Vec<Name>> {
-        Ok(self.state.read().xattrs.keys().cloned().collect())
+    fn xattr_names(&self, task: &CurrentTask) -> Result<Vec<Name>> {
+        self.list_xattrs(task)
     }
 
     fn set_xattr(
@@ -272,22 +334,7 @@ impl InodeOps for Node {
         value: Option<&[u8]>,
         flags: XattrFlags,
     ) -> Result<()> {
-        let cost = |value: &[u8]| ENTRY_COST + name.len() + value.len();
-        Space::check(task, value.map_or(0, cost))?;
-        let mut state = Self::edit(task, this)?;
-        match state.xattrs.contains_key(name) {
-            true if flags.contains(XattrFlags::CREATE) => return Err(Errno::EEXIST),
-            false if flags.contains(XattrFlags::REPLACE) => return Err(Errno::ENODATA),
-            _ => {}
-        }
-        let old = match value {
-            Some(value) => state.xattrs.insert(name.into(), value.into()),
-            None => state.xattrs.remove(name),
-        };
-        state.charge.add(value.map_or(0, cost));
-        state.charge.subtract(old.as_deref().map_or(0, cost));
-        state.touch(task);
-        Ok(())
+        self.store_xattr(task, &mut *Self::edit(task, this)?, name, value, flags)
     }
 
     fn seals(&self) -> Option<Seals> {
@@ -297,7 +344,14 @@ impl InodeOps for Node {
         }
     }
 
-    fn add_seals(&self, _task: &CurrentTask, seals: Seals) -> Result<()> {
-        self.state.write().contents()?.add_seals(seals)
+    fn add_seals(&self, _task: &CurrentTask, mut seals: Seals) -> Result<()> {
+        let mut state = self.state.write();
+        // A program that is to stay one must not change either.
+        if seals.contains(Seals::EXEC)
+            && state.attributes.is_some_and(|it| it.mode.intersects(Mode::ANY_EXEC))
+        {
+            seals |= Seals::SHRINK | Seals::GROW | Seals::ANY_WRITE;
+        }
+        state.contents()?.add_seals(seals)
     }
 }

@@ -155,6 +155,9 @@ impl Node {
                 },
                 _ => Body::Special,
             };
+            if kind == FileType::Regular {
+                self.adopt_xattrs(task, &mut state);
+            }
         }
         if state.attributes.replace(attributes).is_none() {
             state.charge.add(INODE_COST);

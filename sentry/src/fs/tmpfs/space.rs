@@ -18,7 +18,7 @@ pub struct Space(AtomicU64);
 
 impl Space {
     /// Half of the machine's memory, as for Linux's tmpfs.
-    fn capacity(task: &CurrentTask) -> u64 {
+    pub(super) fn capacity(task: &CurrentTask) -> u64 {
         (task.kernel().machine().memory / 2).max(64 << 20)
     }
 

@@ -7,12 +7,14 @@ mod ops;
 
 use std::sync::{Arc, Weak};
 
+use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, Result};
 use ravelin_gofer::{self as gofer, Access, Entry, Handle, Opened, Stat};
 use ravelin_platform::HostFile;
 
 use super::directory::Found;
 use super::file::Writer;
+use super::relay::OwnEdit;
 use super::{Directory, Host, Volume, host_of, kind};
 use crate::CurrentTask;
 use crate::fs::host_io;
@@ -44,6 +46,8 @@ struct State {
     writers: Vec<Weak<Writer>>,
     /// The descriptor that made the file, on its way to `open`. Its mode may allow no other.
     first_writer: Option<Arc<Writer>>,
+    /// What every `execve` asks for, and the time of the file's last change when it was fetched.
+    capabilities: Option<(Timespec, Result<Vec<u8>>)>,
 }
 
 #[derive(Clone)]
@@ -94,12 +98,19 @@ impl Node {
     fn inode(volume: &Arc<Volume>, last: Found, reach: Reach) -> Arc<Inode> {
         let stat = last.stat;
         let (homes, reader, writers) = Default::default();
-        let state = Mutex::new(State { homes, last, reader, writers, first_writer: None });
+        let state = Mutex::new(State {
+            homes,
+            last,
+            reader,
+            writers,
+            first_writer: None,
+            capabilities: None,
+        });
         let node = Self { volume: volume.clone(), identity: stat.identity(), reach, state };
         Inode::new(&volume.fs, volume.number(&stat), kind(&stat), node)
     }
 
-    fn of(inode: &Inode) -> Result<&Self> {
+    pub(super) fn of(inode: &Inode) -> Result<&Self> {
         inode.downcast().ok_or(Errno::EXDEV)
     }
 
@@ -166,6 +177,19 @@ impl Node {
         let inode = Self::inode(&self.volume, Found { stat, ..file }, reach);
         self.volume.inodes.lock().insert(stat.identity(), &inode);
         Ok(inode)
+    }
+
+    /// Marks a change that the guest makes to this file, or to these entries of this directory.
+    pub(super) fn own_edit(&self, entries: &[&[u8]]) -> OwnEdit<'_> {
+        self.volume.host.own_edit(|| {
+            let homes =
+                if entries.is_empty() { self.state.lock().homes.clone() } else { Vec::new() };
+            let entries = if entries.is_empty() { &[&b""[..]] } else { entries };
+            let inside = entries
+                .iter()
+                .filter_map(|&name| Some((self.directory().ok()?.clone(), name.into())));
+            homes.into_iter().map(|Home(directory, name)| (directory, name)).chain(inside).collect()
+        })
     }
 
     /// A name that still stands for this file. Brings `state.last` up to date.
@@ -259,6 +283,7 @@ impl Node {
     }
 
     fn set_attributes(&self, host: &Host, new: gofer::Attributes) -> Result<()> {
+        let _own = self.own_edit(&[]);
         let mut state = self.state.lock();
         state.last.stat = self
             .request(host, &mut state, |at, name| host.gofer().set_attributes(at, name, new))

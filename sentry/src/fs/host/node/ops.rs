@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::{FileType, OpenFlags, StatFs};
+use ravelin_abi::fs::{FileType, OpenFlags, StatFs, XattrFlags};
 use ravelin_abi::{Errno, Result};
 use ravelin_gofer::{self as gofer, Access, Client, Entry, NewNode, Time};
 
@@ -15,7 +15,8 @@ use crate::fs::host::file::{OpenFile, Writer};
 use crate::fs::host::{Host, host_of};
 use crate::fs::host_io;
 use crate::vfs::{
-    Attributes, Change, DirEntry, FileOps, Inode, InodeOps, Link, Name, NewFile, Rename,
+    Attributes, CAPABILITY, Change, Dentry, DirEntry, FileOps, Inode, InodeOps, Link, Name,
+    NewFile, Rename,
 };
 
 impl InodeOps for Node {
@@ -61,10 +62,11 @@ impl InodeOps for Node {
     fn open(
         &self,
         task: &CurrentTask,
-        _: &Arc<Inode>,
+        this: &Arc<Inode>,
         flags: OpenFlags,
     ) -> Result<Box<dyn FileOps>> {
         let (host, truncate) = (host_of(task), flags.contains(OpenFlags::TRUNC));
+        let _own = truncate.then(|| self.own_edit(&[]));
         let mut state = self.state.lock();
         let first_writer = state.first_writer.take();
         if !flags.can_write() {
@@ -75,7 +77,7 @@ impl InodeOps for Node {
                     gofer::Attributes { size: Some(0), ..Default::default() },
                 )?;
             }
-            return Ok(Box::new(OpenFile::Reader(self.reader(task)?)));
+            return Ok(Box::new(OpenFile::reading(self.reader(task)?)));
         }
         let writer = match first_writer {
             Some(writer) => writer,
@@ -86,10 +88,11 @@ impl InodeOps for Node {
         };
         state.writers.retain(|writer| writer.strong_count() > 0);
         state.writers.push(Arc::downgrade(&writer));
-        Ok(Box::new(OpenFile::Writer(writer)))
+        Ok(Box::new(OpenFile::writing(writer, this)))
     }
 
     fn truncate(&self, task: &CurrentTask, _this: &Arc<Inode>, size: u64) -> Result<()> {
+        let _own = self.own_edit(&[]);
         let writer = self.state.lock().writer();
         match writer {
             Some(writer) => host_io::truncate(&writer.file, size),
@@ -102,6 +105,58 @@ impl InodeOps for Node {
 
     fn sync(&self, task: &CurrentTask) -> Result<()> {
         host_of(task).gofer().sync(self.directory()?.handle())
+    }
+
+    fn sync_all(&self, task: &CurrentTask) -> Result<()> {
+        let host = host_of(task);
+        self.request(host, &mut self.state.lock(), |at, _| host.gofer().sync_all(at))
+    }
+
+    fn relay_host_edits(&self, _task: &CurrentTask, dentry: &Arc<Dentry>) {
+        self.directory().iter().for_each(|it| it.relay_to(&self.volume.host, dentry));
+    }
+
+    fn xattr(&self, task: &CurrentTask, name: &[u8]) -> Result<Vec<u8>> {
+        if !gofer::is_xattr_shown(name) {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let (host, mut state) = (host_of(task), self.state.lock());
+        let changed = state.last.stat.ctime;
+        if let Some((_, known)) =
+            state.capabilities.as_ref().filter(|it| name == CAPABILITY && it.0 == changed)
+        {
+            return known.clone();
+        }
+        let value = self.request(host, &mut state, |at, file| host.gofer().xattr(at, file, name));
+        if name == CAPABILITY {
+            state.capabilities = Some((changed, value.clone()));
+        }
+        value.map_err(gone)
+    }
+
+    fn xattr_names(&self, task: &CurrentTask) -> Result<Vec<Name>> {
+        let host = host_of(task);
+        let names = self
+            .request(host, &mut self.state.lock(), |at, file| host.gofer().xattr_names(at, file));
+        Ok(names.map_err(gone)?.into_iter().map(Name::from).collect())
+    }
+
+    fn set_xattr(
+        &self,
+        task: &CurrentTask,
+        _: &Arc<Inode>,
+        name: &[u8],
+        value: Option<&[u8]>,
+        flags: XattrFlags,
+    ) -> Result<()> {
+        let (host, _own) = (host_of(task), self.own_edit(&[]));
+        let mut state = self.state.lock();
+        self.request(host, &mut state, |at, file| {
+            host.gofer().set_xattr(at, file, name, value, flags.bits())
+        })
+        .map_err(gone)?;
+        state.attributes_changed();
+        Ok(())
     }
 
     fn read_link(&self, task: &CurrentTask) -> Result<Link> {
@@ -134,6 +189,7 @@ impl InodeOps for Node {
         new: &NewFile,
     ) -> Result<Arc<Inode>> {
         let host = host_of(task);
+        let _own = self.own_edit(&[name]);
         let inode = self.make(host, name, new)?;
         // The host gives a new file to the caller. Where it lets the gofer, pass it on to its maker.
         let made = Self::of(&inode)?;
@@ -154,6 +210,7 @@ impl InodeOps for Node {
         file: &Arc<Inode>,
     ) -> Result<()> {
         let (host, directory, file) = (host_of(task), self.directory()?, Self::of(file)?);
+        let _own = (self.own_edit(&[name]), file.own_edit(&[]));
         let mut state = file.state.lock();
         file.request(host, &mut state, |at, old| {
             host.gofer().link(at, old, directory.handle(), name)
@@ -173,6 +230,7 @@ impl InodeOps for Node {
         file: &Arc<Inode>,
     ) -> Result<()> {
         let (host, directory) = (host_of(task), self.directory()?);
+        let _own = self.own_edit(&[name]);
         let remove = if file.is_directory() { Client::remove_directory } else { Client::unlink };
         directory.edit(host, name, |at| Ok((None, remove(host.gofer(), at, name)?)))?;
         Self::of(file)?.unlinked(host, directory, name);
@@ -183,6 +241,10 @@ impl InodeOps for Node {
         let (host, moved) = (host_of(task), Self::of(rename.moved)?);
         let old = (self.directory()?, rename.old_name);
         let new = (Self::of(rename.to)?.directory()?, rename.new_name);
+        if rename.whiteout.is_some() {
+            return Err(Errno::EINVAL);
+        }
+        let _own = (self.own_edit(&[old.1]), Self::of(rename.to)?.own_edit(&[new.1]));
         let how = if rename.exchange { gofer::Rename::Exchange } else { gofer::Rename::Replace };
         // Nobody may look for the file by its old name between the rename and the record of it.
         let mut state = moved.state.lock();

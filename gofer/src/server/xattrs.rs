@@ -1,0 +1,79 @@
+//! Extended attributes.
+//!
+//! Those that give privilege or that steer the host (labels, access lists, an overlay's marks)
+//! cannot be changed. Of them, only a program's capabilities can be read.
+
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{self, Mode, OFlags, XattrFlags};
+use rustix::io::{Errno, Result};
+
+use super::resolve::Located;
+use super::{Server, reopen};
+use crate::Rights;
+use crate::protocol::{At, MAX_XATTR};
+
+/// Whether an attribute with this name can be changed through the gofer.
+pub fn is_changeable(name: &[u8]) -> bool {
+    let steer_host: [&[u8]; 4] =
+        [b"overlay.", b"fuseoverlayfs.", b"containers.", b"rootlesscontainers"];
+    name.strip_prefix(b"user.")
+        .is_some_and(|rest| !steer_host.iter().any(|it| rest.starts_with(it)))
+}
+
+/// Whether it can be seen.
+pub fn is_shown(name: &[u8]) -> bool {
+    is_changeable(name) || name == b"security.capability"
+}
+
+/// Only files and directories have such attributes, and nothing else is safe to open.
+fn open(file: &Located) -> Result<OwnedFd> {
+    let is_private = file.place.rights == Rights::Public && file.stat.mode & Mode::ROTH.bits() == 0;
+    if is_private || file.place.opaque || !(file.stat.is_regular() || file.stat.is_directory()) {
+        return Err(Errno::NODATA);
+    }
+    reopen(&file.fd, OFlags::RDONLY | OFlags::NONBLOCK)
+}
+
+impl Server {
+    pub(super) fn xattr(&mut self, at: At, name: &[u8]) -> Result<Vec<u8>> {
+        let (fd, mut value) = (open(&self.locate(at)?)?, vec![0; MAX_XATTR]);
+        let len = if is_shown(name) {
+            fs::fgetxattr(fd, name, &mut value[..])
+        } else {
+            Err(Errno::NODATA)
+        };
+        value.truncate(
+            len.map_err(|error| if error == Errno::RANGE { Errno::TOOBIG } else { error })?,
+        );
+        Ok(value)
+    }
+
+    pub(super) fn xattr_names(&mut self, at: At) -> Result<Vec<Vec<u8>>> {
+        let mut names = vec![0; MAX_XATTR];
+        let len = match open(&self.locate(at)?).and_then(|fd| fs::flistxattr(fd, &mut names[..])) {
+            Err(Errno::NODATA | Errno::OPNOTSUPP | Errno::ACCESS) => 0,
+            Err(Errno::RANGE) => return Err(Errno::TOOBIG),
+            len => len?,
+        };
+        Ok(names[..len].split(|&byte| byte == 0).filter(|it| is_shown(it)).map(Vec::from).collect())
+    }
+
+    pub(super) fn set_xattr(
+        &mut self,
+        at: At,
+        name: &[u8],
+        value: Option<&[u8]>,
+        flags: u32,
+    ) -> Result<()> {
+        let file = self.locate(at)?;
+        file.place.check_writable()?;
+        match value {
+            _ if !is_changeable(name) => Err(Errno::OPNOTSUPP),
+            Some(value) => {
+                fs::fsetxattr(open(&file)?, name, value, XattrFlags::from_bits_truncate(flags))
+            }
+            None => fs::fremovexattr(open(&file)?, name),
+        }
+    }
+}

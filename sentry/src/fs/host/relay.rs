@@ -1,0 +1,210 @@
+//! Passes the host's edits on to the guest's inotify.
+//!
+//! The VFS reports the guest's own changes itself, so their echoes from the host are dropped. A
+//! directory that the gofer cannot or will not watch is listed at intervals instead.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
+
+use nix::poll::PollTimeout;
+use ravelin_abi::fs::InotifyMask;
+use ravelin_abi::poll::Events;
+use ravelin_gofer::{Change, Stat};
+
+use super::{Directory, Host};
+use crate::dev::poll_host;
+use crate::sync::{Mutex, rank};
+use crate::vfs::{Dentry, Name};
+
+const SURVEY_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The host's cookies get this bit, which keeps them apart from the guest's.
+const HOST_COOKIE: u32 = 1 << 31;
+
+/// What all host file systems share.
+#[derive(Default)]
+pub struct Relays {
+    is_started: AtomicBool,
+    /// The directories that are listed at intervals.
+    surveyed: Mutex<Vec<Weak<Directory>>>,
+}
+
+/// What one directory has.
+#[derive(Default)]
+pub struct Relay {
+    /// The dentry under which the guest sees it, once the guest listens.
+    audience: Mutex<Weak<Dentry>>,
+    /// The entries that the guest is changing. An empty name is the directory itself.
+    being_edited: Mutex<Vec<Name>>,
+    /// The entries as last seen, if it is not watched.
+    survey: Mutex<Option<BTreeMap<Name, Stat>>, { rank::HOST_SURVEY }>,
+}
+
+impl Relay {
+    fn audience(&self) -> Option<Arc<Dentry>> {
+        self.audience.lock().upgrade().filter(|it| it.inode().may_be_watched())
+    }
+
+    fn is_being_edited(&self, name: &[u8]) -> bool {
+        self.being_edited.lock().iter().any(|it| **it == *name)
+    }
+
+    pub fn pass_on(&self, change: &Change) {
+        let Some(audience) = self.audience() else { return };
+        match change {
+            Change::Event { name, mask, cookie, .. } if !self.is_being_edited(name) => {
+                let mask = InotifyMask::from_bits_truncate(*mask);
+                // A directory's move and its end are told by its parent, which hears of them first.
+                if !mask.intersects(
+                    InotifyMask::MOVE_SELF | InotifyMask::DELETE_SELF | InotifyMask::UNMOUNT,
+                ) {
+                    audience.notify_host_edit(
+                        mask,
+                        if *cookie == 0 { 0 } else { cookie | HOST_COOKIE },
+                        name,
+                    );
+                }
+            }
+            Change::Overflow => audience.notify_overflow(),
+            _ => {}
+        }
+    }
+}
+
+impl Directory {
+    /// Has the host's edits here reported to those who listen to `dentry` or to a file in it.
+    pub fn relay_to(self: &Arc<Self>, host: &Arc<Host>, dentry: &Arc<Dentry>) {
+        *self.relay.audience.lock() = Arc::downgrade(dentry);
+        if !self.insist_on_watch(host) {
+            let mut survey = self.relay.survey.lock();
+            if survey.is_none() {
+                *survey = Some(self.entries(host).unwrap_or_default());
+                host.relays.surveyed.lock().push(Arc::downgrade(self));
+            }
+        }
+        if !host.relays.is_started.swap(true, Ordering::SeqCst) {
+            let its_host = host.clone();
+            if let Err(error) = thread::Builder::new().spawn(move || its_host.relay()) {
+                tracing::warn!("cannot wait for the host's edits: {error}");
+                host.relays.is_started.store(false, Ordering::SeqCst);
+            }
+        }
+    }
+
+    fn entries(&self, host: &Host) -> Option<BTreeMap<Name, Stat>> {
+        let (mut entries, mut cookie) = (BTreeMap::new(), Some(0));
+        while let Some(from) = cookie {
+            let part = host.gofer().list(self.handle(), from).ok()?;
+            entries.extend(part.entries.into_iter().map(|it| (it.name.into(), it.stat)));
+            cookie = part.next;
+        }
+        Some(entries)
+    }
+
+    /// Reports how the entries differ from the last survey. Says whether anybody still listens.
+    fn survey(&self, host: &Host) -> bool {
+        let mut survey = self.relay.survey.lock();
+        let Some((audience, old)) = self.relay.audience().zip(survey.take()) else { return false };
+        let new = self.entries(host).unwrap_or_default();
+        let mut events = Vec::new();
+        for name in old.keys().chain(new.keys().filter(|name| !old.contains_key(*name))) {
+            if !self.relay.is_being_edited(name) {
+                let masks = differences(old.get(name), new.get(name));
+                events.extend(masks.into_iter().map(|mask| (mask, name.clone())));
+            }
+        }
+        *survey = Some(new);
+        drop(survey);
+        events.iter().for_each(|(mask, name)| audience.notify_host_edit(*mask, 0, name));
+        true
+    }
+}
+
+/// The events that would make the one of the other.
+fn differences(old: Option<&Stat>, new: Option<&Stat>) -> Vec<InotifyMask> {
+    let of = |file: &Stat, mask| if file.is_directory() { mask | InotifyMask::ISDIR } else { mask };
+    let written = [InotifyMask::MODIFY, InotifyMask::CLOSE_WRITE];
+    let rights = |file: &Stat| (file.mode, file.uid, file.gid);
+    match (old, new) {
+        (Some(old), Some(new)) if old.identity() != new.identity() => {
+            vec![of(new, InotifyMask::MOVED_TO)]
+        }
+        (Some(old), Some(new))
+            if new.is_regular() && (old.mtime, old.size) != (new.mtime, new.size) =>
+        {
+            written.into()
+        }
+        (Some(old), Some(new)) if rights(old) != rights(new) => vec![of(new, InotifyMask::ATTRIB)],
+        (Some(old), None) => vec![of(old, InotifyMask::DELETE)],
+        (None, Some(new)) if new.is_regular() => [&[InotifyMask::CREATE], &written[..]].concat(),
+        (None, Some(new)) => vec![of(new, InotifyMask::CREATE)],
+        _ => Vec::new(),
+    }
+}
+
+impl Host {
+    /// The thread that takes the host's news while no syscall does.
+    fn relay(&self) {
+        loop {
+            let next_survey = std::time::Instant::now() + SURVEY_INTERVAL;
+            while let Some(left) = next_survey.checked_duration_since(std::time::Instant::now()) {
+                let timeout = PollTimeout::from(left.as_millis() as u16 + 1);
+                match self.gofer().notifier() {
+                    Some(notifier) if poll_host(notifier, Events::IN, timeout).is_empty() => {}
+                    Some(_) => self.refresh(),
+                    None => thread::park_timeout(left),
+                }
+            }
+            let mut surveyed = std::mem::take(&mut *self.relays.surveyed.lock());
+            surveyed.retain(|it| it.upgrade().is_some_and(|directory| directory.survey(self)));
+            self.relays.surveyed.lock().append(&mut surveyed);
+        }
+    }
+
+    /// Marks the entries that the guest is about to change, until the result is dropped. No lock of
+    /// a host inode may be held at either time.
+    pub(super) fn own_edit(
+        &self,
+        entries: impl FnOnce() -> Vec<(Arc<Directory>, Name)>,
+    ) -> OwnEdit<'_> {
+        let mut entries =
+            if self.relays.is_started.load(Ordering::SeqCst) { entries() } else { Vec::new() };
+        entries.retain(|(directory, _)| directory.relay.audience().is_some());
+        if !entries.is_empty() {
+            self.take_changes();
+        }
+        entries
+            .iter()
+            .for_each(|(directory, name)| directory.relay.being_edited.lock().push(name.clone()));
+        OwnEdit { host: self, entries }
+    }
+}
+
+pub(super) struct OwnEdit<'a> {
+    host: &'a Host,
+    entries: Vec<(Arc<Directory>, Name)>,
+}
+
+impl Drop for OwnEdit<'_> {
+    fn drop(&mut self) {
+        for (directory, name) in &self.entries {
+            self.host.take_changes();
+            if let Some(survey) =
+                directory.relay.survey.lock().as_mut().filter(|_| !name.is_empty())
+            {
+                match self.host.gofer().stat(directory.handle(), name) {
+                    Ok(stat) => survey.insert(name.clone(), stat),
+                    Err(_) => survey.remove(name),
+                };
+            }
+            let mut being_edited = directory.relay.being_edited.lock();
+            being_edited
+                .iter()
+                .position(|it| it == name)
+                .map(|index| being_edited.swap_remove(index));
+        }
+    }
+}

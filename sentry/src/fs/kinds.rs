@@ -1,0 +1,147 @@
+//! The types of file system that a guest can mount, and their options.
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::Mode;
+use ravelin_abi::process::Caps;
+use ravelin_abi::{Errno, Gid, Result, Uid};
+
+use crate::namespace::UserNamespace;
+use crate::vfs::Inode;
+use crate::{CurrentTask, procfs, tty};
+
+pub struct Kind {
+    pub name: &'static str,
+    /// Whether parts of it may have been covered up to keep them from a user namespace.
+    pub shows_kernel: bool,
+    /// The options that it takes. One that has its value here takes no other, and changes nothing.
+    options: &'static [&'static str],
+    /// The user namespace in which it takes `CAP_SYS_ADMIN`.
+    authority: fn(&CurrentTask) -> Option<Arc<UserNamespace>>,
+    make: fn(&CurrentTask, &Options) -> Result<Arc<Inode>>,
+}
+
+/// In the order of `/proc/filesystems`.
+pub static KINDS: &[Kind] = &[
+    Kind {
+        shows_kernel: true,
+        authority: |task| task.namespaces().network.owner().cloned(),
+        ..Kind::new("sysfs", &[], |task, _| Ok(procfs::sys(task)))
+    },
+    Kind::new(
+        "tmpfs",
+        &[
+            "size",
+            "nr_blocks",
+            "nr_inodes",
+            "mode",
+            "uid",
+            "gid",
+            "inode32",
+            "inode64",
+            "noswap",
+            "huge=never",
+        ],
+        |task, options| Ok(super::tmpfs_with(task, options)),
+    ),
+    Kind {
+        shows_kernel: true,
+        authority: |task| task.process().pid_namespace().header.owner().cloned(),
+        ..Kind::new("proc", &["gid", "hidepid=0", "hidepid=off"], |task, _| Ok(procfs::proc(task)))
+    },
+    Kind::new(
+        "devpts",
+        &["uid", "gid", "mode", "ptmxmode", "max", "newinstance"],
+        |task, options| Ok(tty::devpts(task, options)),
+    ),
+    Kind {
+        authority: |task| task.namespaces().ipc.header.owner().cloned(),
+        ..Kind::new("mqueue", &[], |task, _| Ok(crate::ipc::mqueue(task)))
+    },
+    // Its lower layer is a folder of the host, which only the launcher can name.
+    Kind::new("overlay", &[], |_, _| Err(Errno::EINVAL)),
+];
+
+impl Kind {
+    const fn new(
+        name: &'static str,
+        options: &'static [&'static str],
+        make: fn(&CurrentTask, &Options) -> Result<Arc<Inode>>,
+    ) -> Self {
+        let authority = |task: &CurrentTask| Some(task.credentials().namespace.clone());
+        Self { name, shows_kernel: false, options, authority, make }
+    }
+
+    pub fn named(name: &[u8]) -> Option<&'static Self> {
+        KINDS.iter().find(|kind| kind.name.as_bytes() == name)
+    }
+
+    /// The root of a new file system, and the user namespace that owns it unless that is the first.
+    pub(crate) fn make(
+        &self,
+        task: &CurrentTask,
+        options: &Options,
+    ) -> Result<(Arc<Inode>, Option<Arc<UserNamespace>>)> {
+        let owner = (self.authority)(task).ok_or(Errno::EPERM)?;
+        task.credentials().require_in(&owner, Caps::SYS_ADMIN)?;
+        Ok(((self.make)(task, options)?, Some(owner).filter(|it| !it.is_first())))
+    }
+}
+
+/// The options of all types together.
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    /// In bytes. Here and for `inodes`, zero means no limit.
+    pub size: Option<u64>,
+    pub inodes: Option<u64>,
+    pub mode: Option<Mode>,
+    pub uid: Option<Uid>,
+    pub gid: Option<Gid>,
+    pub ptmx_mode: Option<Mode>,
+    pub max_terminals: Option<u32>,
+}
+
+impl Options {
+    pub(crate) fn set(
+        &mut self,
+        task: &CurrentTask,
+        kind: &Kind,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> Result<()> {
+        let text = |bytes| str::from_utf8(bytes).map_err(|_| Errno::EINVAL);
+        let (key, value) = (text(key)?, value.map(text).transpose()?);
+        if !kind.options.contains(&key) {
+            let is_fixed = kind.options.iter().any(|it| it.split_once('=') == Some(key).zip(value));
+            return if is_fixed && value.is_some() { Ok(()) } else { Err(Errno::EINVAL) };
+        }
+        let number =
+            |radix| value.and_then(|it| u32::from_str_radix(it, radix).ok()).ok_or(Errno::EINVAL);
+        let amount = || value.and_then(amount).ok_or(Errno::EINVAL);
+        match (key, value.and_then(|it| it.strip_suffix('%')?.parse::<u64>().ok())) {
+            ("size", Some(percent)) => {
+                self.size = Some(task.kernel().machine().memory.saturating_mul(percent) / 100);
+            }
+            ("size", None) => self.size = Some(amount()?),
+            ("nr_blocks", _) => self.size = Some(amount()?.saturating_mul(ravelin_abi::PAGE_SIZE)),
+            ("nr_inodes", _) => self.inodes = Some(amount()?),
+            ("mode", _) => self.mode = Some(Mode::new(number(8)?)),
+            ("ptmxmode", _) => self.ptmx_mode = Some(Mode::new(number(8)?)),
+            ("uid", _) => self.uid = Some(task.view().resolve(Uid(number(10)?))?),
+            ("gid", _) => self.gid = Some(task.view().resolve(Gid(number(10)?))?),
+            ("max", _) => self.max_terminals = Some(number(10)?),
+            _ if value.is_some() => return Err(Errno::EINVAL),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// A number, perhaps with a suffix for a power of 1024.
+fn amount(text: &str) -> Option<u64> {
+    let (digits, suffix) =
+        text.split_at(text.find(|it: char| !it.is_ascii_digit()).unwrap_or(text.len()));
+    let power =
+        ["", "k", "m", "g", "t", "p", "e"].iter().position(|it| it.eq_ignore_ascii_case(suffix))?;
+    digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
+}

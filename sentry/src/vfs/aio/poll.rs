@@ -1,0 +1,122 @@
+//! Polls, which are the only requests that outlast their submission.
+//!
+//! A wake-up comes with its file's queue locked, and a completion may signal that very file. So a
+//! thread of its own does the completing.
+
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Weak};
+use std::thread;
+
+use ravelin_abi::poll::Events;
+use ravelin_abi::{Errno, GuestAddr, Result};
+
+use super::{Context, Ticket, Totals};
+use crate::CurrentTask;
+use crate::sync::Mutex;
+use crate::vfs::File;
+use crate::wait::{Wake, Watcher};
+
+pub(super) struct Poll {
+    ticket: Ticket,
+    file: Arc<File>,
+    trigger: Arc<Trigger>,
+    _watcher: Watcher,
+}
+
+pub(super) struct Trigger {
+    this: Weak<Self>,
+    context: Weak<Context>,
+    wanted: Events,
+    /// What it has been woken for. It is sent to the thread only once.
+    heard: Mutex<Option<Events>>,
+    completer: Sender<Arc<Self>>,
+}
+
+impl Wake for Trigger {
+    fn wake(&self, events: Events) {
+        // Files say "anything may have changed" by naming all events, or only the hang-ups.
+        let certain =
+            if events == Events::all() { Events::empty() } else { events - Events::ALWAYS };
+        let is_first = self.heard.lock().replace(certain & self.wanted).is_none();
+        self.this.upgrade().filter(|_| is_first).map(|this| self.completer.send(this));
+    }
+}
+
+impl Totals {
+    fn completer(&self) -> Result<Sender<Arc<Trigger>>> {
+        let mut completer = self.completer.lock();
+        if completer.is_none() {
+            let (sender, triggers) = mpsc::channel();
+            thread::Builder::new().spawn(move || triggers.into_iter().for_each(Trigger::fire))?;
+            *completer = Some(sender);
+        }
+        completer.clone().ok_or(Errno::EAGAIN)
+    }
+}
+
+impl Trigger {
+    fn fire(self: Arc<Self>) {
+        let heard = self.heard.lock().take().unwrap_or_default();
+        match self.context.upgrade() {
+            Some(context) if heard.is_empty() => context.completed.notify_all(),
+            Some(context) => _ = context.end_poll(|it| Arc::ptr_eq(&it.trigger, &self), heard),
+            None => {}
+        }
+    }
+}
+
+impl Context {
+    pub(super) fn start_poll(
+        self: &Arc<Self>,
+        task: &CurrentTask,
+        ticket: Ticket,
+        file: Arc<File>,
+        wanted: Events,
+    ) -> Result<()> {
+        let (wanted, completer) = (wanted | Events::ALWAYS, task.kernel().vfs().aio.completer()?);
+        let (context, heard) = (Arc::downgrade(self), Mutex::default());
+        let trigger = Arc::new_cyclic(|this| Trigger {
+            this: this.clone(),
+            context,
+            wanted,
+            heard,
+            completer,
+        });
+        let mut _watcher = Watcher::new(trigger.clone(), wanted);
+        file.watch(task, &mut _watcher);
+        self.polls.lock().push(Poll {
+            ticket,
+            file: file.clone(),
+            trigger: trigger.clone(),
+            _watcher,
+        });
+        self.check_poll(task, &file, &trigger);
+        Ok(())
+    }
+
+    /// Completes the polls whose files are ready.
+    pub(super) fn check_polls(&self, task: &CurrentTask) {
+        let polls: Vec<_> =
+            self.polls.lock().iter().map(|it| (it.file.clone(), it.trigger.clone())).collect();
+        polls.iter().for_each(|(file, trigger)| self.check_poll(task, file, trigger));
+    }
+
+    fn check_poll(&self, task: &CurrentTask, file: &File, trigger: &Arc<Trigger>) {
+        let ready = file.readiness(task) & trigger.wanted;
+        if !ready.is_empty() {
+            self.end_poll(|it| Arc::ptr_eq(&it.trigger, trigger), ready);
+        }
+    }
+
+    /// Says whether `request` was still waiting. It completes with no events.
+    pub fn cancel(&self, request: GuestAddr) -> bool {
+        self.end_poll(|it| it.ticket.request == request, Events::empty())
+    }
+
+    fn end_poll(&self, is_meant: impl Fn(&Poll) -> bool, events: Events) -> bool {
+        let mut polls = self.polls.lock();
+        let poll = polls.iter().position(is_meant).map(|index| polls.swap_remove(index));
+        drop(polls);
+        poll.map(|poll| self.complete(poll.ticket, Ok(events.bits() as usize))).is_some()
+    }
+}

@@ -1,0 +1,168 @@
+//! Reports what happens to files to those who listen, by inotify or by dnotify.
+//!
+//! In a file system that nobody listens to, reporting an event costs one load.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+
+use ravelin_abi::fs::InotifyMask;
+use ravelin_abi::raw;
+
+use super::dnotify::Notice;
+use super::inotify::{Event, Instance};
+use super::{Dentry, Inode, Location, Name};
+use crate::CurrentTask;
+use crate::sync::Mutex;
+
+#[derive(Clone)]
+pub(super) enum Listener {
+    /// With the number that the watch has there.
+    Inotify(Weak<Instance>, i32),
+    Notice(Arc<Notice>),
+}
+
+/// Those of one inode.
+pub(super) type Listeners = Mutex<Vec<Listener>>;
+
+impl Inode {
+    pub(super) fn listen(&self, listener: Listener) {
+        self.fs().listeners.fetch_add(1, Ordering::Relaxed);
+        self.listeners.get_or_init(Box::default).lock().push(listener);
+    }
+
+    pub(super) fn stop_listening(&self, is_leaving: impl Fn(&Listener) -> bool) {
+        let Some(listeners) = self.listeners.get() else { return };
+        let left: Vec<_> = listeners.lock().extract_if(.., |it| is_leaving(it)).collect();
+        self.fs().listeners.fetch_sub(left.len(), Ordering::Relaxed);
+    }
+
+    pub(super) fn listeners(&self) -> Vec<Listener> {
+        self.listeners.get().map(|it| it.lock().clone()).unwrap_or_default()
+    }
+
+    /// Whether anything in this file system is watched.
+    pub(crate) fn may_be_watched(&self) -> bool {
+        self.fs().listeners.load(Ordering::Relaxed) > 0
+    }
+
+    fn report(&self, mask: InotifyMask, cookie: u32, name: Option<&[u8]>, is_unlinked: bool) {
+        for listener in self.listeners() {
+            match listener {
+                Listener::Inotify(instance, watch) => {
+                    let event = Event { watch, mask, cookie, name: name.map(Name::from) };
+                    instance.upgrade().inspect(|instance| instance.deliver(event, is_unlinked));
+                }
+                Listener::Notice(notice) => notice.deliver(mask),
+            }
+        }
+    }
+
+    fn type_mask(&self) -> InotifyMask {
+        if self.is_directory() { InotifyMask::ISDIR } else { InotifyMask::empty() }
+    }
+
+    /// Tells this file's own watchers.
+    pub(super) fn notify(&self, mask: InotifyMask) {
+        self.report(mask, 0, None, false);
+    }
+
+    /// Tells this directory's watchers what has happened to its entry `name`, which is `file`.
+    pub(super) fn notify_entry(&self, mask: InotifyMask, cookie: u32, name: &[u8], file: &Self) {
+        self.report(mask | file.type_mask(), cookie, Some(name), false);
+    }
+
+    /// Reports a rename within this directory, which only dnotify tells from other moves.
+    pub(super) fn notify_renamed(&self) {
+        for listener in self.listeners() {
+            if let Listener::Notice(notice) = listener {
+                notice.signal(raw::DN_RENAME);
+            }
+        }
+    }
+
+    /// Reports that this file has lost a name, which may have been its last.
+    pub(super) fn notify_unlinked(&self, task: &CurrentTask) {
+        if self.listeners.get().is_some() {
+            self.notify_lost_name(
+                self.is_directory() || self.attributes(task).is_ok_and(|it| it.links == 0),
+            );
+        }
+    }
+
+    fn notify_lost_name(&self, was_last: bool) {
+        if !self.is_directory() {
+            self.notify(InotifyMask::ATTRIB);
+        }
+        if was_last {
+            self.notify(InotifyMask::DELETE_SELF);
+        }
+    }
+}
+
+impl Dentry {
+    /// Ends all watches in the file system whose root this is.
+    pub(super) fn notify_unmounted(self: &Arc<Self>) {
+        if self.inode().may_be_watched() {
+            let all = self.descendants(|_| true);
+            all.iter()
+                .for_each(|it| it.inode().notify(InotifyMask::UNMOUNT | it.inode().type_mask()));
+        }
+    }
+
+    /// Reports what the host has done to the entry `name` of this directory or, if that is empty,
+    /// to the directory itself.
+    pub(crate) fn notify_host_edit(&self, mask: InotifyMask, cookie: u32, name: &[u8]) {
+        let directory = self.inode();
+        if !directory.ops().shows_host_entry(name) {
+            return;
+        }
+        if name.is_empty() {
+            return directory.notify(mask);
+        }
+        let replaces = InotifyMask::DELETE | InotifyMask::MOVED_TO | InotifyMask::CREATE;
+        let watched = self.peek(name).filter(|it| !it.inode().listeners().is_empty());
+        let file = watched.as_ref().map(|it| it.inode());
+        file.filter(|_| mask.intersects(replaces)).inspect(|file| file.notify_lost_name(true));
+        directory.report(mask, cookie, Some(name), false);
+        match file {
+            Some(file) if mask.contains(InotifyMask::MOVED_FROM) => {
+                file.notify(InotifyMask::MOVE_SELF);
+                self.evict(name);
+            }
+            // A directory hears of its own attributes from the host.
+            Some(file) if !mask.intersects(replaces) && !file.is_directory() => file.notify(mask),
+            _ => {}
+        }
+    }
+
+    /// Tells the watchers of this directory, and of the files in it, that they have missed events.
+    pub(crate) fn notify_overflow(&self) {
+        let files = self.cached_children().into_iter().map(|it| it.inode().clone());
+        files.chain([self.inode().clone()]).for_each(|it| it.notify(InotifyMask::Q_OVERFLOW));
+    }
+}
+
+impl Location {
+    /// Tells the watchers of this file, and those of its directory.
+    pub(super) fn notify(&self, mask: InotifyMask) {
+        let inode = self.inode();
+        if !inode.may_be_watched() {
+            return;
+        }
+        let (mask, is_unlinked) = (mask | inode.type_mask(), self.dentry.is_removed());
+        if let Some(parent) = self.dentry.parent() {
+            parent.inode().report(mask, 0, Some(&self.dentry.name()), is_unlinked);
+        }
+        inode.report(mask, 0, None, is_unlinked);
+    }
+
+    /// Has the host's edits of this file reported from now on, if it shows a host file.
+    pub(super) fn follow_host(&self, task: &CurrentTask) {
+        let own = Some(self.dentry.clone()).filter(|it| it.inode().is_directory());
+        for directory in own.into_iter().chain(self.dentry.parent()) {
+            directory.inode().ops().relay_host_edits(task, &directory);
+        }
+        // What came before is no news to the listener who is about to be added.
+        self.inode().refresh(task);
+    }
+}

@@ -1,0 +1,257 @@
+//! Mounts: where each file system appears in a tree. See mount_namespaces(7).
+//!
+//! A mount keeps its children alive and not its parent, so any other reference to it is a use that
+//! makes it busy. A path walk reads a mount's links under the mount's own lock. They change only
+//! under the one lock of the [`topology`].
+
+mod attach;
+mod boot;
+mod configure;
+mod detach;
+mod flags;
+mod namespace;
+mod propagation;
+mod report;
+mod superblock;
+mod topology;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+pub use attach::{bind, clone_tree, move_mount, pivot_root};
+pub use boot::mount_at_boot;
+pub use configure::{Configuration, MountContext};
+pub(super) use detach::detach_from;
+pub use detach::unmount;
+pub use flags::{MountChange, remount};
+pub use namespace::{MountMonitor, MountNamespace, may_mount};
+pub use propagation::join_group;
+use ravelin_abi::fs::MountFlags;
+use ravelin_abi::{Errno, Result};
+pub use report::MountInfo;
+pub(super) use superblock::{Superblock, Superblocks};
+pub(super) use topology::Topology;
+use topology::{GroupId, TreeId};
+
+use super::{Dentry, Location, Name};
+use crate::CurrentTask;
+use crate::quota::Share;
+use crate::sync::{Mutex, RwLock};
+
+pub struct Mount {
+    /// Counts up, and is never used again.
+    serial: u64,
+    root: Arc<Dentry>,
+    source: Name,
+    flags: AtomicU32,
+    /// How many files are open for writing through it.
+    writers: AtomicUsize,
+    /// `MNT_EXPIRE` has marked it, and no walk has entered it since.
+    is_expiring: AtomicBool,
+    links: RwLock<Links>,
+    standing: Mutex<Standing>,
+    superblock: Arc<Superblock>,
+    _share: Option<Share>,
+}
+
+#[derive(Default)]
+struct Links {
+    /// The parent, and what this covers there.
+    covered: Option<(Weak<Mount>, Arc<Dentry>)>,
+    /// By the address of the dentry that each covers.
+    children: BTreeMap<usize, Arc<Mount>>,
+}
+
+/// What a mount is to the others.
+#[derive(Clone, Copy, Default)]
+struct Standing {
+    /// None before it is attached, and once it is unmounted.
+    tree: Option<TreeId>,
+    group: Option<GroupId>,
+    master: Option<GroupId>,
+    is_unbindable: bool,
+    /// It came from a more privileged namespace, and may not be parted from its parent.
+    is_locked: bool,
+    /// The flags that may not change, for the same reason.
+    locked_flags: MountFlags,
+}
+
+impl Mount {
+    /// Unique ids start above the others, so that neither is taken for the other.
+    pub const FIRST_UNIQUE_ID: u64 = 1 << 31;
+
+    /// All of a file system, in no tree.
+    pub(super) fn outside(superblock: Arc<Superblock>) -> Arc<Self> {
+        Arc::new(Self::new(0, &superblock, Name::default(), MountFlags::empty()))
+    }
+
+    fn new(serial: u64, superblock: &Arc<Superblock>, source: Name, flags: MountFlags) -> Self {
+        Self {
+            serial,
+            root: superblock.root.clone(),
+            source,
+            flags: AtomicU32::new(flags.bits()),
+            writers: AtomicUsize::new(0),
+            is_expiring: AtomicBool::new(false),
+            links: Default::default(),
+            standing: Default::default(),
+            superblock: superblock.clone(),
+            _share: None,
+        }
+    }
+
+    pub fn id(&self) -> u32 {
+        (self.serial % Self::FIRST_UNIQUE_ID) as u32
+    }
+
+    pub fn unique_id(&self) -> u64 {
+        Self::FIRST_UNIQUE_ID + self.serial
+    }
+
+    pub fn flags(&self) -> MountFlags {
+        MountFlags::from_bits_retain(self.flags.load(Ordering::SeqCst))
+    }
+
+    /// Its own flags and those of its file system.
+    pub fn all_flags(&self) -> MountFlags {
+        self.flags() | self.superblock.flags()
+    }
+
+    pub fn root(self: &Arc<Self>) -> Location {
+        Location { mount: self.clone(), dentry: self.root.clone() }
+    }
+
+    pub(super) fn superblock(&self) -> &Arc<Superblock> {
+        &self.superblock
+    }
+
+    pub(super) fn has_root(&self, dentry: &Arc<Dentry>) -> bool {
+        Arc::ptr_eq(&self.root, dentry)
+    }
+
+    /// Whether `dentry`, of the same file system, is in the part that this shows.
+    pub(super) fn shows(&self, dentry: &Arc<Dentry>) -> bool {
+        self.has_root(&self.superblock.root) || dentry.is_within(&self.root)
+    }
+
+    pub(super) fn covered(&self) -> Option<Location> {
+        let (parent, dentry) = self.links.read().covered.clone()?;
+        Some(Location { mount: parent.upgrade()?, dentry })
+    }
+
+    fn parent(&self) -> Option<Arc<Self>> {
+        self.covered().map(|covered| covered.mount)
+    }
+
+    /// The mount that covers `dentry` of this one.
+    pub(super) fn child_at(&self, dentry: &Arc<Dentry>) -> Option<Arc<Self>> {
+        self.links.read().children.get(&Arc::as_ptr(dentry).addr()).cloned()
+    }
+
+    /// Oldest first.
+    fn children(&self) -> Vec<Arc<Self>> {
+        let mut children: Vec<_> = self.links.read().children.values().cloned().collect();
+        children.sort_by_key(|child| child.serial);
+        children
+    }
+
+    /// This and all mounts below it, each before its children.
+    fn subtree(self: &Arc<Self>) -> Vec<Arc<Self>> {
+        self.subtree_where(|_| true)
+    }
+
+    /// The same, without the mounts that are not `is_wanted` and what is below those.
+    fn subtree_where(self: &Arc<Self>, is_wanted: impl Fn(&Self) -> bool) -> Vec<Arc<Self>> {
+        let (mut all, mut pending) = (Vec::new(), vec![self.clone()]);
+        while let Some(mount) = pending.pop() {
+            pending.extend(mount.children().into_iter().rev().filter(|child| is_wanted(child)));
+            all.push(mount);
+        }
+        all
+    }
+
+    /// Whether this is `other` or is mounted somewhere below it.
+    fn is_within(self: &Arc<Self>, other: &Arc<Self>) -> bool {
+        std::iter::successors(Some(self.clone()), |it| it.parent())
+            .any(|it| Arc::ptr_eq(&it, other))
+    }
+
+    fn standing(&self) -> Standing {
+        *self.standing.lock()
+    }
+
+    fn is_shared(&self) -> bool {
+        self.standing().group.is_some()
+    }
+
+    /// A walk has come in, so the mount is not to expire.
+    pub(super) fn mark_used(&self) {
+        if self.is_expiring.load(Ordering::Relaxed) {
+            self.is_expiring.store(false, Ordering::Relaxed);
+        }
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        if self.all_flags().contains(MountFlags::RDONLY) { Err(Errno::EROFS) } else { Ok(()) }
+    }
+
+    /// Whether set-id bits and file capabilities count for `task`. They do not on another
+    /// namespace's mount, nor on a file system of a user namespace that `task` is not in.
+    pub fn allows_privileges(&self, task: &CurrentTask) -> bool {
+        let is_inside = |owner: &Arc<_>| task.credentials().namespace.is_within(owner);
+        !self.flags().contains(MountFlags::NOSUID)
+            && self.standing().tree == Some(task.namespaces().mount.tree)
+            && self.superblock.owner().is_none_or(is_inside)
+    }
+
+    /// Whether device nodes work. Those of a file system that a user namespace made never do,
+    /// unless it is the kernel that makes the nodes.
+    pub(super) fn allows_devices(&self) -> bool {
+        !self.flags().contains(MountFlags::NODEV) && self.superblock.allows_devices()
+    }
+}
+
+impl Drop for Mount {
+    /// The guest decides how high mounts are stacked, so they are not dropped by recursion.
+    fn drop(&mut self) {
+        let Links { covered, children } = std::mem::take(self.links.get_mut());
+        covered.inspect(|(_, dentry)| dentry.uncover(self));
+        let mut pending: Vec<_> = children.into_values().collect();
+        while let Some(child) = pending.pop() {
+            if Arc::strong_count(&child) == 1 {
+                pending.extend(std::mem::take(&mut child.links.write().children).into_values());
+            }
+        }
+    }
+}
+
+/// Keeps a mount and its file system from becoming read-only.
+pub(super) struct Writing(Arc<Mount>);
+
+impl Writing {
+    pub fn new(mount: &Arc<Mount>) -> Result<Self> {
+        // Counted before the check, as a remount sets the flag before it counts.
+        mount.writers.fetch_add(1, Ordering::SeqCst);
+        mount.superblock.writers.fetch_add(1, Ordering::SeqCst);
+        let writing = Self(mount.clone());
+        mount.check_writable().and(Ok(writing))
+    }
+}
+
+impl Drop for Writing {
+    fn drop(&mut self) {
+        self.0.writers.fetch_sub(1, Ordering::SeqCst);
+        self.0.superblock.writers.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+/// Stores the `new` flags, unless they newly forbid writing while there are `writers`.
+fn store_flags(flags: &AtomicU32, new: MountFlags, writers: &AtomicUsize) -> Result<()> {
+    let old = MountFlags::from_bits_retain(flags.swap(new.bits(), Ordering::SeqCst));
+    if (new - old).contains(MountFlags::RDONLY) && writers.load(Ordering::SeqCst) > 0 {
+        flags.store(old.bits(), Ordering::SeqCst);
+        return Err(Errno::EBUSY);
+    }
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! Mount namespaces: each is one tree of mounts.
+//!
+//! At the bottom of each is an empty file system that no path leads to, as Linux has `rootfs`. So
+//! the root that tasks see has a parent, and can be pivoted or unmounted.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ravelin_abi::fs::MountFlags;
+use ravelin_abi::poll::Events;
+use ravelin_abi::process::Caps;
+use ravelin_abi::{Errno, Result};
+
+use super::Mount;
+use super::propagation::Kinship;
+use super::topology::{Changes, Edit, Lease, TreeId, edit};
+use crate::CurrentTask;
+use crate::namespace::Header;
+use crate::vfs::{FsContext, Location, anonymous};
+use crate::wait::Watcher;
+
+pub struct MountNamespace {
+    pub header: Header,
+    pub(super) tree: TreeId,
+    /// The first tree lasts as long as the sandbox.
+    _lease: Option<Lease>,
+}
+
+/// Fails unless `task` may change its mount namespace.
+pub fn may_mount(task: &CurrentTask) -> Result<()> {
+    task.namespaces().mount.header.require(task, Caps::SYS_ADMIN)
+}
+
+impl MountNamespace {
+    /// Linux's `mount-max`, but for all namespaces together.
+    pub const MAX_MOUNTS: u64 = 100_000;
+
+    /// It has no mounts until [`mount_at_boot`](super::mount_at_boot).
+    pub(crate) fn first(header: Header) -> Arc<Self> {
+        Arc::new(Self { header, tree: TreeId::FIRST, _lease: None })
+    }
+
+    /// As [`Self::root`], for the task that sets the sandbox up.
+    pub(super) fn root_at_boot(&self, task: &CurrentTask) -> Result<Location> {
+        self.root(task).or_else(|_| {
+            let mut edit = edit(task);
+            let bottom =
+                edit.create(&anonymous::rootfs(), b"rootfs"[..].into(), MountFlags::empty());
+            edit.plant(bottom.clone(), task.credentials().namespace.clone(), None);
+            Ok(bottom.root())
+        })
+    }
+
+    /// A copy, into which the root and working directory of `fs` are moved. Nobody shares `fs`.
+    pub(crate) fn copy(
+        &self,
+        task: &CurrentTask,
+        header: Header,
+        fs: &FsContext,
+    ) -> Result<Arc<Self>> {
+        let (owner, mut edit) = (header.owner().ok_or(Errno::EINVAL)?.clone(), edit(task));
+        let tree = edit.trees.get(&self.tree).ok_or(Errno::EINVAL)?;
+        let (is_less_privileged, mounts) = (tree.owner != owner, tree.root.subtree());
+        edit.reserve(mounts.len())?;
+        let kinship = if is_less_privileged { Kinship::Slave } else { Kinship::Peer };
+        let copies = edit.copy(&mounts[0].root(), &mounts, kinship);
+        copies.iter().filter(|_| is_less_privileged).for_each(|copy| copy.lock());
+        let tree = edit.plant(copies[0].clone(), owner, None);
+        fs.relocate(|place| {
+            let index = mounts.iter().position(|it| Arc::ptr_eq(it, &place.mount))?;
+            Some(Location { mount: copies[index].clone(), dentry: place.dentry.clone() })
+        });
+        Ok(Arc::new(Self { header, tree, _lease: Some(Lease::new(task, tree)) }))
+    }
+
+    /// Moves the root and working directory of `fs` to this namespace's root. Nobody shares `fs`.
+    pub(crate) fn enter(&self, task: &CurrentTask, fs: &FsContext) -> Result<()> {
+        self.root(task).map(|root| fs.start_at(root))
+    }
+
+    /// Whether the root of `task` is another than this namespace's.
+    pub(crate) fn is_chrooted(&self, task: &CurrentTask) -> bool {
+        self.root(task) != task.fs().root()
+    }
+
+    pub(super) fn root(&self, task: &CurrentTask) -> Result<Location> {
+        Ok(edit(task).trees.get(&self.tree).ok_or(Errno::ENOENT)?.root.root().topmost())
+    }
+
+    /// Oldest first.
+    pub(super) fn mounts(&self, edit: &Edit) -> Vec<Arc<Mount>> {
+        let mut mounts = edit.trees.get(&self.tree).map(|it| it.root.subtree()).unwrap_or_default();
+        mounts.sort_by_key(|mount| mount.serial);
+        mounts
+    }
+
+    pub fn monitor(&self, task: &CurrentTask) -> MountMonitor {
+        let changes =
+            edit(task).trees.get(&self.tree).map(|it| it.changes.clone()).unwrap_or_default();
+        MountMonitor { seen: changes.count.load(Ordering::Relaxed).into(), changes }
+    }
+}
+
+/// Tells of changes to the mounts of a namespace.
+pub struct MountMonitor {
+    changes: Arc<Changes>,
+    seen: AtomicU64,
+}
+
+impl MountMonitor {
+    /// Each change is reported once, as an exceptional condition.
+    pub fn readiness(&self) -> Events {
+        let count = self.changes.count.load(Ordering::Relaxed);
+        let has_news = self.seen.swap(count, Ordering::Relaxed) != count;
+        Events::READABLE | if has_news { Events::PRI | Events::ERR } else { Events::empty() }
+    }
+
+    pub fn watch(&self, watcher: &mut Watcher) {
+        watcher.watch(&self.changes.queue);
+    }
+}

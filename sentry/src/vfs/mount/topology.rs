@@ -1,0 +1,235 @@
+//! All trees of mounts, and the steps from which every change to them is made.
+//!
+//! A tree belongs to a namespace, or is *detached* and belongs to an open file.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use ravelin_abi::fs::MountFlags;
+use ravelin_abi::poll::Events;
+use ravelin_abi::{Errno, Result};
+
+use super::propagation::Kinship;
+use super::{Mount, MountNamespace, Superblock};
+use crate::CurrentTask;
+use crate::namespace::UserNamespace;
+use crate::quota::{Quota, Share};
+use crate::sync::{Mutex, MutexGuard, rank};
+use crate::vfs::{FileOps, Location, Name};
+use crate::wait::WaitQueue;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct TreeId(u64);
+
+impl TreeId {
+    pub const FIRST: Self = Self(1);
+}
+
+/// Ends a tree when it is dropped, unless that has been moved into another.
+pub(super) struct Lease {
+    topology: Topology,
+    tree: TreeId,
+}
+
+impl Lease {
+    pub fn new(task: &CurrentTask, tree: TreeId) -> Self {
+        Self { topology: task.kernel().vfs().mounts.clone(), tree }
+    }
+}
+
+impl FileOps for Lease {}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.topology.edit().fell(self.tree);
+    }
+}
+
+/// Names a peer group.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct GroupId(pub u64);
+
+/// Mounts by a peer group and their own serial numbers.
+pub(super) type Members = BTreeMap<(GroupId, u64), Weak<Mount>>;
+
+#[derive(Clone, Default)]
+pub struct Topology(Arc<Mutex<Forest, { rank::MOUNTS }>>);
+
+#[derive(Default)]
+pub(super) struct Forest {
+    pub trees: BTreeMap<TreeId, Tree>,
+    pub peers: Members,
+    pub slaves: Members,
+    pub last_group: u64,
+    last_tree: u64,
+    last_mount: u64,
+    quota: Quota<{ MountNamespace::MAX_MOUNTS }>,
+}
+
+pub(super) struct Tree {
+    pub root: Arc<Mount>,
+    pub owner: Arc<UserNamespace>,
+    /// For a detached tree, that of the namespace in which it was made.
+    pub origin: Option<TreeId>,
+    pub changes: Arc<Changes>,
+}
+
+/// Counts the changes to a tree, for those who poll its list of mounts.
+#[derive(Default)]
+pub(super) struct Changes {
+    pub count: AtomicU64,
+    pub queue: WaitQueue,
+}
+
+/// The right to look at the topology and to change it.
+pub(super) struct Edit<'a> {
+    forest: MutexGuard<'a, Forest>,
+    /// Room for the mounts that are about to be made.
+    reserved: Vec<Share>,
+    /// Dropped after the lock is released, since a mount can keep a namespace alive.
+    pub released: Vec<Arc<Mount>>,
+}
+
+impl Topology {
+    fn edit(&self) -> Edit<'_> {
+        Edit { forest: self.0.lock(), reserved: Vec::new(), released: Vec::new() }
+    }
+}
+
+pub(super) fn edit(task: &CurrentTask) -> Edit<'_> {
+    task.kernel().vfs().mounts.edit()
+}
+
+impl Deref for Edit<'_> {
+    type Target = Forest;
+
+    fn deref(&self) -> &Forest {
+        &self.forest
+    }
+}
+
+impl DerefMut for Edit<'_> {
+    fn deref_mut(&mut self) -> &mut Forest {
+        &mut self.forest
+    }
+}
+
+impl Edit<'_> {
+    /// Comes before making mounts, so that no change fails half-way.
+    pub fn reserve(&mut self, count: usize) -> Result<()> {
+        (0..count).try_for_each(|_| {
+            let share = self.forest.quota.take(u64::MAX).ok_or(Errno::ENOSPC)?;
+            self.reserved.push(share);
+            Ok(())
+        })
+    }
+
+    fn number(&mut self, mut mount: Mount) -> Arc<Mount> {
+        self.last_mount += 1;
+        (mount.serial, mount._share) = (self.last_mount, self.reserved.pop());
+        Arc::new(mount)
+    }
+
+    /// A mount of all of a file system, in no tree yet.
+    pub fn create(&mut self, fs: &Arc<Superblock>, source: Name, flags: MountFlags) -> Arc<Mount> {
+        self.number(Mount::new(0, fs, source, flags))
+    }
+
+    /// Copies `mounts`, which come each before its children, and returns the copies in that order.
+    /// The first shows what is at `top`.
+    pub fn copy(
+        &mut self,
+        top: &Location,
+        mounts: &[Arc<Mount>],
+        kinship: Kinship,
+    ) -> Vec<Arc<Mount>> {
+        let mut copies: Vec<Arc<Mount>> = Vec::new();
+        let mut indices = HashMap::<u64, usize>::new();
+        for original in mounts {
+            let mut copy =
+                Mount::new(0, &original.superblock, original.source.clone(), original.flags());
+            copy.root = if copies.is_empty() { &top.dentry } else { &original.root }.clone();
+            let (from, to) = (original.standing(), copy.standing.get_mut());
+            (to.is_locked, to.locked_flags) = (from.is_locked, from.locked_flags);
+            let copy = self.number(copy);
+            self.relate(&copy, original, kinship);
+            if let Some(Location { mount, dentry }) = original.covered()
+                && let Some(&parent) = indices.get(&mount.serial)
+            {
+                self.link(&copy, &Location { mount: copies[parent].clone(), dentry });
+            }
+            indices.insert(original.serial, copies.len());
+            copies.push(copy);
+        }
+        copies
+    }
+
+    /// Makes `root`, with all that is below it, a tree of its own.
+    pub fn plant(
+        &mut self,
+        root: Arc<Mount>,
+        owner: Arc<UserNamespace>,
+        origin: Option<TreeId>,
+    ) -> TreeId {
+        self.last_tree += 1;
+        let id = TreeId(self.last_tree);
+        root.subtree().iter().for_each(|mount| mount.standing.lock().tree = Some(id));
+        self.trees.insert(id, Tree { root, owner, origin, changes: Arc::default() });
+        id
+    }
+
+    pub fn tree_of(&self, mount: &Mount) -> Option<&Tree> {
+        self.trees.get(&mount.standing().tree?)
+    }
+
+    /// Puts `mount` on `place`. One that is there already goes on top of it.
+    pub fn link(&mut self, mount: &Arc<Mount>, place: &Location) {
+        place.dentry.cover(mount);
+        let covered = (Arc::downgrade(&place.mount), place.dentry.clone());
+        let old = mount.links.write().covered.replace(covered);
+        old.inspect(|(_, dentry)| dentry.uncover(mount));
+        if let Some(lifted) = place.mount.child_at(&place.dentry) {
+            self.link(&lifted, &mount.root().topmost());
+        }
+        let key = Arc::as_ptr(&place.dentry).addr();
+        let _lifted = place.mount.links.write().children.insert(key, mount.clone());
+    }
+
+    /// Takes `mount` from its parent, and says where it was.
+    pub fn unlink(&mut self, mount: &Arc<Mount>) -> Option<Location> {
+        let place = mount.covered()?;
+        let key = Arc::as_ptr(&place.dentry).addr();
+        self.released.extend(place.mount.links.write().children.remove(&key));
+        mount.links.write().covered = None;
+        place.dentry.uncover(mount);
+        self.announce(&place.mount);
+        Some(place)
+    }
+
+    /// Links `mount` at `place`, and makes it and all below it part of the tree there.
+    pub fn graft(&mut self, mount: &Arc<Mount>, place: &Location) {
+        let tree = place.mount.standing().tree;
+        mount.subtree().iter().for_each(|it| it.standing.lock().tree = tree);
+        self.link(mount, place);
+        self.announce(mount);
+    }
+
+    /// Tells those who poll the tree of `mount` that it has changed.
+    pub fn announce(&self, mount: &Mount) {
+        if let Some(Tree { changes, .. }) = self.tree_of(mount) {
+            changes.count.fetch_add(1, Ordering::Relaxed);
+            changes.queue.notify(Events::PRI | Events::ERR);
+        }
+    }
+}
+
+impl Mount {
+    /// Keeps a less privileged namespace from undoing what this mount hides or forbids.
+    pub(super) fn lock(&self) {
+        let mut standing = self.standing.lock();
+        standing.is_locked = true;
+        standing.locked_flags |= (self.flags() & MountFlags::RESTRICTIONS) | MountFlags::ATIME;
+    }
+}
