@@ -226,7 +226,8 @@ pub fn open_executable(task: &CurrentTask, path: Path, flags: AtFlags) -> Result
         _ => return Err(Errno::EACCES),
     }
     let program = place.attributes(task)?;
-    let honoured = place.mount.allows_privileges(task);
+    let has_owners = || task.view().sees(program.uid) && task.view().sees(program.gid);
+    let honoured = place.mount.allows_privileges(task) && has_owners();
     let has = |bits| honoured && program.mode.contains(bits);
     Ok(Executable {
         set_uid: has(Mode::SET_UID).then_some(program.uid),
