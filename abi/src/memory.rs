@@ -1,6 +1,6 @@
 //! Flags of the `mmap` family.
 
-use crate::raw;
+use crate::{GuestAddr, raw};
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,4 +60,31 @@ bitflags::bitflags! {
 impl Prot {
     pub const READ_WRITE: Self = Self::READ.union(Self::WRITE);
     pub const READ_EXEC: Self = Self::READ.union(Self::EXEC);
+}
+
+layouts! {
+    /// `struct procmap_query`. The low bits of `wanted` and `access` are those of [`Prot`].
+    pub struct MapQuery {
+        pub size: u64,
+        pub wanted: u64,
+        pub address: GuestAddr,
+        pub start: GuestAddr,
+        pub end: GuestAddr,
+        pub access: u64,
+        pub page_size: u64,
+        pub offset: u64,
+        pub inode: u64,
+        pub device: [u32; 2],
+        pub name_size: u32,
+        pub build_id_size: u32,
+        pub name: GuestAddr,
+        pub build_id: GuestAddr,
+    }
+}
+
+impl MapQuery {
+    pub const REQUEST: u32 = 0xc068_6611;
+    pub const SHARED: u64 = 0x08;
+    pub const OR_NEXT: u64 = 0x10;
+    pub const FILE_BACKED: u64 = 0x20;
 }

@@ -290,6 +290,20 @@ pub enum Change<'a> {
     Discard(GuestRange),
     /// Punches a hole in the file behind a shared, writable mapping.
     Punch(GuestRange),
+    /// As `Move` between ranges of one length, but `from` stays mapped, as when it was new.
+    Transfer {
+        from: GuestRange,
+        to: GuestRange,
+    },
+    /// Has a shared mapping show its file from this offset on.
+    Rebase(GuestRange, u64),
+    /// Faults pages in, as a read or a write would. Fails with `EINVAL` before Linux 5.14.
+    Populate {
+        range: GuestRange,
+        for_writing: bool,
+    },
+    /// Drops pages and makes them fault, or ends that. Fails with `EINVAL` before Linux 6.13.
+    Guard(GuestRange, bool),
 }
 
 /// What a mapping shows.

@@ -124,6 +124,19 @@ contract! {
         assert_eq!(word(&mut *guest.context, DATA), Ok(0));
     }
 
+    fn a_shared_mapping_can_be_rebased_and_transferred(platform) {
+        let mut context = platform.create().unwrap();
+        let file = Arc::new(HostFile::memory("test", 2 * PAGE_SIZE).unwrap());
+        file.file().write_all_at(&[7], PAGE_SIZE).unwrap();
+        let changes = [
+            map(page(DATA), Prot::READ, Source::Shared(&file, 0)),
+            Change::Rebase(page(DATA), PAGE_SIZE),
+            Change::Transfer { from: page(DATA), to: page(CODE) },
+        ];
+        context.change(&changes).unwrap();
+        assert_eq!([DATA, CODE].map(|at| word(&mut *context, at)), [Ok(7); 2]);
+    }
+
     fn a_guest_may_use_gs(platform) {
         // mov %gs:0,%rdi; then the loop
         let code = [&[0x65, 0x48, 0x8b, 0x3c, 0x25, 0, 0, 0, 0], SYSCALL_LOOP].concat();

@@ -15,6 +15,7 @@ mod io;
 mod ipc;
 mod memory;
 mod mqueue;
+mod nodes;
 mod process;
 mod signal;
 mod system;

@@ -16,8 +16,12 @@ flag_args! {
 enum_args! {
     Advice: |advice| Some(match advice {
         raw::MADV_NORMAL | raw::MADV_RANDOM | raw::MADV_SEQUENTIAL | raw::MADV_WILLNEED
-        | raw::MADV_HUGEPAGE | raw::MADV_NOHUGEPAGE | raw::MADV_DONTDUMP | raw::MADV_DODUMP
-        | raw::MADV_COLD | raw::MADV_PAGEOUT => Advice::Hint,
+        | raw::MADV_HUGEPAGE | raw::MADV_NOHUGEPAGE => Advice::Hint,
+        raw::MADV_COLD | raw::MADV_PAGEOUT => Advice::Reclaim,
+        raw::MADV_GUARD_INSTALL => Advice::Guard(true),
+        raw::MADV_GUARD_REMOVE => Advice::Guard(false),
+        raw::MADV_DONTDUMP => Advice::Mark(Marks::NOT_DUMPED, true),
+        raw::MADV_DODUMP => Advice::Mark(Marks::NOT_DUMPED, false),
         raw::MADV_DONTNEED => Advice::Discard { even_locked: false },
         raw::MADV_DONTNEED_LOCKED => Advice::Discard { even_locked: true },
         raw::MADV_FREE => Advice::Free,
@@ -89,29 +93,58 @@ pub fn mincore(task: &CurrentTask, start: GuestAddr, len: u64, to: UserPtr<u8>) 
 }
 
 pub fn mlock(task: &CurrentTask, start: GuestAddr, len: u64) -> Result<()> {
-    task.lock_memory(start, len, true)
+    task.lock_memory(start, len, Marks::LOCKED)
 }
 
 pub fn mlock2(task: &CurrentTask, start: GuestAddr, len: u64, flags: u32) -> Result<()> {
-    if flags & !raw::MLOCK_ONFAULT == 0 { mlock(task, start, len) } else { Err(Errno::EINVAL) }
+    match flags {
+        0 => mlock(task, start, len),
+        raw::MLOCK_ONFAULT => task.lock_memory(start, len, Marks::LOCKING),
+        _ => Err(Errno::EINVAL),
+    }
 }
 
 pub fn munlock(task: &CurrentTask, start: GuestAddr, len: u64) -> Result<()> {
-    task.lock_memory(start, len, false)
+    task.lock_memory(start, len, Marks::empty())
 }
 
 pub fn mlockall(task: &CurrentTask, flags: u32) -> Result<()> {
     if !(1..=(raw::MCL_CURRENT | raw::MCL_FUTURE)).contains(&(flags & !raw::MCL_ONFAULT)) {
         return Err(Errno::EINVAL);
     }
-    task.lock_all_memory(
-        (flags & raw::MCL_CURRENT != 0).then_some(true),
-        flags & raw::MCL_FUTURE != 0,
-    )
+    let locking = if flags & raw::MCL_ONFAULT == 0 { Marks::LOCKED } else { Marks::LOCKING };
+    let [current, future] =
+        [raw::MCL_CURRENT, raw::MCL_FUTURE].map(|it| (flags & it != 0).then_some(locking));
+    task.lock_all_memory(current, future.unwrap_or_default())
 }
 
 pub fn munlockall(task: &CurrentTask) -> Result<()> {
-    task.lock_all_memory(Some(false), false)
+    task.lock_all_memory(Some(Marks::empty()), Marks::empty())
+}
+
+pub fn mseal(task: &CurrentTask, start: GuestAddr, len: u64, flags: u64) -> Result<()> {
+    if flags == 0 { task.seal(start, len) } else { Err(Errno::EINVAL) }
+}
+
+pub fn remap_file_pages(
+    task: &CurrentTask,
+    start: GuestAddr,
+    len: u64,
+    prot: u64,
+    page: u64,
+) -> Result<()> {
+    if prot == 0 { task.remap_file_pages(start, len, page) } else { Err(Errno::EINVAL) }
+}
+
+/// As on a processor that has no protection keys, so there is only the default one.
+pub fn pkey_mprotect(
+    task: &CurrentTask,
+    start: GuestAddr,
+    len: u64,
+    prot: Prot,
+    key: i32,
+) -> Result<()> {
+    if matches!(key, -1 | 0) { mprotect(task, start, len, prot) } else { Err(Errno::EINVAL) }
 }
 
 pub fn membarrier(task: &CurrentTask, command: Barriers, flags: u32) -> Result<u32> {

@@ -6,7 +6,7 @@ use crate::files::{
 };
 use crate::io::{epoll, event, message, pipe, poll, socket};
 use crate::process::{control, filter, identity, life, limits, pidfd, scheduling, trace};
-use crate::{Entry, futex, ipc, memory, mqueue, signal, system, time};
+use crate::{Entry, futex, ipc, memory, mqueue, nodes, signal, system, time};
 
 pub const TABLE: &[Entry] = syscalls! {
     fork => full(life::fork),
@@ -99,19 +99,30 @@ pub const TABLE: &[Entry] = syscalls! {
     restart_syscall => full(signal::restart_syscall),
 
     brk => full(memory::brk),
-    mmap => partial(memory::mmap, "MAP_HUGETLB returns ENOMEM"),
+    mmap => full(memory::mmap),
     munmap => full(memory::munmap),
     mprotect => full(memory::mprotect),
-    mremap => partial(memory::mremap, "MREMAP_DONTUNMAP takes only private anonymous memory"),
-    madvise => partial(memory::madvise, "hints are not passed to the host, and populating only checks protections; merging, poisoning and guard regions return EINVAL"),
+    mremap => full(memory::mremap),
+    remap_file_pages => full(memory::remap_file_pages),
+    mseal => full(memory::mseal),
+    pkey_mprotect => full(memory::pkey_mprotect),
+    pkey_alloc => refused(ENOSPC, "as on a processor with no protection keys"),
+    pkey_free => refused(EINVAL, "as pkey_alloc"),
+    madvise => full(memory::madvise),
     msync => full(memory::msync),
-    mincore => partial(memory::mincore, "the pages of files always count as resident"),
+    mincore => full(memory::mincore),
     mlock => partial(memory::mlock, "the host may still swap locked pages out"),
     mlock2 => partial(memory::mlock2, "as mlock"),
     mlockall => partial(memory::mlockall, "as mlock"),
     munlock => full(memory::munlock),
     munlockall => full(memory::munlockall),
     membarrier => full(memory::membarrier),
+    set_mempolicy => full(nodes::set_mempolicy),
+    get_mempolicy => full(nodes::get_mempolicy),
+    mbind => full(nodes::mbind),
+    set_mempolicy_home_node => full(nodes::set_mempolicy_home_node),
+    migrate_pages => full(nodes::migrate_pages),
+    move_pages => full(nodes::move_pages),
 
     shmget => full(ipc::shmget),
     shmat => full(ipc::shmat),

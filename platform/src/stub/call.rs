@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use libc::c_long;
 use ravelin_abi::memory::Prot;
-use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
+use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result, raw};
 
 use super::fd;
 use super::layout::GUEST_RANGE;
@@ -18,12 +18,13 @@ pub struct HostCall {
 
 impl HostCall {
     /// The calls that both platforms have their stubs make.
-    pub const NUMBERS: [c_long; 8] = [
+    pub const NUMBERS: [c_long; 9] = [
         libc::SYS_mmap,
         libc::SYS_mprotect,
         libc::SYS_munmap,
         libc::SYS_madvise,
         libc::SYS_mremap,
+        libc::SYS_remap_file_pages,
         libc::SYS_mincore,
         libc::SYS_clone,
         libc::SYS_clock_gettime,
@@ -83,6 +84,25 @@ impl HostCall {
             }
             Change::Discard(range) => Self::advice(range, libc::MADV_DONTNEED)?,
             Change::Punch(range) => Self::advice(range, libc::MADV_REMOVE)?,
+            Change::Transfer { from, to } => {
+                let ([old, old_len], [new, new_len]) = (span(from)?, span(to)?);
+                let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
+                Self::new(libc::SYS_mremap, [old, old_len, new_len, flags as u64, new])
+            }
+            Change::Rebase(range, offset) => {
+                let [start, len] = span(range)?;
+                let flags = libc::MAP_NONBLOCK as u64;
+                Self::new(libc::SYS_remap_file_pages, [start, len, 0, offset / PAGE_SIZE, flags])
+            }
+            Change::Populate { range, for_writing } => {
+                let advice =
+                    if for_writing { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+                Self::advice(range, advice)?
+            }
+            Change::Guard(range, on) => {
+                let advice = if on { raw::MADV_GUARD_INSTALL } else { raw::MADV_GUARD_REMOVE };
+                Self::advice(range, advice as i32)?
+            }
         };
         Ok((call, None))
     }

@@ -65,7 +65,11 @@ impl CurrentTask {
         Ok(match &mapping.object {
             Object::SharedMemory(id) => Key::Memory(*id, offset),
             Object::Segment(segment) => Key::Memory(segment.memory_id(), offset),
-            Object::File(file) if mapping.is_shared() => Key::File(file.id(), offset),
+            Object::File(file) if mapping.is_shared() => {
+                // The file may end before this page.
+                self.read::<u32>(address.into())?;
+                Key::File(file.id(), offset)
+            }
             _ => private,
         })
     }

@@ -1,19 +1,19 @@
-//! What a guest says and asks about its mappings: madvise(2), mlock(2), mincore(2) and msync(2).
+//! What a guest says about its mappings: madvise(2) and msync(2).
 
 use ravelin_abi::memory::{Prot, SyncFlags};
-use ravelin_abi::process::{Caps, Resource};
-use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
+use ravelin_abi::{Errno, GuestAddr, GuestRange, Result};
 use ravelin_platform::{Change, GUEST_RANGE};
 
 use super::mmap::page_range;
 use super::{Editor, Mapping, Marks, Object};
 use crate::CurrentTask;
-use crate::user::UserPtr;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Advice {
     /// About speed alone. The host is not told.
     Hint,
+    /// A hint that pages may leave RAM, which locked ones may not.
+    Reclaim,
     /// `MADV_DONTNEED`, which refuses locked pages unless told otherwise.
     Discard {
         even_locked: bool,
@@ -22,8 +22,9 @@ pub enum Advice {
     Free,
     /// `MADV_REMOVE`.
     Punch,
-    /// Checks that the pages allow this access.
+    /// Faults pages in as this access would.
     Populate(Prot),
+    Guard(bool),
     Mark(Marks, bool),
 }
 
@@ -31,8 +32,26 @@ impl Advice {
     fn check(self, mapping: &Mapping) -> Result<()> {
         let is_locked = mapping.marks.contains(Marks::LOCKED);
         let is_anonymous = mapping.object == Object::Anonymous;
+        let is_frozen =
+            mapping.marks.contains(Marks::SEALED) && !mapping.prot.contains(Prot::WRITE);
         match self {
-            Self::Discard { even_locked: false } | Self::Free | Self::Punch if is_locked => {
+            // These would do what a write may not.
+            Self::Discard { .. }
+            | Self::Free
+            | Self::Punch
+            | Self::Guard(true)
+            | Self::Mark(Marks::NOT_FORKED | Marks::WIPED_ON_FORK, true)
+                if is_frozen && is_anonymous =>
+            {
+                Err(Errno::EPERM)
+            }
+            Self::Discard { even_locked: false }
+            | Self::Free
+            | Self::Punch
+            | Self::Reclaim
+            | Self::Guard(true)
+                if is_locked =>
+            {
                 Err(Errno::EINVAL)
             }
             Self::Free | Self::Mark(Marks::WIPED_ON_FORK, true) if !is_anonymous => {
@@ -60,10 +79,17 @@ impl CurrentTask {
                 }
                 advice.check(&mapping)?;
                 match advice {
-                    Advice::Hint | Advice::Populate(_) => {}
+                    Advice::Hint | Advice::Reclaim => {}
+                    Advice::Populate(access) => editor.populate(part, access == Prot::WRITE)?,
+                    Advice::Guard(on) => {
+                        editor.retire_patches(part);
+                        editor.order(Change::Guard(part, on))?
+                    }
                     Advice::Discard { .. } | Advice::Free => editor.discard(part)?,
                     Advice::Punch => editor.order(Change::Punch(part))?,
-                    Advice::Mark(marks, on) => editor.mark(part, marks, on)?,
+                    Advice::Mark(marks, on) => {
+                        editor.mark(part, marks, if on { marks } else { Marks::empty() })?
+                    }
                 }
             }
             editor.check_mapped(range)
@@ -82,64 +108,16 @@ impl CurrentTask {
             });
             editor.memory.map.write().future_marks = Marks::empty();
             marked.into_iter().try_for_each(|(range, marks)| {
-                editor.mark(range, Marks::LOCKED, false)?;
+                let is_dropped = marks.contains(Marks::NOT_FORKED);
+                let lifted = if is_dropped { Marks::SEALED } else { Marks::LOCKING };
+                editor.mark(range, lifted, Marks::empty())?;
                 match marks {
-                    _ if marks.contains(Marks::NOT_FORKED) => editor.unmap(range),
+                    _ if is_dropped => editor.unmap(range),
                     _ if marks.contains(Marks::WIPED_ON_FORK) => editor.discard(range),
                     _ => Ok(()),
                 }
             })
         })
-    }
-
-    /// Locks or unlocks pages, as far as the guest can tell. The host may still swap them out.
-    pub fn lock_memory(&self, start: GuestAddr, len: u64, locked: bool) -> Result<()> {
-        let range = GuestRange::pages(start, len).ok_or(Errno::EINVAL)?;
-        self.edit_memory(|editor| {
-            if locked {
-                let elsewhere = editor.look(|map| {
-                    let locked = map.all().filter(|(_, it)| it.marks.contains(Marks::LOCKED));
-                    locked.map(|(whole, _)| whole.len() - whole.intersect(range).len()).sum::<u64>()
-                });
-                editor.check_may_lock(elsewhere.saturating_add(range.len()))?;
-            }
-            editor.mark(editor.look(|map| map.prefix(range, |_| true)), Marks::LOCKED, locked)?;
-            editor.check_mapped(range)
-        })
-    }
-
-    /// Says which mappings are locked: those that exist, if given, and those to come.
-    pub fn lock_all_memory(&self, current: Option<bool>, future: bool) -> Result<()> {
-        self.edit_memory(|editor| {
-            if current != Some(false) {
-                editor.check_may_lock(
-                    current.map_or(0, |_| editor.look(|map| map.total(|_| true))),
-                )?;
-            }
-            editor.memory.map.write().future_marks.set(Marks::LOCKED, future);
-            current.map_or(Ok(()), |locked| editor.mark(GUEST_RANGE, Marks::LOCKED, locked))
-        })
-    }
-
-    /// mincore(2). The pages of files count as resident, as Linux has it for a caller that must not
-    /// learn what others have read.
-    pub fn report_residency(&self, start: GuestAddr, len: u64, to: UserPtr<u8>) -> Result<()> {
-        const PAGES_AT_ONCE: usize = 1024;
-        let range = page_range(start, len, Errno::ENOMEM)?;
-        let (pieces, mapped) =
-            self.edit_memory(|it| (it.look(|map| map.pieces(range)), it.check_mapped(range)));
-        mapped?;
-        for (part, mapping) in pieces {
-            for first in (part.start.0..part.end.0).step_by(PAGES_AT_ONCE * PAGE_SIZE as usize) {
-                let mut pages =
-                    vec![1; PAGES_AT_ONCE.min(((part.end.0 - first) / PAGE_SIZE) as usize)];
-                if matches!(mapping.object, Object::Anonymous | Object::SharedMemory(_)) {
-                    self.context().residency(GuestAddr(first), &mut pages)?;
-                }
-                self.write_array(to.at(((first - start.0) / PAGE_SIZE) as usize), &pages)?;
-            }
-        }
-        Ok(())
     }
 
     /// Mappings share the host's page cache with `read` and `write`, so only `MS_SYNC` has work to do.
@@ -171,26 +149,33 @@ impl Editor<'_> {
         self.order(Change::Discard(range))
     }
 
-    fn mark(&self, range: GuestRange, marks: Marks, on: bool) -> Result<()> {
+    /// Of the marks in `which`, leaves those in `on`.
+    pub(super) fn mark(&self, range: GuestRange, which: Marks, on: Marks) -> Result<()> {
+        self.update(range, |mapping| mapping.marks = (mapping.marks - which) | on)
+    }
+
+    /// Changes what the platform knows nothing of.
+    pub(super) fn update(&self, range: GuestRange, change: impl Fn(&mut Mapping)) -> Result<()> {
         self.check_split(range)?;
-        self.record(range, |map| map.update(range, |mapping| mapping.marks.set(marks, on)));
+        self.record(range, |map| map.update(range, change));
         Ok(())
     }
 
-    fn check_mapped(&self, range: GuestRange) -> Result<()> {
+    pub(super) fn check_mapped(&self, range: GuestRange) -> Result<()> {
         self.look(|map| map.is_mapped(range)).then_some(()).ok_or(Errno::ENOMEM)
     }
 
-    pub(super) fn may_lock_without_limit(&self) -> bool {
-        self.task.credentials().has(Caps::IPC_LOCK)
-    }
-
-    fn check_may_lock(&self, total: u64) -> Result<()> {
-        match self.task.process().limit(Resource::LockedMemory).soft {
-            _ if self.may_lock_without_limit() => Ok(()),
-            0 => Err(Errno::EPERM),
-            limit if total > limit => Err(Errno::ENOMEM),
-            _ => Ok(()),
+    pub(super) fn populate(&self, range: GuestRange, for_writing: bool) -> Result<()> {
+        /// A stub must answer within its deadline.
+        const AT_ONCE: u64 = 64 << 20;
+        for start in (range.start.0..range.end.0).step_by(AT_ONCE as usize) {
+            let range = GuestRange::at(GuestAddr(start), AT_ONCE).intersect(range);
+            match self.order(Change::Populate { range, for_writing }) {
+                // On an older host the pages come when they are touched.
+                Err(Errno::EINVAL) => break,
+                done => done?,
+            }
         }
+        Ok(())
     }
 }

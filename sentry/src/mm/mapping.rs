@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ravelin_abi::GuestAddr;
 use ravelin_abi::memory::Prot;
 
+use super::NodePolicy;
 use crate::ipc::Segment;
 use crate::vfs::File;
 
@@ -17,6 +18,7 @@ pub struct Mapping {
     pub rights: Prot,
     pub object: Object,
     pub marks: Marks,
+    pub policy: NodePolicy,
     /// The address at which offset zero of the object would be.
     origin: GuestAddr,
 }
@@ -37,14 +39,22 @@ pub enum Object {
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Marks: u8 {
+    pub struct Marks: u16 {
         const SHARED = 1;
         /// Grows down when the guest touches what is below it.
         const STACK = 1 << 1;
         const LOCKED = 1 << 2;
         const NOT_FORKED = 1 << 3;
         const WIPED_ON_FORK = 1 << 4;
+        /// Locked, but not filled in ahead of its use.
+        const ON_FAULT = 1 << 5;
+        const SEALED = 1 << 6;
+        const NOT_DUMPED = 1 << 7;
     }
+}
+
+impl Marks {
+    pub const LOCKING: Self = Self::LOCKED.union(Self::ON_FAULT);
 }
 
 impl PartialEq for Object {
@@ -66,7 +76,14 @@ impl Mapping {
     }
 
     pub fn of(object: Object, prot: Prot, rights: Prot) -> Self {
-        Self { prot, rights, object, marks: Marks::empty(), origin: GuestAddr::NULL }
+        Self {
+            prot,
+            rights,
+            object,
+            marks: Marks::empty(),
+            policy: NodePolicy::default(),
+            origin: GuestAddr::NULL,
+        }
     }
 
     /// The same, with `offset` of its object at `address`.
@@ -78,7 +95,7 @@ impl Mapping {
         Self { marks: self.marks | marks, ..self }
     }
 
-    fn has_offsets(&self) -> bool {
+    pub fn has_offsets(&self) -> bool {
         matches!(self.object, Object::File(_) | Object::SharedMemory(_) | Object::Segment(_))
     }
 

@@ -41,7 +41,9 @@ impl MapRequest {
         let mut hints = Hints::empty();
         hints.set(Hints::SPARSE, self.flags.contains(MapFlags::NORESERVE));
         hints.set(Hints::STACK, self.flags.intersects(MapFlags::STACK | MapFlags::GROWSDOWN));
-        hints.set(Hints::POPULATE, self.flags.intersects(MapFlags::POPULATE | MapFlags::LOCKED));
+        let populates =
+            self.flags & (MapFlags::POPULATE | MapFlags::NONBLOCK) == MapFlags::POPULATE;
+        hints.set(Hints::POPULATE, populates);
         hints
     }
 
@@ -114,6 +116,15 @@ impl CurrentTask {
             return Err(Errno::EINVAL);
         }
         self.edit_memory(|editor| editor.unmap(range))
+    }
+
+    /// mseal(2).
+    pub fn seal(&self, start: GuestAddr, len: u64) -> Result<()> {
+        let range = page_range(start, len, Errno::EINVAL)?;
+        self.edit_memory(|editor| {
+            editor.check_mapped(range)?;
+            editor.mark(range, Marks::SEALED, Marks::SEALED)
+        })
     }
 
     /// With `down_the_stack`, the change reaches to the start of a mapping that grows down.
@@ -215,7 +226,11 @@ impl Editor<'_> {
             hints |= Hints::SPARSE;
         }
         let mapping = mapping.marked(self.look(|map| map.future_marks));
+        if mapping.marks & Marks::LOCKING == Marks::LOCKED {
+            hints |= Hints::POPULATE;
+        }
         self.check_growth(&mapping, range.len(), range)?;
+        self.check_unsealed(range)?;
         self.retire_patches(range);
         self.order(Change::Map { range, prot: mapping.prot, source, hints })?;
         self.record(range, |map| map.insert(range, mapping));
@@ -226,6 +241,7 @@ impl Editor<'_> {
         let range = range.intersect(GUEST_RANGE);
         if !range.is_empty() && !self.look(|map| map.is_free(range)) {
             self.check_split(range)?;
+            self.check_unsealed(range)?;
             self.retire_patches(range);
             self.order(Change::Unmap(range))?;
             self.task.note_attachments(range, false);
@@ -235,6 +251,7 @@ impl Editor<'_> {
     }
 
     fn protect(&mut self, range: GuestRange, prot: Prot) -> Result<()> {
+        self.check_unsealed(range)?;
         if self.look(|map| map.within(range).all(|(_, mapping)| mapping.prot == prot)) {
             return Ok(());
         }
@@ -260,6 +277,12 @@ impl Editor<'_> {
             || limit >= GUEST_RANGE.len()
             || map.total(Mapping::is_data) + added <= limit;
         fits.then_some(()).ok_or(Errno::ENOMEM)
+    }
+
+    pub(super) fn check_unsealed(&self, range: GuestRange) -> Result<()> {
+        let is_sealed =
+            self.look(|map| map.within(range).any(|(_, it)| it.marks.contains(Marks::SEALED)));
+        if is_sealed { Err(Errno::EPERM) } else { Ok(()) }
     }
 
     fn most_mappings(&self) -> usize {

@@ -8,12 +8,15 @@ mod advice;
 mod attach;
 mod barrier;
 mod heap;
+mod lock;
 mod map;
 mod mapping;
 mod mmap;
+mod nodes;
 mod patches;
 mod remap;
 mod remote;
+mod residency;
 mod stack;
 
 use std::sync::Arc;
@@ -23,10 +26,12 @@ pub use advice::Advice;
 use map::Map;
 pub use mapping::{Mapping, Marks, Object};
 pub use mmap::MapRequest;
+pub use nodes::{NodePolicy, NodeSet};
 pub(crate) use patches::TrapCounts;
 use ravelin_abi::memory::Prot;
 use ravelin_abi::{GuestAddr, GuestRange, Result};
-use ravelin_platform::{AddressSpace, Change, Context, GUEST_RANGE, Resident};
+use ravelin_platform::{AddressSpace, Change, Context, GUEST_RANGE, Resident, VDSO};
+pub use residency::{Footprint, PageMap};
 
 use crate::sync::{Mutex, MutexGuard, RwLock, rank};
 use crate::vfs::Executable;
@@ -118,6 +123,19 @@ impl Memory {
 
     pub fn mapping_at(&self, address: GuestAddr) -> Option<(GuestRange, Mapping)> {
         self.map.read().at(address).map(|(range, mapping)| (range, mapping.clone()))
+    }
+
+    /// The first mapping that ends above `address` and is wanted.
+    pub fn next_mapping(
+        &self,
+        address: GuestAddr,
+        is_wanted: impl Fn(&Mapping) -> bool,
+    ) -> Option<(GuestRange, Mapping)> {
+        let map = self.map.read();
+        let (part, _) = map
+            .within(GuestRange::new(address.min(VDSO.end), VDSO.end))
+            .find(|(_, it)| is_wanted(it))?;
+        map.at(part.start).map(|(range, mapping)| (range, mapping.clone()))
     }
 
     pub fn resident(&self) -> Resident {

@@ -1,10 +1,10 @@
-//! Resizing and moving a mapping: mremap(2).
+//! Resizing and moving a mapping: mremap(2) and remap_file_pages(2).
 
 use ravelin_abi::memory::{MapFlags, RemapFlags};
 use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
 use ravelin_platform::{Change, GUEST_RANGE, Hints, Source};
 
-use super::{Editor, Mapping, Object};
+use super::{Editor, Mapping, Marks, Object};
 use crate::CurrentTask;
 
 impl CurrentTask {
@@ -36,23 +36,20 @@ impl CurrentTask {
         }
         self.edit_memory(|editor| {
             let (whole, mapping) = editor.memory.mapping_at(start).ok_or(Errno::EFAULT)?;
+            editor.check_unsealed(GuestRange::at(start, 1))?;
             let kept = GuestRange::at(start, old.len().min(len));
             let cut = GuestRange::new(kept.end, old.end);
             if !must_move && len <= old.len() {
                 return editor.unmap(cut).map(|()| start);
             }
-            if flags == RemapFlags::MAYMOVE | RemapFlags::FIXED
-                && old.len() == len
-                && !whole.covers(old)
-            {
-                return editor.move_several(old, target).map(|()| target);
+            if old.len() == len && flags.contains(RemapFlags::FIXED) && !whole.covers(old) {
+                editor.place(target, len, MapFlags::FIXED)?;
+                return editor.move_all(old, target, keeps_old).map(|()| target);
             }
             if !whole.covers(kept) || matches!(mapping.object, Object::Vdso | Object::Trampolines) {
                 return Err(Errno::EFAULT);
             }
-            if (kept.is_empty() && !mapping.is_shared())
-                || (keeps_old && mapping.object != Object::Anonymous)
-            {
+            if kept.is_empty() && !mapping.is_shared() {
                 return Err(Errno::EINVAL);
             }
             editor.check_growth(
@@ -75,47 +72,95 @@ impl CurrentTask {
                 _ => return Err(Errno::ENOMEM),
             };
             editor.unmap(cut)?;
-            editor.relocate(kept, new, mapping.clone())?;
-            if keeps_old {
-                editor.map(kept, mapping, Source::Zero, Hints::empty())?;
-            }
+            editor.relocate(kept, new, mapping.clone(), keeps_old)?;
+            let _ =
+                editor.fill_if_locked(GuestRange::new(new.start + kept.len(), new.end), &mapping);
             Ok(new.start)
+        })
+    }
+
+    /// Has part of a shared mapping show its file from page `page` on.
+    pub fn remap_file_pages(&self, start: GuestAddr, len: u64, page: u64) -> Result<()> {
+        let range = GuestRange::at(start.page_down(), len - len % PAGE_SIZE);
+        let offset =
+            page.checked_mul(PAGE_SIZE).filter(|it| it.saturating_add(len) <= i64::MAX as u64);
+        let offset = offset.filter(|_| !range.is_empty()).ok_or(Errno::EINVAL)?;
+        self.edit_memory(|editor| {
+            let found = editor.memory.mapping_at(range.start).filter(|(_, it)| it.is_shared());
+            let mapping = found.ok_or(Errno::EINVAL)?.1.placed(range.start, offset);
+            let is_alike = |it: &Mapping| it.clone().placed(range.start, offset) == mapping;
+            if editor.look(|map| map.prefix(range, is_alike)) != range {
+                return Err(Errno::EINVAL);
+            }
+            editor.check_unsealed(range)?;
+            editor.check_split(range)?;
+            editor.order(Change::Rebase(range, offset))?;
+            editor.record(range, |map| map.insert(range, mapping));
+            Ok(())
         })
     }
 }
 
 impl Editor<'_> {
-    /// Moves each mapping in `from`. Where that has a hole, what is at the target stays.
-    fn move_several(&mut self, from: GuestRange, target: GuestAddr) -> Result<()> {
-        for (part, mapping) in self.look(|map| map.pieces(from.intersect(GUEST_RANGE))) {
+    /// Moves each mapping in `from` by the same distance, gaps and all, as Linux does since 6.17.
+    fn move_all(&mut self, from: GuestRange, to: GuestAddr, keeps_old: bool) -> Result<()> {
+        for (part, mapping) in self.look(|map| map.pieces(from)) {
             if matches!(mapping.object, Object::Vdso | Object::Trampolines) {
                 return Err(Errno::EFAULT);
             }
-            let to =
-                self.place(target + (part.start.0 - from.start.0), part.len(), MapFlags::FIXED)?;
-            self.relocate(part, to, mapping)?;
+            self.check_unsealed(part)?;
+            self.check_growth(
+                &mapping,
+                if keeps_old { part.len() } else { 0 },
+                GuestRange::default(),
+            )?;
+            self.relocate(
+                part,
+                GuestRange::at(to + (part.start - from.start), part.len()),
+                mapping,
+                keeps_old,
+            )?;
         }
         Ok(())
     }
 
-    fn relocate(&mut self, from: GuestRange, to: GuestRange, mapping: Mapping) -> Result<()> {
+    fn relocate(
+        &mut self,
+        from: GuestRange,
+        to: GuestRange,
+        mapping: Mapping,
+        keeps_old: bool,
+    ) -> Result<()> {
+        self.check_unsealed(to)?;
         self.retire_patches(from);
         self.retire_patches(to);
-        match self.order(Change::Move { from, to }) {
+        let change = |from, to| {
+            if keeps_old { Change::Transfer { from, to } } else { Change::Move { from, to } }
+        };
+        match self.order(change(from, to)) {
             // The host may keep apart what our map has merged.
             Err(Errno::EFAULT) if mapping.object == Object::Anonymous => {
-                self.move_in_pieces(from, to, &mapping)?
+                self.move_in_pieces(from, to, &mapping, change)?
             }
             moved => moved?,
         }
         let offset = mapping.offset_at(from.start);
-        self.record(from, |map| map.remove(from));
+        self.record(from, |map| match keeps_old {
+            true => map.update(from, |it| it.marks -= Marks::LOCKING),
+            false => map.remove(from),
+        });
         self.record(to, |map| map.insert(to, mapping.placed(to.start, offset)));
         Ok(())
     }
 
     /// Does what a move does, in pieces small enough for the host to take.
-    fn move_in_pieces(&self, from: GuestRange, to: GuestRange, mapping: &Mapping) -> Result<()> {
+    fn move_in_pieces(
+        &self,
+        from: GuestRange,
+        to: GuestRange,
+        mapping: &Mapping,
+        change: impl Fn(GuestRange, GuestRange) -> Change<'static>,
+    ) -> Result<()> {
         let added = GuestRange::new(to.start + from.len(), to.end);
         if !added.is_empty() {
             self.order(Change::Map {
@@ -130,7 +175,7 @@ impl Editor<'_> {
         while done < from.len() {
             let piece =
                 |whole: GuestRange| GuestRange::at(whole.start + done, step.min(from.len() - done));
-            match self.order(Change::Move { from: piece(from), to: piece(to) }) {
+            match self.order(change(piece(from), piece(to))) {
                 Err(Errno::EFAULT) if step > PAGE_SIZE => {
                     step = (step / 2).next_multiple_of(PAGE_SIZE)
                 }

@@ -1,11 +1,12 @@
-//! Stacks that grow. The first stack is mapped whole, so only a guest that raises its limit or asks
+//! Stacks that grow. The first stack is mapped whole, so only a guest that changes its limit or asks
 //! for `MAP_GROWSDOWN` comes here.
 
 use ravelin_abi::process::Resource;
 use ravelin_abi::signal::Signal;
-use ravelin_abi::{GuestAddr, GuestRange, PAGE_SIZE, raw};
+use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, raw};
 use ravelin_platform::{Fault, GUEST_RANGE, Hints, Source};
 
+use super::residency::PAGES_AT_ONCE;
 use super::{Editor, Marks};
 use crate::CurrentTask;
 
@@ -22,6 +23,28 @@ impl CurrentTask {
             editor.mend_step_into_patch()
                 || (is_unmapped && editor.grow_stack(fault.address).is_some())
         })
+    }
+
+    /// Gives up what the first stack has mapped beyond `limit` and has never used.
+    pub(crate) fn trim_stack(&self, limit: u64) {
+        let _ = self.edit_memory(|editor| {
+            let found = editor.memory.mapping_at(editor.memory.image.stack);
+            let (stack, _) =
+                found.filter(|(_, it)| it.marks.contains(Marks::STACK)).ok_or(Errno::ENOMEM)?;
+            let (floor, mut end) =
+                (GuestAddr(stack.end.0.saturating_sub(limit)).page_down(), stack.start);
+            while end < floor {
+                let mut pages = vec![0; PAGES_AT_ONCE.min(((floor - end) / PAGE_SIZE) as usize)];
+                self.context().residency(end, &mut pages)?;
+                let unused = pages.iter().take_while(|&&page| page & 1 == 0).count();
+                end = end + unused as u64 * PAGE_SIZE;
+                if unused < pages.len() {
+                    break;
+                }
+            }
+            // Linux starts every stack with this much.
+            editor.unmap(GuestRange::new(stack.start, end.min(stack.end - HEADROOM)))
+        });
     }
 
     /// Grows a stack down to `address`, as it would if the guest wrote there.

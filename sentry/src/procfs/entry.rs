@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Weak};
 
-use ravelin_abi::{Errno, Fd, Result, Uid};
+use ravelin_abi::{Errno, Fd, GuestAddr, Result, Uid};
 
 use super::text::Text;
 use crate::namespace::{PidNamespace, View};
 use crate::task::{Credentials, Task};
-use crate::vfs::Location;
+use crate::vfs::{FileOps, Location};
 use crate::{CurrentTask, Kernel};
 
 #[derive(Clone, Copy)]
@@ -21,12 +21,15 @@ pub struct Entry {
     pub owner: fn(&CurrentTask) -> Uid,
     /// Whether a poll of it tells of changes to its task's mounts.
     pub follows_mounts: bool,
+    pub ioctl: Ioctl,
 }
 
 #[derive(Clone, Copy)]
 pub enum Kind {
     Folder(&'static [Entry], Option<&'static Numbered>),
     File(Render, Option<Store>),
+    /// A file that is not rendered, but opened by this function.
+    Special(fn(&Subject) -> Result<Box<dyn FileOps>>),
     /// A symlink whose text depends on who reads it.
     Link(LinkText),
     /// A symlink that leads straight to a file of a task.
@@ -42,6 +45,8 @@ pub enum Render {
 }
 
 pub type LinkText = fn(&CurrentTask, &Scope) -> Result<String>;
+
+pub type Ioctl = fn(&Subject, u32, GuestAddr) -> Result<u64>;
 
 /// Takes the bytes of one `write`.
 pub type Store = fn(&Subject, &[u8]) -> Result<()>;
@@ -79,7 +84,15 @@ pub struct Subject<'a> {
 
 impl Entry {
     const fn new(name: &'static str, mode: u32, kind: Kind) -> Self {
-        Self { name, mode, kind, is_private: false, follows_mounts: false, owner: |_| Uid::ROOT }
+        Self {
+            name,
+            mode,
+            kind,
+            is_private: false,
+            follows_mounts: false,
+            owner: |_| Uid::ROOT,
+            ioctl: |_, _, _| Err(Errno::ENOTTY),
+        }
     }
 
     const fn file(name: &'static str, render: Render) -> Self {
@@ -127,6 +140,17 @@ impl Entry {
     pub const fn writable(self, store: Store) -> Self {
         let Kind::File(render, _) = self.kind else { panic!("not a file") };
         Self { mode: 0o644, kind: Kind::File(render, Some(store)), ..self }
+    }
+
+    pub const fn special(
+        name: &'static str,
+        open: fn(&Subject) -> Result<Box<dyn FileOps>>,
+    ) -> Self {
+        Self::new(name, 0o444, Kind::Special(open))
+    }
+
+    pub const fn with_ioctl(self, ioctl: Ioctl) -> Self {
+        Self { ioctl, ..self }
     }
 
     pub const fn owned_by(self, owner: fn(&CurrentTask) -> Uid) -> Self {

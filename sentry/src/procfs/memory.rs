@@ -1,68 +1,16 @@
 //! The files that look into a task's address space. Those of a task that has none are empty.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use ravelin_abi::memory::Prot;
-use ravelin_abi::{GuestRange, PAGE_SIZE, Result};
+use ravelin_abi::arch::USER_END;
+use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
 use zerocopy::IntoBytes;
 
 use super::entry::Subject;
 use super::text::Text;
-use crate::mm::{Mapping, Memory, Object};
-use crate::vfs::FileId;
-
-/// The names in `maps` start after this many characters.
-const NAME_COLUMN: usize = 73;
-
-pub fn maps(it: &Subject, out: &mut Text) -> Result<()> {
-    let Some(memory) = it.task.memory() else { return Ok(()) };
-    for (range, mapping) in memory.mappings() {
-        let (FileId { device, number }, name) = identify(it, &memory, range, &mapping);
-        let allows = |prot, letter| if mapping.prot.contains(prot) { letter } else { '-' };
-        let head = format!(
-            "{:08x}-{:08x} {}{}{}{} {:08x} {device} {number} ",
-            range.start.0,
-            range.end.0,
-            allows(Prot::READ, 'r'),
-            allows(Prot::WRITE, 'w'),
-            allows(Prot::EXEC, 'x'),
-            if mapping.is_shared() { 's' } else { 'p' },
-            mapping.offset_at(range.start),
-        );
-        let width = if name.is_empty() { 0 } else { NAME_COLUMN };
-        write!(out, "{head:width$}");
-        out.push_escaped(&name, b"\n");
-        writeln!(out);
-        if out.is_full() {
-            break;
-        }
-    }
-    Ok(())
-}
-
-fn identify(
-    it: &Subject,
-    memory: &Memory,
-    range: GuestRange,
-    mapping: &Mapping,
-) -> (FileId, Vec<u8>) {
-    let image = memory.image();
-    let heap = GuestRange::new(image.heap_start, memory.heap_end());
-    let (number, name) = match &mapping.object {
-        Object::File(file) => return (file.inode().id(), file.location().path(it.reader)),
-        Object::SharedMemory(number) => (*number, "/dev/zero (deleted)"),
-        Object::Segment(segment) => {
-            let id = FileId { number: segment.id as u64, ..FileId::default() };
-            return (id, format!("/SYSV{:08x} (deleted)", segment.key()).into());
-        }
-        Object::Vdso => (0, "[vdso]"),
-        Object::Trampolines => (0, "[anon:ravelin]"),
-        Object::Anonymous if range.contains(image.stack) => (0, "[stack]"),
-        Object::Anonymous if range.overlaps(heap) => (0, "[heap]"),
-        Object::Anonymous => (0, ""),
-    };
-    (FileId { number, ..FileId::default() }, name.into())
-}
+use crate::CurrentTask;
+use crate::mm::{Memory, PageMap};
+use crate::vfs::{File, FileOps, Shape};
 
 pub fn cmdline(it: &Subject, out: &mut Text) -> Result<()> {
     let Some(memory) = it.task.memory() else { return Ok(()) };
@@ -99,4 +47,56 @@ fn read(it: &Subject, memory: &Arc<Memory>, range: GuestRange) -> Vec<u8> {
         false => memory.read(range.start, &mut bytes),
     };
     result.map(|()| bytes).unwrap_or_default()
+}
+
+/// `mem`. It stays with the address space that it was opened on, and is empty once that has gone.
+struct OpenMemory(Weak<Memory>);
+
+pub fn open_memory(it: &Subject) -> Result<Box<dyn FileOps>> {
+    Ok(Box::new(OpenMemory(Arc::downgrade(&it.task.memory().ok_or(Errno::ESRCH)?))))
+}
+
+impl OpenMemory {
+    fn copy(&self, task: &CurrentTask, copy: impl FnOnce(&Memory) -> usize) -> Result<usize> {
+        // It may be the task's own.
+        task.context().flush()?;
+        self.0
+            .upgrade()
+            .map_or(Ok(0), |memory| Some(copy(&memory)).filter(|&len| len > 0).ok_or(Errno::EIO))
+    }
+}
+
+impl FileOps for OpenMemory {
+    fn shape(&self) -> Shape {
+        Shape::Seekable
+    }
+
+    fn read(&self, task: &CurrentTask, _: &File, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        self.copy(task, |memory| memory.read_forced(GuestAddr(offset), buffer))
+    }
+
+    fn write(&self, task: &CurrentTask, _: &File, offset: u64, bytes: &[u8]) -> Result<usize> {
+        self.copy(task, |memory| memory.write_forced(GuestAddr(offset), bytes))
+    }
+}
+
+pub fn open_page_map(it: &Subject) -> Result<Box<dyn FileOps>> {
+    Ok(Box::new(it.task.memory().ok_or(Errno::ESRCH)?.page_map()?))
+}
+
+impl FileOps for PageMap {
+    fn shape(&self) -> Shape {
+        Shape::Seekable
+    }
+
+    fn read(&self, _: &CurrentTask, _: &File, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        const ENTRY: usize = size_of::<u64>();
+        if !offset.is_multiple_of(ENTRY as u64) || !buffer.len().is_multiple_of(ENTRY) {
+            return Err(Errno::EINVAL);
+        }
+        let start = GuestAddr((offset / ENTRY as u64).saturating_mul(PAGE_SIZE)).min(USER_END);
+        let count = (buffer.len() / ENTRY).min(((USER_END - start) / PAGE_SIZE) as usize);
+        buffer[..count * ENTRY].copy_from_slice(self.entries(start, count)?.as_bytes());
+        Ok(count * ENTRY)
+    }
 }

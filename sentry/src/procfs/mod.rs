@@ -8,6 +8,7 @@ mod config;
 mod descriptors;
 mod entry;
 mod machine;
+mod maps;
 mod memory;
 mod mounts;
 mod namespaces;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ravelin_abi::fs::{FileType, Mode, OpenFlags};
 use ravelin_abi::poll::Events;
 use ravelin_abi::time::Timespec;
-use ravelin_abi::{Errno, Gid, Result, Uid};
+use ravelin_abi::{Errno, Gid, GuestAddr, Result, Uid};
 
 use super::descriptors;
 use super::entry::{Entry, Kind, Numbered, Render, Scope, Store, Subject};
@@ -135,8 +135,12 @@ impl InodeOps for Node {
         _: &Arc<Inode>,
         flags: OpenFlags,
     ) -> Result<Box<dyn FileOps>> {
-        let Kind::File(render, store) = self.entry.kind else { return Err(Errno::ENXIO) };
         self.check(task)?;
+        let (render, store) = match self.entry.kind {
+            Kind::File(render, store) => (render, store),
+            Kind::Special(open) => return open(&self.scope.subject(task)?),
+            _ => return Err(Errno::ENXIO),
+        };
         if flags.can_write() && store.is_none() {
             return Err(Errno::EACCES);
         }
@@ -184,7 +188,7 @@ impl InodeOps for Node {
 fn file_type(entry: &Entry) -> FileType {
     match entry.kind {
         Kind::Folder(..) => FileType::Directory,
-        Kind::File(..) => FileType::Regular,
+        Kind::File(..) | Kind::Special(_) => FileType::Regular,
         Kind::Link(_) | Kind::Magic(_) => FileType::Symlink,
     }
 }
@@ -251,6 +255,11 @@ impl FileOps for Rendered {
         let len = rest.len().min(buffer.len());
         buffer[..len].copy_from_slice(&rest[..len]);
         Ok(len)
+    }
+
+    fn ioctl(&self, task: &CurrentTask, _: &File, request: u32, arg: GuestAddr) -> Result<u64> {
+        self.node.check(task)?;
+        (self.node.entry.ioctl)(&self.subject(task)?, request, arg)
     }
 
     fn write(&self, task: &CurrentTask, _: &File, _offset: u64, bytes: &[u8]) -> Result<usize> {

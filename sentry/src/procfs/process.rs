@@ -8,7 +8,7 @@ use ravelin_abi::{Errno, Result, Tid};
 
 use super::entry::{Entry, Numbered, Scope, Subject};
 use super::text::Text;
-use super::{descriptors, memory, mounts, namespaces, network, status};
+use super::{descriptors, maps, memory, mounts, namespaces, network, status};
 use crate::CurrentTask;
 use crate::vfs::Location;
 
@@ -26,14 +26,18 @@ const ENTRIES: &[Entry] = &[
     descriptors::FDINFO,
     namespaces::GID_MAP,
     Entry::of_task("limits", limits),
-    Entry::of_task("maps", memory::maps).private(0o444),
+    Entry::of_task("maps", maps::maps).private(0o444).with_ioctl(maps::query),
+    Entry::special("mem", memory::open_memory).private(0o600),
     Entry::of_task("mountinfo", mounts::mountinfo).following_mounts(),
     Entry::of_task("mounts", mounts::mounts).following_mounts(),
     network::NET,
     namespaces::NS,
     Entry::of_task("oom_score_adj", oom_score_adj).writable(set_oom_score_adj),
+    Entry::special("pagemap", memory::open_page_map).private(0o400),
     Entry::magic("root", |it| it.task.fs().ok_or(Errno::ENOENT)?.root()),
     namespaces::SETGROUPS,
+    Entry::of_task("smaps", maps::smaps).private(0o444),
+    Entry::of_task("smaps_rollup", maps::smaps_rollup).private(0o444),
     Entry::of_task("stat", status::stat),
     Entry::of_task("statm", status::statm),
     Entry::of_task("status", status::status),

@@ -1,5 +1,7 @@
 //! Resource limits: getrlimit(2).
 
+use std::sync::Arc;
+
 use ravelin_abi::process::{Caps, Resource, Rlimit};
 use ravelin_abi::{Errno, Result};
 
@@ -70,6 +72,12 @@ impl CurrentTask {
         drop(limits);
         if resource == Resource::Cpu {
             process.watch_cpu_limit(self.kernel());
+        }
+        if resource == Resource::Stack
+            && new.soft < old.soft
+            && Arc::ptr_eq(process, self.process())
+        {
+            self.trim_stack(new.soft);
         }
         Ok(old)
     }

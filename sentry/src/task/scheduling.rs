@@ -9,6 +9,7 @@ use ravelin_abi::process::{Caps, Resource};
 use ravelin_abi::{Errno, Result, raw};
 
 use super::{CurrentTask, Task};
+use crate::mm::NodePolicy;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Scheduling {
@@ -19,6 +20,7 @@ pub struct Scheduling {
     /// The processors that it may use, of those that exist.
     pub affinity: [u64; Self::AFFINITY_WORDS],
     pub timer_slack: Duration,
+    pub node_policy: NodePolicy,
 }
 
 impl Default for Scheduling {
@@ -30,6 +32,7 @@ impl Default for Scheduling {
             reset_on_fork: false,
             affinity: [u64::MAX; _],
             timer_slack: Duration::from_micros(50),
+            node_policy: NodePolicy::default(),
         }
     }
 }
@@ -56,7 +59,12 @@ impl Scheduling {
 
     pub(super) fn for_child(self) -> Self {
         match self.reset_on_fork {
-            true => Self { nice: self.nice.max(0), affinity: self.affinity, ..Self::default() },
+            true => Self {
+                nice: self.nice.max(0),
+                affinity: self.affinity,
+                node_policy: self.node_policy,
+                ..Self::default()
+            },
             false => self,
         }
     }

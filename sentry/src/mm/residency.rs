@@ -1,0 +1,135 @@
+//! Which pages are in RAM, as the host tells it: mincore(2), proc_pid_pagemap(5) and
+//! proc_pid_smaps(5).
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::FileExt;
+
+use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result, raw};
+use ravelin_platform::{GUEST_RANGE, Window};
+use zerocopy::IntoBytes;
+
+use super::mmap::page_range;
+use super::{Memory, Object};
+use crate::CurrentTask;
+use crate::user::UserPtr;
+
+/// The most pages that the platform reports on at once.
+pub(super) const PAGES_AT_ONCE: usize = 1024;
+
+/// Kibibytes of memory, by [`Self::LABELS`].
+#[derive(Clone, Copy, Default)]
+pub struct Footprint(pub [u64; Self::LABELS.len()]);
+
+impl Footprint {
+    /// As `smaps` has them.
+    pub const LABELS: [&str; 14] = [
+        "Rss",
+        "Pss",
+        "Pss_Dirty",
+        "Shared_Clean",
+        "Shared_Dirty",
+        "Private_Clean",
+        "Private_Dirty",
+        "Referenced",
+        "Anonymous",
+        "KSM",
+        "LazyFree",
+        "AnonHugePages",
+        "Swap",
+        "SwapPss",
+    ];
+
+    pub fn proportional(&self) -> u64 {
+        self.0[1]
+    }
+
+    /// Adds `part` out of `whole` of `other`.
+    pub fn add(&mut self, other: &Self, part: u64, whole: u64) {
+        for (own, &other) in self.0.iter_mut().zip(&other.0) {
+            *own += (u128::from(other) * u128::from(part) / u128::from(whole.max(1))) as u64;
+        }
+    }
+}
+
+impl Memory {
+    /// What each of `ranges`, which are in order, has in RAM. The host does not split a mapping for a
+    /// mere mark, so the parts of such a one share its pages by their lengths.
+    pub fn footprints(&self, ranges: &[GuestRange]) -> Result<Vec<Footprint>> {
+        let (mut found, mut range) =
+            (vec![Footprint::default(); ranges.len()], GuestRange::default());
+        let mut footprint = Footprint::default();
+        for line in BufReader::new(self.space.open(Window::Mappings)?).split(b'\n') {
+            let line = line?;
+            let line = String::from_utf8_lossy(&line);
+            let mut words = line.split_ascii_whitespace();
+            let first = words.next().unwrap_or_default();
+            if let Some((start, end)) = first.split_once('-') {
+                let address = |hex| GuestAddr(u64::from_str_radix(hex, 16).unwrap_or(0));
+                (range, footprint) =
+                    (GuestRange::new(address(start), address(end)), Footprint::default());
+            } else if let Some(index) =
+                Footprint::LABELS.iter().position(|&it| first.strip_suffix(':') == Some(it))
+            {
+                footprint.0[index] = words.next().and_then(|it| it.parse().ok()).unwrap_or(0);
+            } else if first == "VmFlags:" {
+                let first = ranges.partition_point(|it| it.end <= range.start);
+                let pairs = ranges[first..].iter().zip(&mut found[first..]);
+                for (own, sum) in pairs.take_while(|(own, _)| own.start < range.end) {
+                    sum.add(&footprint, own.intersect(range).len(), range.len());
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// The host's `pagemap` of this, in which the pages that are not the guest's are blank.
+    pub fn page_map(&self) -> Result<PageMap> {
+        self.space.open(Window::Pages).map(PageMap)
+    }
+}
+
+pub struct PageMap(std::fs::File);
+
+impl PageMap {
+    pub const PRESENT: u64 = 1 << 63;
+
+    /// The entries of `count` pages from `start` on. The caller bounds `count`.
+    pub fn entries(&self, start: GuestAddr, count: usize) -> Result<Vec<u64>> {
+        let mut entries = vec![0; count];
+        let known = count
+            .min((GuestRange::new(start.page_down(), GUEST_RANGE.end).len() / PAGE_SIZE) as usize);
+        self.0.read_at(
+            entries[..known].as_mut_bytes(),
+            start.0 / PAGE_SIZE * size_of::<u64>() as u64,
+        )?;
+        Ok(entries)
+    }
+}
+
+impl CurrentTask {
+    /// mincore(2). The pages of a file that may be the host's count as resident unless it is open for
+    /// writing, as Linux has it for a caller that must not learn what others have read.
+    pub fn report_residency(&self, start: GuestAddr, len: u64, to: UserPtr<u8>) -> Result<()> {
+        let range = page_range(start, len, Errno::ENOMEM)?;
+        let (pieces, mapped) =
+            self.edit_memory(|it| (it.look(|map| map.pieces(range)), it.check_mapped(range)));
+        mapped?;
+        for (part, mapping) in pieces {
+            let may_ask = match &mapping.object {
+                Object::File(file) => {
+                    file.flags().can_write() || file.inode().fs().magic == raw::TMPFS_MAGIC
+                }
+                object => *object != Object::Vdso,
+            };
+            for first in (part.start.0..part.end.0).step_by(PAGES_AT_ONCE * PAGE_SIZE as usize) {
+                let mut pages =
+                    vec![1; PAGES_AT_ONCE.min(((part.end.0 - first) / PAGE_SIZE) as usize)];
+                if may_ask {
+                    self.context().residency(GuestAddr(first), &mut pages)?;
+                }
+                self.write_array(to.at(((first - start.0) / PAGE_SIZE) as usize), &pages)?;
+            }
+        }
+        Ok(())
+    }
+}
