@@ -160,7 +160,12 @@ layouts! {
         pub user: Timeval,
         pub system: Timeval,
         pub max_rss_kib: i64,
-        pub counters: [i64; 13],
+        pub unused: [u64; 3],
+        pub minor_faults: u64,
+        pub major_faults: u64,
+        pub transfers: [u64; 6],
+        pub voluntary_switches: u64,
+        pub involuntary_switches: u64,
     }
 
     /// The argument of `clone3`.
@@ -263,5 +268,20 @@ layouts! {
         pub address: GuestAddr,
         pub flags: u32,
         pub reserved: u32,
+    }
+}
+
+layouts! {
+    /// `struct sched_attr`.
+    #[derive(Default)]
+    pub struct SchedAttr {
+        pub size: u32,
+        pub policy: u32,
+        pub flags: u64,
+        pub nice: i32,
+        pub priority: i32,
+        /// The runtime, deadline and period.
+        pub reservation: [u64; 3],
+        pub utilisation: [u32; 2],
     }
 }

@@ -40,6 +40,48 @@ layouts! {
     }
 
     pub struct ClockId(pub i32);
+
+    /// `struct timex`. Each `int` that has a `long` after it has padding too.
+    #[derive(Default)]
+    pub struct Timex {
+        pub modes: u32,
+        padding: u32,
+        offset: i64,
+        frequency: i64,
+        max_error: i64,
+        estimated_error: i64,
+        status: i64,
+        constant: i64,
+        precision: i64,
+        tolerance: i64,
+        time: Timeval,
+        tick: i64,
+        rest: [i64; 14],
+    }
+}
+
+impl Timex {
+    pub const OFFSET: u32 = 1;
+    pub const ADJTIME: u32 = 0x8000;
+    pub const READ_ADJTIME: u32 = 0xa001;
+    /// `TIME_ERROR`.
+    pub const NOT_SYNCHRONISED: u32 = 5;
+
+    /// What Linux reports of a clock that nothing has ever adjusted.
+    pub fn undisciplined(modes: u32, time: Timeval) -> Self {
+        Self {
+            modes,
+            max_error: 16_000_000,
+            estimated_error: 16_000_000,
+            status: 0x40,
+            constant: 2,
+            precision: 1,
+            tolerance: 500 << 16,
+            time,
+            tick: 1_000_000 / TICKS_PER_SECOND as i64,
+            ..Self::default()
+        }
+    }
 }
 
 impl Timespec {

@@ -12,6 +12,8 @@ use crate::CurrentTask;
 use crate::dev::Devices;
 use crate::futex::Futexes;
 use crate::ipc::Budget;
+use crate::keys::Keys;
+use crate::load::Load;
 use crate::namespace::{Census, Namespaces, UserNamespace};
 use crate::net::{Network, Outside};
 use crate::seccomp::Filters;
@@ -60,6 +62,8 @@ pub struct Kernel {
     workers: Workers,
     futexes: Futexes,
     ipc_budget: Budget,
+    pub(crate) keys: Keys,
+    pub(crate) load: Mutex<Load>,
     vfs: Vfs,
     devices: Devices,
     network: Network,
@@ -92,6 +96,8 @@ impl Kernel {
             workers: Workers::default(),
             futexes: Futexes::default(),
             ipc_budget: Budget::default(),
+            keys: Keys::default(),
+            load: Mutex::default(),
             vfs: Vfs::new(config.gofer),
             devices: Devices::default(),
             network: Network::new(config.outside),
@@ -211,14 +217,6 @@ impl Kernel {
 
     pub fn uptime(&self) -> Duration {
         self.clocks().now().0
-    }
-
-    /// The private bytes that all processes have in RAM. Those of a fork count on both sides.
-    pub fn memory_in_use(&self) -> u64 {
-        let leaders =
-            self.tasks.processes().into_iter().filter_map(|process| process.threads().pop());
-        let resident = leaders.filter_map(|task| task.memory()).map(|memory| memory.resident());
-        resident.map(|resident| resident.total.saturating_sub(resident.shared)).sum()
     }
 
     /// Fills `buffer` with the host's randomness.

@@ -16,6 +16,8 @@ pub mod fs;
 pub mod futex;
 pub mod ipc;
 mod kernel;
+pub mod keys;
+pub mod load;
 pub mod loader;
 pub mod mm;
 pub mod namespace;

@@ -28,6 +28,12 @@ impl<const MOST: u64> Quota<MOST> {
     }
 }
 
+impl Share {
+    pub fn count(&self) -> u64 {
+        self.1
+    }
+}
+
 impl Drop for Share {
     fn drop(&mut self) {
         self.0.fetch_sub(self.1, Ordering::Relaxed);

@@ -51,6 +51,10 @@ tunables! {
     /// Those of the whole sandbox, by their names in `/proc/sys`.
     Tunables {
         aio_max_nr: 65536, 0..=1 << 20;
+        keys_maxbytes: 20_000, 1..=INT_MAX;
+        keys_maxkeys: 200, 1..=INT_MAX;
+        keys_root_maxbytes: 25_000_000, 1..=INT_MAX;
+        keys_root_maxkeys: 1_000_000, 1..=INT_MAX;
         lease_break_time: 45, 1..=INT_MAX;
         max_map_count: 65530, 0..=1 << 20;
         nr_open: 1 << 20, 64..=1 << 20;

@@ -13,6 +13,7 @@ mod files;
 mod futex;
 mod io;
 mod ipc;
+mod keys;
 mod memory;
 mod mqueue;
 mod nodes;

@@ -39,11 +39,13 @@ pub fn setdomainname(task: &CurrentTask, name: UserPtr<u8>, len: u32) -> Result<
 }
 
 pub fn sysinfo(task: &CurrentTask, to: UserPtr<Sysinfo>) -> Result<()> {
-    let kernel = task.kernel();
+    let (kernel, memory) = (task.kernel(), task.kernel().memory_use());
     let info = Sysinfo {
         uptime: kernel.uptime().as_secs_f64().ceil() as i64,
         total_ram: kernel.machine().memory,
-        free_ram: kernel.machine().memory.saturating_sub(kernel.memory_in_use()),
+        loads: kernel.load_averages().map(|load| (load * 65536.0) as u64),
+        free_ram: memory.free,
+        shared_ram: memory.files,
         procs: kernel.tasks().threads().len() as u16,
         mem_unit: 1,
         ..Sysinfo::default()

@@ -6,7 +6,7 @@ use crate::files::{
 };
 use crate::io::{epoll, event, message, pipe, poll, socket};
 use crate::process::{control, filter, identity, life, limits, pidfd, scheduling, trace};
-use crate::{Entry, futex, ipc, memory, mqueue, nodes, signal, system, time};
+use crate::{Entry, futex, ipc, keys, memory, mqueue, nodes, signal, system, time};
 
 pub const TABLE: &[Entry] = syscalls! {
     fork => full(life::fork),
@@ -63,21 +63,25 @@ pub const TABLE: &[Entry] = syscalls! {
     arch_prctl => partial(control::arch_prctl, "AMX and shadow stacks return EINVAL"),
     personality => partial(control::personality, "only ADDR_NO_RANDOMIZE has an effect"),
     getrlimit => full(limits::getrlimit),
-    setrlimit => partial(limits::setrlimit, "a lower RLIMIT_STACK holds from the next execve"),
-    prlimit64 => partial(limits::prlimit64, "as setrlimit"),
-    getrusage => partial(limits::getrusage, "as times; peak memory is sampled, and faults and switches are not counted"),
-    times => partial(limits::times, "of a long syscall, only the first moments are charged"),
+    setrlimit => full(limits::setrlimit),
+    prlimit64 => partial(limits::prlimit64, "a lower RLIMIT_STACK for another process holds from its next execve"),
+    getrusage => partial(limits::getrusage, "preemptions and block I/O are not counted, nor the memory of a child that ran for under 5 ms"),
+    times => full(limits::times),
 
     getpriority => full(scheduling::getpriority),
     setpriority => partial(scheduling::setpriority, "the host's scheduler is not told"),
+    ioprio_get => full(scheduling::ioprio_get),
+    ioprio_set => partial(scheduling::ioprio_set, "the host's scheduler is not told"),
     sched_yield => full(scheduling::sched_yield),
     sched_setscheduler => partial(scheduling::sched_setscheduler, "the host's scheduler is not told"),
     sched_getscheduler => full(scheduling::sched_getscheduler),
     sched_setparam => partial(scheduling::sched_setparam, "the host's scheduler is not told"),
     sched_getparam => full(scheduling::sched_getparam),
+    sched_setattr => partial(scheduling::sched_setattr, "the host's scheduler is not told"),
+    sched_getattr => full(scheduling::sched_getattr),
     sched_get_priority_min => full(scheduling::sched_get_priority_min),
     sched_get_priority_max => full(scheduling::sched_get_priority_max),
-    sched_rr_get_interval => partial(scheduling::sched_rr_get_interval, "gives zero unless the policy is SCHED_RR"),
+    sched_rr_get_interval => full(scheduling::sched_rr_get_interval),
     sched_setaffinity => partial(scheduling::sched_setaffinity, "the host's scheduler is not told"),
     sched_getaffinity => full(scheduling::sched_getaffinity),
     getcpu => partial(scheduling::getcpu, "gives one of the allowed processors, not the host's"),
@@ -142,6 +146,9 @@ pub const TABLE: &[Entry] = syscalls! {
     mq_timedreceive => full(mqueue::mq_timedreceive),
     mq_notify => full(mqueue::mq_notify),
     mq_getsetattr => full(mqueue::mq_getsetattr),
+    add_key => full(keys::add_key),
+    request_key => partial(keys::request_key, "no program is run to make a missing key"),
+    keyctl => full(keys::keyctl),
 
     futex => full(futex::futex),
     futex_waitv => full(futex::futex_waitv),
@@ -151,22 +158,24 @@ pub const TABLE: &[Entry] = syscalls! {
     set_robust_list => full(futex::set_robust_list),
     get_robust_list => full(futex::get_robust_list),
 
-    clock_gettime => partial(time::clock_gettime, "another thread's CPU clock shows what that thread last read"),
+    clock_gettime => full(time::clock_gettime),
     clock_getres => full(time::clock_getres),
     gettimeofday => full(time::gettimeofday),
     time => full(time::time),
     nanosleep => full(time::nanosleep),
-    clock_nanosleep => partial(time::clock_nanosleep, "a thread's CPU clock returns EINVAL"),
+    clock_nanosleep => full(time::clock_nanosleep),
     alarm => full(time::alarm),
     getitimer => full(time::getitimer),
     setitimer => full(time::setitimer),
-    timer_create => partial(time::timer_create, "a thread's CPU clock advances only when the thread reads it, once its process has several"),
+    timer_create => full(time::timer_create),
     timer_settime => full(time::timer_settime),
     timer_gettime => full(time::timer_gettime),
     timer_getoverrun => full(time::timer_getoverrun),
     timer_delete => full(time::timer_delete),
-    settimeofday => refused(EPERM, "the clock is the host's"),
-    clock_settime => refused(EPERM, "the clock is the host's"),
+    settimeofday => partial(time::settimeofday, "the clock is the host's, so a valid time returns EPERM"),
+    clock_settime => partial(time::clock_settime, "the clock is the host's, so a valid time returns EPERM"),
+    adjtimex => partial(time::adjtimex, "the clock is the host's, so any change returns EPERM"),
+    clock_adjtime => partial(time::clock_adjtime, "as adjtimex"),
 
     open => full(open::open),
     openat => full(open::openat),
@@ -356,7 +365,7 @@ pub const TABLE: &[Entry] = syscalls! {
     uname => full(system::uname),
     sethostname => full(system::sethostname),
     setdomainname => full(system::setdomainname),
-    sysinfo => partial(system::sysinfo, "load averages are zero"),
+    sysinfo => full(system::sysinfo),
     getrandom => full(system::getrandom),
 
     acct => refused(EPERM, "acts on the whole machine"),

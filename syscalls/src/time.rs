@@ -1,9 +1,10 @@
 //! Clocks, sleeps and the timers that send signals.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ravelin_abi::signal::SigEvent;
-use ravelin_abi::time::{ClockId, Itimerspec, Itimerval, Timespec, Timeval};
+use ravelin_abi::time::{ClockId, Itimerspec, Itimerval, Timespec, Timeval, Timex};
 use ravelin_sentry::time::{Alarm, Clock, Instant, Setting, TimeSource};
 
 use crate::prelude::*;
@@ -45,6 +46,44 @@ pub fn gettimeofday(
     task.write_optional(zone, &[0; 2])
 }
 
+pub fn settimeofday(
+    task: &CurrentTask,
+    time: UserPtr<Timeval>,
+    zone: UserPtr<[i32; 2]>,
+) -> Result<()> {
+    let time = task.read_optional(time)?;
+    task.read_optional(zone)?;
+    time.map(Timeval::duration).transpose().and(Err(Errno::EPERM))
+}
+
+pub fn clock_settime(task: &CurrentTask, clock: ClockId, time: UserPtr<Timespec>) -> Result<()> {
+    match clock {
+        ClockId::REALTIME => task.read(time)?.duration().map(drop),
+        ClockId(..0) => task.read(time).and(task.time_source(clock)).map(drop),
+        _ => Err(Errno::EINVAL),
+    }
+    .and(Err(Errno::EPERM))
+}
+
+pub fn adjtimex(task: &CurrentTask, state: UserPtr<Timex>) -> Result<u32> {
+    clock_adjtime(task, ClockId::REALTIME, state)
+}
+
+pub fn clock_adjtime(task: &CurrentTask, clock: ClockId, state: UserPtr<Timex>) -> Result<u32> {
+    let modes = task.read(state)?.modes;
+    task.time_source(clock)?;
+    match modes {
+        _ if clock != ClockId::REALTIME => Err(Errno::EOPNOTSUPP),
+        _ if modes & (Timex::ADJTIME | Timex::OFFSET) == Timex::ADJTIME => Err(Errno::EINVAL),
+        0 | Timex::READ_ADJTIME => {
+            let now = task.kernel().clocks().read(Clock::Realtime);
+            task.write(state, &Timex::undisciplined(modes, now.into()))
+                .map(|()| Timex::NOT_SYNCHRONISED)
+        }
+        _ => Err(Errno::EPERM),
+    }
+}
+
 pub fn time(task: &CurrentTask, to: UserPtr<i64>) -> Result<i64> {
     let seconds = task.kernel().clocks().realtime().sec;
     task.write_optional(to, &seconds).map(|()| seconds)
@@ -69,10 +108,13 @@ pub fn clock_nanosleep(
         _ if !clock.has_timers() || clock == ClockId::THREAD_CPUTIME => {
             return Err(Errno::EOPNOTSUPP);
         }
-        TimeSource::Thread(_) => return Err(Errno::EINVAL),
+        // Its own clock would stand still.
+        TimeSource::Thread(it) if it.as_ptr() == Arc::as_ptr(task.task()) => {
+            return Err(Errno::EINVAL);
+        }
         // A length of time is not changed by setting the clock.
         TimeSource::Wall(_) => ClockId::MONOTONIC,
-        TimeSource::Process { .. } => clock,
+        TimeSource::Process { .. } | TimeSource::Thread(_) => clock,
     };
     let time = task.read(time)?.duration()?;
     match flags & raw::TIMER_ABSTIME {

@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 use super::Shared;
 use super::tracee::Tracee;
 use crate::arch::ptrace::{for_call, for_exchange};
-use crate::stub::{Doorbell, HostCall, HostProcess, Space, layout, lock, wait};
+use crate::stub::{Doorbell, HostCall, HostProcess, Overtime, Space, layout, lock, wait};
 use crate::{AddressSpace, Change, Context, FpState, HostPid, Interrupt, Stop, Width};
 
 /// What the threads of one stub share.
@@ -47,6 +47,7 @@ pub struct TracedContext {
     /// State that the thread has yet to be given.
     pending_fp: Option<FpState>,
     doorbell: Arc<Doorbell>,
+    overtime: Overtime,
     space: Arc<Space<Siblings>>,
     shared: Arc<Shared>,
 }
@@ -55,7 +56,15 @@ impl TracedContext {
     /// Takes over a thread that waits untraced.
     pub fn new(id: HostPid, space: Arc<Space<Siblings>>, shared: Arc<Shared>) -> Self {
         let doorbell = Doorbell::new(space.process.clone(), id);
-        Self { tracee: None, id, pending_fp: Some(FpState::initial()), doorbell, space, shared }
+        Self {
+            tracee: None,
+            id,
+            pending_fp: Some(FpState::initial()),
+            doorbell,
+            overtime: Overtime::new(),
+            space,
+            shared,
+        }
     }
 
     pub fn tracee(&mut self) -> Result<&mut Tracee> {
@@ -84,7 +93,8 @@ impl TracedContext {
         if let Some(state) = self.pending_fp.take() {
             self.tracee()?.set_fp_state(&state)?;
         }
-        self.tracee()?.run(registers)
+        self.overtime.end(&self.doorbell);
+        self.tracee()?.run(registers).inspect(|_| self.overtime.begin())
     }
 }
 
@@ -109,6 +119,10 @@ impl Context for TracedContext {
             self.space.kill();
             Stop::Gone
         })
+    }
+
+    fn rest(&mut self, resting: bool) {
+        if resting { self.overtime.end(&self.doorbell) } else { self.overtime.begin() }
     }
 
     fn change(&mut self, changes: &[Change<'_>]) -> Result<()> {
@@ -167,7 +181,7 @@ impl Context for TracedContext {
     fn cpu_time(&mut self) -> Result<Duration> {
         let mut time = Timespec::default();
         self.ask(time.as_mut_bytes(), HostCall::thread_time(layout::SCRATCH))?;
-        time.duration()
+        Ok(time.duration()? + self.doorbell.charged())
     }
 }
 

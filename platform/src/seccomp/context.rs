@@ -15,7 +15,7 @@ use super::channel::Channel;
 use super::protocol::{self, Header, Order, Report, SLOT_LEN, STACK};
 use super::warden::{Permit, Thread};
 use crate::arch::stub;
-use crate::stub::{Doorbell, HostCall, HostProcess, Space, lock, stop_for_signal};
+use crate::stub::{Doorbell, HostCall, HostProcess, Overtime, Space, lock, stop_for_signal};
 use crate::{AddressSpace, Change, Context, FpState, Interrupt, Stop, Width};
 
 const UCONTEXT: usize = offset_of!(SignalFrame, ucontext);
@@ -46,6 +46,7 @@ pub struct MailboxContext {
     channel: Channel,
     space: Arc<Space<Siblings>>,
     doorbell: Arc<Doorbell>,
+    overtime: Overtime,
     fp: FpHome,
 }
 
@@ -55,7 +56,7 @@ impl MailboxContext {
         let id = *channel.thread.id.get().ok_or_else(|| channel.misbehaved())?;
         let doorbell = Doorbell::new(space.process.clone(), id);
         let fp = FpHome::Pending(FpState::initial());
-        Ok(Self { channel, space, doorbell, fp })
+        Ok(Self { channel, space, doorbell, overtime: Overtime::new(), fp })
     }
 
     /// Takes over the template, once it has booted.
@@ -145,6 +146,9 @@ impl MailboxContext {
 
     fn resume(&mut self, registers: &mut Registers) -> Result<Stop> {
         self.load(registers)?;
+        if self.channel.slot().stub_is_asleep() {
+            self.charge_overtime();
+        }
         let doorbell = &self.doorbell;
         let report = self.channel.exchange(Order::RESUME, || doorbell.has_rung())?;
         if report == Report::INTERRUPTED {
@@ -174,6 +178,13 @@ impl MailboxContext {
             }
             _ => Err(self.channel.misbehaved()),
         }
+    }
+
+    /// A stub that lies about when it reported only spares itself the charge.
+    fn charge_overtime(&mut self) {
+        let reported_at = self.channel.slot().get(offset_of!(Header, reported_at));
+        self.overtime.since = self.overtime.since.max(reported_at);
+        self.overtime.end(&self.doorbell);
     }
 
     /// Whether the stub can copy `len` bytes sooner than the host would.
@@ -227,6 +238,11 @@ impl Context for MailboxContext {
     }
 
     fn rest(&mut self, resting: bool) {
+        if resting {
+            self.charge_overtime()
+        } else {
+            self.overtime.begin()
+        }
         self.channel.set_busy(!resting);
     }
 
@@ -339,11 +355,11 @@ impl Context for MailboxContext {
 
     fn cpu_time(&mut self) -> Result<Duration> {
         if self.channel.slot().mailbox().has_one_slot() {
-            return Ok(self.space.process.exact_time());
+            return Ok(self.space.process.exact_time() + self.doorbell.charged());
         }
         let mut time = Timespec::default();
         self.channel.ask(time.as_mut_bytes(), HostCall::thread_time)?;
-        time.duration()
+        Ok(time.duration()? + self.doorbell.charged())
     }
 }
 

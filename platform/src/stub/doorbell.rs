@@ -15,13 +15,21 @@ pub struct Doorbell {
     state: AtomicU8,
     /// Goes up at the start and at the end of each run.
     edges: AtomicU64,
+    /// Nanoseconds of [`Overtime`](super::Overtime).
+    charged: AtomicU64,
     process: Arc<HostProcess>,
     thread: HostPid,
 }
 
 impl Doorbell {
     pub fn new(process: Arc<HostProcess>, thread: HostPid) -> Arc<Self> {
-        Arc::new(Self { state: AtomicU8::new(STOPPED), edges: 0.into(), process, thread })
+        Arc::new(Self {
+            state: AtomicU8::new(STOPPED),
+            edges: 0.into(),
+            charged: 0.into(),
+            process,
+            thread,
+        })
     }
 
     /// Comes before each run. False if the bell has rung since the last one.
@@ -41,6 +49,16 @@ impl Doorbell {
         self.edges.store(self.edges.load(Ordering::Relaxed) + 1, Ordering::Release);
     }
 
+    pub fn charge(&self, time: Duration) {
+        for account in [&self.charged, &self.process.charged] {
+            account.fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
+        }
+    }
+
+    pub fn charged(&self) -> Duration {
+        Duration::from_nanos(self.charged.load(Ordering::Relaxed))
+    }
+
     pub fn has_rung(&self) -> bool {
         self.state.load(Ordering::Relaxed) == RUNG
     }
@@ -58,6 +76,6 @@ impl Interrupt for Doorbell {
     }
 
     fn cpu_time(&self) -> Option<Duration> {
-        self.process.thread_time(self.thread)
+        Some(self.process.thread_time(self.thread)? + self.charged())
     }
 }

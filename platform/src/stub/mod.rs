@@ -8,12 +8,14 @@ pub mod boot;
 mod call;
 mod doorbell;
 pub mod filter;
+mod overtime;
 mod process;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use call::HostCall;
 pub use doorbell::Doorbell;
+pub use overtime::Overtime;
 pub use process::{HostProcess, Space, wait};
 use ravelin_abi::GuestAddr;
 use ravelin_abi::arch::{AUDIT_ARCH, TrapInfo};

@@ -5,6 +5,7 @@
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
@@ -23,11 +24,13 @@ pub struct HostProcess {
     meter: Arc<dyn Meter>,
     /// Opened for the first forced copy.
     memory: OnceLock<File>,
+    /// Nanoseconds of [`Overtime`](super::Overtime), for all of its threads.
+    pub(super) charged: AtomicU64,
 }
 
 impl HostProcess {
     pub fn new(pid: Option<HostPid>, meter: Arc<dyn Meter>) -> Arc<Self> {
-        Arc::new(Self { pid: RwLock::new(pid), meter, memory: OnceLock::new() })
+        Arc::new(Self { pid: RwLock::new(pid), meter, memory: OnceLock::new(), charged: 0.into() })
     }
 
     pub fn pid(&self) -> Option<HostPid> {
@@ -146,7 +149,8 @@ impl<T: Send + Sync> AddressSpace for Space<T> {
         let [user, all, exact] = [1, 0, 2].map(|which| self.process.cpu_clock(which));
         let share = if all.is_zero() { 1.0 } else { user.div_duration_f64(all).min(1.0) };
         let user = exact.mul_f64(share).min(exact);
-        CpuTime { user, system: exact - user }
+        let charged = Duration::from_nanos(self.process.charged.load(Ordering::Relaxed));
+        CpuTime { user, system: exact - user + charged }
     }
 
     fn resident(&self) -> Resident {

@@ -63,7 +63,7 @@ impl Budget {
     /// What anything costs beyond its contents.
     const OVERHEAD: u64 = 128;
 
-    fn spend(&self, bytes: u64) -> Result<Share> {
+    pub fn spend(&self, bytes: u64) -> Result<Share> {
         self.bytes.take_many(bytes.saturating_add(Self::OVERHEAD), u64::MAX).ok_or(Errno::ENOMEM)
     }
 

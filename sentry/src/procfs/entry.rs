@@ -70,6 +70,7 @@ pub struct Scope {
     /// Whether it is about the one thread, rather than its process.
     pub is_thread: bool,
     pub fd: Option<Fd>,
+    pub cpu: usize,
     /// The position of `fd` when a file about it was opened. A `read` holds the lock on its own
     /// position, so it cannot ask for another.
     pub position: u64,
@@ -169,7 +170,7 @@ impl Entry {
 impl Scope {
     pub fn root(mounter: &CurrentTask) -> Self {
         let (pids, opener) = (mounter.view().pids, mounter.credentials());
-        Self { pids, opener, task: None, is_thread: false, fd: None, position: 0 }
+        Self { pids, opener, task: None, is_thread: false, fd: None, cpu: 0, position: 0 }
     }
 
     /// How ids are shown in a file.

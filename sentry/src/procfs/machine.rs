@@ -8,7 +8,8 @@ use ravelin_platform::CpuTime;
 
 use super::text::Text;
 use crate::Kernel;
-use crate::task::State;
+use crate::load::MemoryUse;
+use crate::task::{State, Usage};
 use crate::time::Clock;
 
 /// Repeats the host's first processor, as one core each of a single package.
@@ -29,42 +30,63 @@ pub fn cpuinfo(kernel: &Kernel, out: &mut Text) -> Result<()> {
     Ok(())
 }
 
-pub fn meminfo(kernel: &Kernel, out: &mut Text) -> Result<()> {
-    let (total, used) = (kernel.machine().memory, kernel.memory_in_use());
-    let free = total.saturating_sub(used);
-    for (label, bytes) in [
+/// The lines of `meminfo`, in kibibytes. The host's page cache is not the sandbox's.
+pub fn memory_lines(kernel: &Kernel) -> impl Iterator<Item = (&'static str, u64)> {
+    let (total, MemoryUse { private, files, free }) =
+        (kernel.machine().memory, kernel.memory_use());
+    let lines = [
         ("MemTotal:", total),
         ("MemFree:", free),
         ("MemAvailable:", free),
         ("Buffers:", 0),
-        ("Cached:", 0),
+        ("Cached:", files),
         ("SwapCached:", 0),
-        ("Active:", used),
+        ("Active:", private + files),
         ("Inactive:", 0),
+        ("Active(anon):", private + files),
+        ("Inactive(anon):", 0),
+        ("Active(file):", 0),
+        ("Inactive(file):", 0),
         ("SwapTotal:", 0),
         ("SwapFree:", 0),
         ("Dirty:", 0),
-        ("AnonPages:", used),
-        ("Shmem:", 0),
+        ("Writeback:", 0),
+        ("AnonPages:", private),
+        ("Shmem:", files),
         ("Slab:", 0),
         ("SReclaimable:", 0),
-    ] {
-        writeln!(out, "{label:<15} {:8} kB", bytes / 1024);
-    }
+        ("SUnreclaim:", 0),
+    ];
+    lines.into_iter().map(|(label, bytes)| (label, bytes / 1024))
+}
+
+pub fn meminfo(kernel: &Kernel, out: &mut Text) -> Result<()> {
+    memory_lines(kernel).for_each(|(label, size)| writeln!(out, "{label:<15} {size:8} kB"));
     Ok(())
 }
 
 pub fn vmstat(kernel: &Kernel, out: &mut Text) -> Result<()> {
-    let used = kernel.memory_in_use();
-    writeln!(out, "nr_free_pages {}", kernel.machine().memory.saturating_sub(used) / PAGE_SIZE);
-    writeln!(out, "nr_anon_pages {}", used / PAGE_SIZE);
+    // Asking each brings its count of faults up to date.
+    kernel.tasks().processes().iter().for_each(|process| _ = process.usage());
+    let (MemoryUse { private, files, free }, used) = (kernel.memory_use(), kernel.tasks().usage());
+    for (label, bytes) in
+        [("free_pages", free), ("anon_pages", private), ("file_pages", files), ("shmem", files)]
+    {
+        writeln!(out, "nr_{label} {}", bytes / PAGE_SIZE);
+    }
     writeln!(out, "pgpgin 0\npgpgout 0\npswpin 0\npswpout 0");
+    writeln!(
+        out,
+        "pgfault {}\npgmajfault {}",
+        used.minor_faults + used.major_faults,
+        used.major_faults
+    );
     Ok(())
 }
 
 /// The host decides where guest code runs, so its time is spread evenly over the processors.
 pub fn stat(kernel: &Kernel, out: &mut Text) -> Result<()> {
-    let (busy, cpus) = (busy_time(kernel), kernel.machine().cpus);
+    let (Usage { cpu: busy, sleeps, .. }, cpus) = (kernel.tasks().usage(), kernel.machine().cpus);
     let times = [busy.user, busy.system, idle_time(kernel, busy)];
     let mut line = |name: &dyn std::fmt::Display, share: usize| {
         let [user, system, idle] = times.map(|time| ticks(time) / share as u64);
@@ -73,23 +95,21 @@ pub fn stat(kernel: &Kernel, out: &mut Text) -> Result<()> {
     line(&" ", 1);
     (0..cpus).for_each(|cpu| line(&cpu, cpus));
     let (_, created) = kernel.tasks().statistics();
-    writeln!(out, "intr 0\nctxt 0\nbtime {}\nprocesses {created}", boot_time(kernel));
+    writeln!(out, "intr 0\nctxt {sleeps}\nbtime {}\nprocesses {created}", boot_time(kernel));
     writeln!(out, "procs_running {}\nprocs_blocked 0", count_threads(kernel).0);
     Ok(())
 }
 
 pub fn uptime(kernel: &Kernel, out: &mut Text) -> Result<()> {
-    let idle = idle_time(kernel, busy_time(kernel));
+    let idle = idle_time(kernel, kernel.tasks().usage().cpu);
     writeln!(out, "{:.2} {:.2}", kernel.uptime().as_secs_f64(), idle.as_secs_f64());
     Ok(())
 }
 
-/// Sampling the load would wake an idle sandbox, so all three figures are the mean since boot.
 pub fn loadavg(kernel: &Kernel, out: &mut Text) -> Result<()> {
-    let load =
-        busy_time(kernel).total().div_duration_f64(kernel.uptime().max(Duration::from_secs(1)));
+    kernel.load_averages().iter().for_each(|load| write!(out, "{load:.2} "));
     let ((running, all), (last, _)) = (count_threads(kernel), kernel.tasks().statistics());
-    writeln!(out, "{load:.2} {load:.2} {load:.2} {running}/{all} {last}");
+    writeln!(out, "{running}/{all} {last}");
     Ok(())
 }
 
@@ -107,12 +127,6 @@ pub fn boot_time(kernel: &Kernel) -> i64 {
 fn count_threads(kernel: &Kernel) -> (usize, usize) {
     let threads = kernel.tasks().threads();
     (threads.iter().filter(|thread| thread.state() == State::Running).count(), threads.len())
-}
-
-fn busy_time(kernel: &Kernel) -> CpuTime {
-    let processes = kernel.tasks().processes();
-    let times = processes.iter().map(|process| process.cpu_time() + process.children_usage().cpu);
-    times.fold(CpuTime::default(), |sum, time| sum + time)
 }
 
 fn idle_time(kernel: &Kernel, busy: CpuTime) -> Duration {

@@ -7,6 +7,7 @@
 mod config;
 mod descriptors;
 mod entry;
+mod keys;
 mod machine;
 mod maps;
 mod memory;
@@ -37,6 +38,8 @@ static PROC: Entry = Entry::folder(
         Entry::global("config.gz", config::compressed),
         Entry::global("cpuinfo", machine::cpuinfo),
         Entry::global("filesystems", mounts::file_systems),
+        Entry::of_task("key-users", keys::users),
+        Entry::of_task("keys", keys::keys),
         Entry::global("loadavg", machine::loadavg),
         Entry::of_task("locks", descriptors::locks),
         Entry::global("meminfo", machine::meminfo),

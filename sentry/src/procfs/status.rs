@@ -94,8 +94,10 @@ pub fn stat(it: &Subject, out: &mut Text) -> Result<()> {
         true => CpuTime { user: task.cpu_time(), ..CpuTime::default() },
         false => process.cpu_time(),
     };
-    write!(out, " 0 0 0 0");
-    for time in [own, process.children_usage().cpu] {
+    let (faults, children) = (sizes.resident, process.children_usage());
+    write!(out, " {} {}", faults.minor_faults, children.minor_faults);
+    write!(out, " {} {}", faults.major_faults, children.major_faults);
+    for time in [own, children.cpu] {
         write!(out, " {} {}", ticks(time.user), ticks(time.system));
     }
 
@@ -133,7 +135,7 @@ pub fn stat(it: &Subject, out: &mut Text) -> Result<()> {
 pub fn status(it: &Subject, out: &mut Text) -> Result<()> {
     let who = it.task.credentials();
     identity(it, &who, out);
-    Sizes::of(it).inspect(|sizes| memory(it, sizes, out));
+    Sizes::of(it).inspect(|sizes| memory(sizes, out));
     writeln!(out, "Threads:\t{}", process::threads(it.reader, it.scope)?.len());
 
     let signals = it.task.signal_sets();
@@ -155,7 +157,7 @@ pub fn status(it: &Subject, out: &mut Text) -> Result<()> {
     let (mode, filters) = it.task.seccomp_status();
     writeln!(out, "Seccomp:\t{mode}\nSeccomp_filters:\t{filters}");
     affinity(it, out);
-    writeln!(out, "voluntary_ctxt_switches:\t0\nnonvoluntary_ctxt_switches:\t0");
+    writeln!(out, "voluntary_ctxt_switches:\t{}\nnonvoluntary_ctxt_switches:\t0", it.task.sleeps());
     Ok(())
 }
 
@@ -194,12 +196,12 @@ fn identity(it: &Subject, who: &Credentials, out: &mut Text) {
     }
 }
 
-fn memory(it: &Subject, sizes: &Sizes, out: &mut Text) {
+fn memory(sizes: &Sizes, out: &mut Text) {
     let Resident { total, shared, .. } = sizes.resident;
     for (label, bytes) in [
         ("VmSize", sizes.total),
         ("VmLck", sizes.locked),
-        ("VmHWM", it.task.process().usage().peak_memory.max(total)),
+        ("VmHWM", sizes.resident.peak),
         ("VmRSS", total),
         ("RssAnon", total.saturating_sub(shared)),
         ("RssFile", shared),
@@ -215,13 +217,9 @@ fn memory(it: &Subject, sizes: &Sizes, out: &mut Text) {
 
 fn affinity(it: &Subject, out: &mut Text) {
     let (count, scheduling) = (it.reader.kernel().machine().cpus, it.task.scheduling());
-    let mut digits = vec![0_u8; count.div_ceil(4)];
-    scheduling.cpus(count).for_each(|cpu| digits[cpu / 4] |= 1 << (cpu % 4));
     write!(out, "Cpus_allowed:\t");
-    for (index, digit) in digits.iter().enumerate().rev() {
-        write!(out, "{digit:x}{}", if index > 0 && index % 8 == 0 { "," } else { "" });
-    }
-    write!(out, "\nCpus_allowed_list:\t");
+    out.push_mask(scheduling.cpus(count), count);
+    write!(out, "Cpus_allowed_list:\t");
     out.push_ranges(scheduling.cpus(count));
     writeln!(out, "Mems_allowed:\t1\nMems_allowed_list:\t0");
 }

@@ -94,6 +94,7 @@ const KERNEL: &[Entry] = &[
     Entry::fixed("core_pattern", "core\n"),
     namespaces::DOMAIN_NAME,
     namespaces::HOSTNAME,
+    Entry::folder("keys", KEYS),
     next_id!("msg_next_id", queues),
     ipc_limit!("msgmax", msgmax),
     ipc_limit!("msgmnb", msgmnb),
@@ -115,6 +116,13 @@ const KERNEL: &[Entry] = &[
     Entry::number("tainted", 0),
     Entry::number("threads-max", Tasks::ID_LIMIT as u64),
     Entry::global("version", |_, out| line(out, Kernel::VERSION.as_bytes())),
+];
+
+const KEYS: &[Entry] = &[
+    tunable!("maxbytes", keys_maxbytes),
+    tunable!("maxkeys", keys_maxkeys),
+    tunable!("root_maxbytes", keys_root_maxbytes),
+    tunable!("root_maxkeys", keys_root_maxkeys),
 ];
 
 /// Since Linux 5.18 the pool is always full.

@@ -48,6 +48,16 @@ impl Text {
         writeln!(self, "{}", ranges.collect::<Vec<_>>().join(","));
     }
 
+    /// Writes numbers below `count` as a line of bits, such as `1,0000000f`.
+    pub fn push_mask(&mut self, numbers: impl Iterator<Item = usize>, count: usize) {
+        let mut digits = vec![0_u8; count.div_ceil(4)];
+        numbers.for_each(|number| digits[number / 4] |= 1 << (number % 4));
+        for (index, digit) in digits.iter().enumerate().rev() {
+            write!(self, "{digit:x}{}", if index > 0 && index % 8 == 0 { "," } else { "" });
+        }
+        writeln!(self);
+    }
+
     /// Whatever is written from now on is lost.
     pub fn is_full(&self) -> bool {
         self.0.len() >= Self::MAX_LEN

@@ -309,6 +309,7 @@ impl CurrentTask {
         if has(CloneFlags::SETTLS) {
             registers.set_thread_pointer(request.tls);
         }
+        self.inherit_keyrings(parent, has(CloneFlags::THREAD));
         if has(CloneFlags::SYSVSEM) {
             self.share_undo_list(parent);
         }
@@ -328,7 +329,7 @@ impl CurrentTask {
             let _ = self.apply_fork_advice();
         } else if self.tid() != self.process().pid() {
             // The host thread may have served others before.
-            self.cpu_time_base.set(self.context().cpu_time().unwrap_or_default());
+            self.task().account.start_at(self.context().cpu_time().unwrap_or_default());
         }
         if let Some(word) = birth.set_tid {
             let _ = self.write(word, &self.view().show(self.tid()));

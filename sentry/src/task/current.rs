@@ -40,8 +40,6 @@ pub struct CurrentTask {
     pub(super) own_status: Cell<ExitStatus>,
     /// The syscall that it is in or has just left, or else -1.
     pub(crate) call: Cell<i64>,
-    /// What the context's clock showed when this thread had used no time.
-    pub(super) cpu_time_base: Cell<Duration>,
     pub(crate) signals: LocalSignals,
     pub(crate) traps: TrapCounts,
     pub(crate) writable: Cell<WritableRange>,
@@ -74,7 +72,6 @@ impl CurrentTask {
             vfork: Cell::default(),
             own_status: Cell::new(ExitStatus::Exited(0)),
             call: Cell::new(-1),
-            cpu_time_base: Cell::default(),
             signals: LocalSignals::default(),
             traps: TrapCounts::default(),
             writable: Cell::default(),
@@ -185,6 +182,7 @@ impl CurrentTask {
 
     /// Returns when woken, after `timeout`, or for no reason.
     pub(crate) fn sleep(&self, timeout: Option<Duration>) {
+        self.task.count_sleep();
         self.task.is_asleep.store(true, Ordering::Relaxed);
         let (mut context, sleeper) = (self.context(), self.sleeper());
         context.linger(&|| sleeper.is_roused());

@@ -65,7 +65,8 @@ impl CurrentTask {
         self.files().close_on_exec();
         self.change_resources(|resources| resources.memory = Arc::new(loaded.memory));
         *self.registers_mut() = loaded.registers;
-        self.cpu_time_base.take();
+        self.task().account.start_at(Default::default());
+        self.task().keyrings.lock().keep_only_session();
         self.writable.take();
         self.traps.clear();
         if let Some(vfork) = self.vfork.take() {

@@ -137,6 +137,7 @@ impl Process {
         let mut remains = Remains::new();
         let mut tree = self.tasks.write();
         let _ = self.exit_status.set(status);
+        self.close_account(&mut tree.past_usage);
         tree.find_homes_for_children(self, &mut remains);
         if tree.parent(self).is_some_and(|parent| Tree::controls(parent, self)) {
             tree.hang_up_if_orphaned(&group);

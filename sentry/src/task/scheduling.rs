@@ -1,14 +1,17 @@
 //! What a thread has asked of the scheduler: sched(7).
 //!
 //! It is checked, kept, inherited and reported as in Linux. The host does the scheduling, and is
-//! not told.
+//! not told: its threads serve one guest thread after another and could never raise their priority
+//! again, and pinning one apart from the Sentry's thread would slow each of its syscalls.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use ravelin_abi::process::{Caps, Resource};
 use ravelin_abi::{Errno, Result, raw};
 
 use super::{CurrentTask, Task};
+use crate::Kernel;
 use crate::mm::NodePolicy;
 
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +20,10 @@ pub struct Scheduling {
     pub policy: u32,
     pub priority: i32,
     pub reset_on_fork: bool,
+    /// The runtime, deadline and period of `SCHED_DEADLINE`, in nanoseconds.
+    pub reservation: [u64; 3],
+    /// As ioprio_set(2) has it.
+    pub io_priority: u16,
     /// The processors that it may use, of those that exist.
     pub affinity: [u64; Self::AFFINITY_WORDS],
     pub timer_slack: Duration,
@@ -30,6 +37,8 @@ impl Default for Scheduling {
             policy: raw::SCHED_NORMAL,
             priority: 0,
             reset_on_fork: false,
+            reservation: [0; 3],
+            io_priority: 0,
             affinity: [u64::MAX; _],
             timer_slack: Duration::from_micros(50),
             node_policy: NodePolicy::default(),
@@ -58,15 +67,39 @@ impl Scheduling {
     }
 
     pub(super) fn for_child(self) -> Self {
-        match self.reset_on_fork {
-            true => Self {
-                nice: self.nice.max(0),
-                affinity: self.affinity,
-                node_policy: self.node_policy,
-                ..Self::default()
+        match self.policy {
+            _ if !self.reset_on_fork => self,
+            raw::SCHED_FIFO | raw::SCHED_RR | raw::SCHED_DEADLINE => Self {
+                policy: raw::SCHED_NORMAL,
+                priority: 0,
+                nice: 0,
+                reset_on_fork: false,
+                ..self
             },
-            false => self,
+            _ => Self { nice: self.nice.max(0), reset_on_fork: false, ..self },
         }
+    }
+
+    /// The time that it may run before another of its priority has a turn. Linux gives that of the
+    /// fair policies in whole ticks, so there it is mostly zero.
+    pub fn turn(&self, kernel: &Kernel) -> Duration {
+        let takes_turns = self.policy == raw::SCHED_RR;
+        Duration::from_millis(if takes_turns {
+            kernel.tunables().sched_rr_timeslice_ms.get()
+        } else {
+            0
+        })
+    }
+
+    fn is_valid(&self) -> bool {
+        const PERIODS: RangeInclusive<u64> = 100_000..=(1 << 22) * 1000;
+        let [runtime, deadline, period] = self.reservation;
+        let can_be_met = 1024 <= runtime
+            && runtime <= deadline
+            && deadline <= period
+            && PERIODS.contains(&period);
+        Self::priorities(self.policy).is_ok_and(|(low, high)| (low..=high).contains(&self.priority))
+            && (self.policy != raw::SCHED_DEADLINE || can_be_met)
     }
 }
 
@@ -86,39 +119,68 @@ impl CurrentTask {
     }
 
     fn check_may_schedule(&self, target: &Task) -> Result<()> {
-        let (who, owner) = (self.credentials(), target.credentials().uid);
-        let is_own = [owner.real, owner.effective].contains(&who.uid.effective);
-        if is_own { Ok(()) } else { who.require(Caps::SYS_NICE) }
+        let (who, owner) = (self.credentials(), target.credentials());
+        let is_own = [owner.uid.real, owner.uid.effective].contains(&who.uid.effective);
+        // One with capabilities that the caller lacks could be held up at a bad moment.
+        match is_own && who.permitted.contains(owner.permitted) {
+            true => Ok(()),
+            false => who.require_in(&owner.namespace, Caps::SYS_NICE),
+        }
+    }
+
+    fn may_have_nice(&self, target: &Task, nice: i32) -> bool {
+        (20 - nice) as u64 <= target.process().limit(Resource::Nice).soft
+            || self.credentials().has(Caps::SYS_NICE)
     }
 
     pub fn set_nice(&self, target: &Task, nice: i32) -> Result<()> {
         self.check_may_schedule(target)?;
         let (nice, old) = (nice.clamp(-20, 19), target.scheduling());
-        let is_within_limit = (20 - nice) as u64 <= target.process().limit(Resource::Nice).soft;
-        if nice < old.nice && !is_within_limit && !self.credentials().has(Caps::SYS_NICE) {
+        if nice < old.nice && !self.may_have_nice(target, nice) {
             return Err(Errno::EACCES);
         }
         target.set_scheduling(Scheduling { nice, ..old });
         Ok(())
     }
 
-    /// `policy` may have `SCHED_RESET_ON_FORK` in it.
-    pub fn set_policy(&self, target: &Task, policy: u32, priority: i32) -> Result<()> {
-        let reset_on_fork = policy & raw::SCHED_RESET_ON_FORK != 0;
-        let policy = policy & !raw::SCHED_RESET_ON_FORK;
-        let (lowest, highest) = Scheduling::priorities(policy)?;
-        if !(lowest..=highest).contains(&priority) || policy == raw::SCHED_DEADLINE {
+    /// Sets the policy and its parameters, as they are in `new`.
+    pub fn set_policy(&self, target: &Task, new: Scheduling) -> Result<()> {
+        if !new.is_valid() {
             return Err(Errno::EINVAL);
         }
         self.check_may_schedule(target)?;
         let (old, limit) =
-            (target.scheduling(), target.process().limit(Resource::RealtimePriority));
-        if (priority > old.priority && priority as u64 > limit.soft)
-            || (old.reset_on_fork && !reset_on_fork)
+            (target.scheduling(), target.process().limit(Resource::RealtimePriority).soft);
+        let wakes_up = old.policy == raw::SCHED_IDLE && new.policy != raw::SCHED_IDLE;
+        if (new.priority > old.priority && new.priority as u64 > limit)
+            || (new.priority > 0 && new.policy != old.policy && limit == 0)
+            || ((new.nice < old.nice || wakes_up) && !self.may_have_nice(target, new.nice))
+            || new.policy == raw::SCHED_DEADLINE
+            || (old.reset_on_fork && !new.reset_on_fork)
         {
             self.credentials().require(Caps::SYS_NICE)?;
         }
-        target.set_scheduling(Scheduling { policy, priority, reset_on_fork, ..old });
+        target.set_scheduling(new);
+        Ok(())
+    }
+
+    /// Fails unless the caller may give anyone this priority.
+    pub fn check_io_priority(&self, priority: i32) -> Result<u16> {
+        let (class, level, who) = (priority >> 13 & 7, priority & 7, self.credentials());
+        match class {
+            1 if !who.has(Caps::SYS_ADMIN) && !who.has(Caps::SYS_NICE) => Err(Errno::EPERM),
+            0 if level == 0 => Ok(priority as u16),
+            1..=3 => Ok(priority as u16),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    pub fn set_io_priority(&self, target: &Task, io_priority: u16) -> Result<()> {
+        let (who, owner) = (self.credentials(), target.credentials().uid.real);
+        if ![who.uid.real, who.uid.effective].contains(&owner) {
+            who.require(Caps::SYS_NICE)?;
+        }
+        target.set_scheduling(Scheduling { io_priority, ..target.scheduling() });
         Ok(())
     }
 

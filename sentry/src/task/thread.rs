@@ -2,13 +2,14 @@
 
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use ravelin_abi::{GuestAddr, Tid};
 use ravelin_platform::Interrupt;
 
+use super::usage::ThreadAccount;
 use super::{Credentials, ExitStatus, Process, Scheduling};
 use crate::ipc::UndoList;
+use crate::keys::Keyrings;
 use crate::mm::Memory;
 use crate::namespace::Namespaces;
 use crate::seccomp::Confinement;
@@ -41,8 +42,8 @@ pub struct Task {
     pub(super) scheduling: Mutex<Scheduling>,
     pub(super) robust_list: AtomicU64,
     pub(crate) undo_list: Mutex<Option<Arc<UndoList>>>,
-    /// Nanoseconds of processor time, when the thread last asked.
-    pub(super) last_cpu_time: AtomicU64,
+    pub(super) account: ThreadAccount,
+    pub(crate) keyrings: Mutex<Keyrings>,
     pub(crate) signals: ThreadSignals,
     pub(crate) sleeper: Arc<Sleeper>,
     pub(super) is_asleep: AtomicBool,
@@ -91,7 +92,8 @@ impl Task {
             scheduling: Mutex::default(),
             robust_list: 0.into(),
             undo_list: Mutex::default(),
-            last_cpu_time: 0.into(),
+            account: ThreadAccount::default(),
+            keyrings: Mutex::default(),
             signals: ThreadSignals::default(),
             sleeper: Arc::default(),
             is_asleep: false.into(),
@@ -150,15 +152,6 @@ impl Task {
 
     pub fn set_robust_list(&self, head: GuestAddr) {
         self.robust_list.store(head.0, Ordering::Relaxed);
-    }
-
-    /// The host tells a thread's time only to that thread. So in a process that has had several,
-    /// this is what the thread last measured itself.
-    pub fn cpu_time(&self) -> Duration {
-        match self.process.has_had_threads() {
-            true => Duration::from_nanos(self.last_cpu_time.load(Ordering::Relaxed)),
-            false => self.process.cpu_time().total(),
-        }
     }
 
     pub(crate) fn is_asleep(&self) -> bool {

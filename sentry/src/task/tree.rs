@@ -28,6 +28,8 @@ pub(crate) struct Tree {
     nested: BTreeMap<Tid, Arc<PidNamespace>>,
     last_id: Tid,
     created: u64,
+    /// What the processes that have ended used.
+    pub(super) past_usage: super::Usage,
     /// Counts signals to more than one process, which a fork under way would miss.
     pub(crate) broadcasts: AtomicU64,
     pub(crate) queued_signals: Quota<{ 1 << 17 }>,

@@ -1,14 +1,14 @@
 //! The time and memory that processes have used. The host measures both, for each address space.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use ravelin_abi::Result;
 use ravelin_abi::process::Rusage;
 use ravelin_platform::{AddressSpace, CpuTime};
 
-use super::{CurrentTask, Process};
+use super::{CurrentTask, Process, Task, Tasks};
 
 /// Measuring memory takes a round trip to the launcher. That is spared when a program ends after
 /// less time than this.
@@ -17,13 +17,23 @@ const WORTH_MEASURING: Duration = Duration::from_millis(5);
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub cpu: CpuTime,
-    /// The most bytes that were found resident.
+    /// The most bytes that were resident.
     pub peak_memory: u64,
+    pub minor_faults: u64,
+    pub major_faults: u64,
+    /// How often a thread went to sleep. The host's own count is mostly of hand-overs to the Sentry.
+    pub sleeps: u64,
 }
 
 impl Usage {
     pub(super) fn and(self, other: Self) -> Self {
-        Self { cpu: self.cpu + other.cpu, peak_memory: self.peak_memory.max(other.peak_memory) }
+        Self {
+            cpu: self.cpu + other.cpu,
+            peak_memory: self.peak_memory.max(other.peak_memory),
+            minor_faults: self.minor_faults + other.minor_faults,
+            major_faults: self.major_faults + other.major_faults,
+            sleeps: self.sleeps + other.sleeps,
+        }
     }
 }
 
@@ -33,8 +43,32 @@ impl From<Usage> for Rusage {
             user: usage.cpu.user.into(),
             system: usage.cpu.system.into(),
             max_rss_kib: (usage.peak_memory / 1024) as i64,
+            minor_faults: usage.minor_faults,
+            major_faults: usage.major_faults,
+            voluntary_switches: usage.sleeps,
             ..Self::default()
         }
+    }
+}
+
+/// What one thread has used. Times are in nanoseconds.
+#[derive(Default)]
+pub(super) struct ThreadAccount {
+    /// What its context's clock showed when it had used no time.
+    base: AtomicU64,
+    /// The time that was last reported, which may never shrink.
+    reported: AtomicU64,
+    sleeps: AtomicU64,
+}
+
+impl ThreadAccount {
+    pub fn start_at(&self, reading: Duration) {
+        self.base.store(reading.as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    fn report(&self, reading: Duration) -> Duration {
+        let used = (reading.as_nanos() as u64).saturating_sub(self.base.load(Ordering::Relaxed));
+        Duration::from_nanos(self.reported.fetch_max(used, Ordering::Relaxed).max(used))
     }
 }
 
@@ -44,32 +78,36 @@ pub(super) struct Account {
     settled: Usage,
     /// The present one, and the time that others had used in it before.
     open: Option<(Arc<dyn AddressSpace>, CpuTime)>,
-    /// The time that was last reported. Neither part may ever shrink.
-    reported: CpuTime,
+    /// What was last reported, with the present one. No part may ever shrink.
+    reported: Usage,
     /// What the children that were waited for have used.
     pub children: Usage,
 }
 
 impl Account {
-    fn cpu_time(&mut self) -> CpuTime {
+    /// Measures no memory, so that it can be asked with locks held.
+    fn usage(&mut self) -> Usage {
         let open = self.open.as_ref().map(|(space, before)| space.cpu_time() - *before);
-        self.reported =
-            self.reported + (self.settled.cpu + open.unwrap_or_default() - self.reported);
+        let cpu = &mut self.reported.cpu;
+        *cpu = *cpu + (self.settled.cpu + open.unwrap_or_default() - *cpu);
         self.reported
     }
 }
 
 impl Process {
     pub fn cpu_time(&self) -> CpuTime {
-        self.account.lock().cpu_time()
+        self.account.lock().usage().cpu
     }
 
     pub fn usage(&self) -> Usage {
         let space = self.account.lock().open.as_ref().map(|(space, _)| space.clone());
-        let resident = space.map_or(0, |space| space.resident().total);
+        let now = space.map(|space| space.resident()).unwrap_or_default();
         let mut account = self.account.lock();
-        account.settled.peak_memory = account.settled.peak_memory.max(resident);
-        Usage { cpu: account.cpu_time(), ..account.settled }
+        let Account { settled, reported, .. } = &mut *account;
+        reported.peak_memory = reported.peak_memory.max(now.peak);
+        reported.minor_faults = reported.minor_faults.max(settled.minor_faults + now.minor_faults);
+        reported.major_faults = reported.major_faults.max(settled.major_faults + now.major_faults);
+        account.usage()
     }
 
     pub fn children_usage(&self) -> Usage {
@@ -79,31 +117,68 @@ impl Process {
     /// Measures no memory, so that it can be asked with locks held.
     pub(super) fn usage_with_children(&self) -> Usage {
         let mut account = self.account.lock();
-        Usage { cpu: account.cpu_time(), ..account.settled }.and(account.children)
+        account.usage().and(account.children)
     }
 
     /// Settles the account of the present address space, and opens that of the next.
     pub(super) fn move_account(&self, next: Option<(Arc<dyn AddressSpace>, CpuTime)>) {
-        let mut cpu = self.cpu_time();
-        if cpu.total() > WORTH_MEASURING {
-            cpu = self.usage().cpu;
+        if self.cpu_time().total() > WORTH_MEASURING {
+            self.usage();
         }
         let mut account = self.account.lock();
-        account.settled.cpu = cpu;
+        account.settled = account.reported;
         let old = std::mem::replace(&mut account.open, next);
         drop(account);
         drop(old);
     }
+
+    /// Called when it has ended. From now on it counts among the sandbox's past.
+    pub(super) fn close_account(&self, past: &mut Usage) {
+        *past = past.and(self.account.lock().reported);
+    }
+}
+
+impl Tasks {
+    /// What all processes have used since boot. Of those that live, memory is as last measured.
+    pub fn usage(&self) -> Usage {
+        let tree = self.read();
+        let living =
+            tree.processes.values().map(|it| &it.process).filter(|it| it.exit_status().is_none());
+        living.fold(tree.past_usage, |sum, process| sum.and(process.account.lock().usage()))
+    }
+}
+
+impl Task {
+    /// Takes a round trip to the launcher, if its process has had several threads.
+    pub fn cpu_time(&self) -> Duration {
+        if !self.process.has_had_threads() {
+            return self.process.cpu_time().total();
+        }
+        self.account.report(self.interrupter().and_then(|it| it.cpu_time()).unwrap_or_default())
+    }
+
+    pub fn sleeps(&self) -> u64 {
+        self.account.sleeps.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn count_sleep(&self) {
+        self.account.sleeps.fetch_add(1, Ordering::Relaxed);
+        self.process.account.lock().reported.sleeps += 1;
+    }
 }
 
 impl CurrentTask {
-    /// What this thread has used. Its time is split as that of its process is.
+    /// What this thread has used. Its time is split as that of its process is, whose faults it has too.
     pub fn usage(&self) -> Result<Usage> {
         let (total, whole) = (self.cpu_time()?, self.process().usage());
         let share =
             whole.cpu.system.as_secs_f64() / whole.cpu.total().as_secs_f64().max(f64::MIN_POSITIVE);
         let system = total.mul_f64(share).min(total);
-        Ok(Usage { cpu: CpuTime { user: total - system, system }, ..whole })
+        Ok(Usage {
+            cpu: CpuTime { user: total - system, system },
+            sleeps: self.task().sleeps(),
+            ..whole
+        })
     }
 
     /// The time that this thread has used.
@@ -111,8 +186,6 @@ impl CurrentTask {
         if !self.process().has_had_threads() {
             return Ok(self.process().cpu_time().total());
         }
-        let used = self.context().cpu_time()?.saturating_sub(self.cpu_time_base.get());
-        self.task().last_cpu_time.store(used.as_nanos() as u64, Ordering::Relaxed);
-        Ok(used)
+        Ok(self.task().account.report(self.context().cpu_time()?))
     }
 }

@@ -122,7 +122,8 @@ impl CurrentTask {
         let thread = match event {
             Some(SigEvent { notify: raw::SIGEV_THREAD_ID, tid, .. }) => {
                 let task =
-                    self.kernel().tasks().task(tid).filter(|it| Arc::ptr_eq(it.process(), process));
+                    self.view().resolve(tid).ok().and_then(|tid| self.kernel().tasks().task(tid));
+                let task = task.filter(|it| Arc::ptr_eq(it.process(), process));
                 Some(Arc::downgrade(&task.ok_or(Errno::EINVAL)?))
             }
             _ => None,

@@ -74,7 +74,11 @@ impl CurrentTask {
             }
             ClockId::PROCESS_CPUTIME => (Tid(0), false, false),
             ClockId::THREAD_CPUTIME => (Tid(0), true, false),
-            ClockId(id @ ..0) if id & 3 != 3 => (Tid(!(id >> 3)), id & 4 != 0, id & 3 == 1),
+            ClockId(id @ ..0) if id & 3 != 3 => (
+                self.view().resolve(Tid(!(id >> 3))).map_err(|_| Errno::EINVAL)?,
+                id & 4 != 0,
+                id & 3 == 1,
+            ),
             _ => return Err(Errno::EINVAL),
         };
         let task = if owner == Tid(0) { Some(self.task().clone()) } else { tasks.task(owner) };

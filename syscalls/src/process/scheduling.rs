@@ -1,10 +1,10 @@
 //! Priorities, policies and affinity.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use ravelin_abi::process::SchedAttr;
 use ravelin_abi::time::Timespec;
-use ravelin_abi::{Tid, Uid};
+use ravelin_abi::{PAGE_SIZE, Tid, Uid};
 use ravelin_sentry::task::{Scheduling, Task};
 use zerocopy::IntoBytes;
 
@@ -17,13 +17,14 @@ fn find(task: &CurrentTask, id: Tid) -> Result<Arc<Task>> {
 
 /// The threads that `getpriority` and `setpriority` mean.
 fn select(task: &CurrentTask, which: u32, who: u32) -> Result<Vec<Arc<Task>>> {
-    let group = if who == 0 { task.process().group().id() } else { Tid(who as i32) };
-    let user = if who == 0 { task.credentials().uid.real } else { Uid(who) };
-    let all = || task.kernel().tasks().threads().into_iter();
+    let (view, id) = (task.view(), Tid(who as i32));
+    let group = if who == 0 { Ok(task.process().group().id()) } else { view.resolve(id) };
+    let user = if who == 0 { Ok(task.credentials().uid.real) } else { view.resolve(Uid(who)) };
+    let all = || task.kernel().tasks().threads().into_iter().filter(|it| view.sees(it.tid()));
     match which {
-        raw::PRIO_PROCESS => Ok(vec![find_task(task, Tid(who as i32))?]),
-        raw::PRIO_PGRP => Ok(all().filter(|it| it.process().group().id() == group).collect()),
-        raw::PRIO_USER => Ok(all().filter(|it| it.credentials().uid.real == user).collect()),
+        raw::PRIO_PROCESS => Ok(vec![find_task(task, view.resolve(id)?)?]),
+        raw::PRIO_PGRP => Ok(all().filter(|it| Ok(it.process().group().id()) == group).collect()),
+        raw::PRIO_USER => Ok(all().filter(|it| Ok(it.credentials().uid.real) == user).collect()),
         _ => Err(Errno::EINVAL),
     }
 }
@@ -36,6 +37,22 @@ pub fn getpriority(task: &CurrentTask, which: u32, who: u32) -> Result<i32> {
 pub fn setpriority(task: &CurrentTask, which: u32, who: u32, nice: i32) -> Result<()> {
     let results = select(task, which, who)?.into_iter().map(|target| task.set_nice(&target, nice));
     results.reduce(|earlier, later| later.and(earlier)).unwrap_or(Err(Errno::ESRCH))
+}
+
+/// Of several, gives the best. Its ways to select are those of `getpriority`, numbered from one.
+pub fn ioprio_get(task: &CurrentTask, which: u32, who: u32) -> Result<u32> {
+    let priorities =
+        select(task, which.wrapping_sub(1), who)?.into_iter().map(|it| it.scheduling().io_priority);
+    priorities.min().map(u32::from).ok_or(Errno::ESRCH)
+}
+
+pub fn ioprio_set(task: &CurrentTask, which: u32, who: u32, priority: i32) -> Result<()> {
+    let priority = task.check_io_priority(priority)?;
+    let targets = Some(select(task, which.wrapping_sub(1), who)?).filter(|it| !it.is_empty());
+    targets
+        .ok_or(Errno::ESRCH)?
+        .iter()
+        .try_for_each(|target| task.set_io_priority(target, priority))
 }
 
 pub fn sched_yield(task: &CurrentTask) -> Result<()> {
@@ -54,7 +71,79 @@ pub fn sched_setscheduler(
     param: UserPtr<i32>,
 ) -> Result<()> {
     let priority = read_priority(task, param)?;
-    task.set_policy(&*find(task, id)?, policy, priority)
+    let target = if (policy as i32) < 0 { Err(Errno::EINVAL) } else { find(task, id) }?;
+    let (reset_on_fork, policy) =
+        (policy & raw::SCHED_RESET_ON_FORK != 0, policy & !raw::SCHED_RESET_ON_FORK);
+    task.set_policy(
+        &target,
+        Scheduling { policy, priority, reset_on_fork, reservation: [0; 3], ..target.scheduling() },
+    )
+}
+
+/// The size of the first `sched_attr`.
+const LEAST_ATTR: u32 = 48;
+
+pub fn sched_setattr(
+    task: &CurrentTask,
+    id: Tid,
+    from: UserPtr<SchedAttr>,
+    flags: u32,
+) -> Result<()> {
+    if from.is_null() || id.0 < 0 || flags != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let attr = match task.read(from.cast::<u32>())? {
+        1..LEAST_ATTR => Err(Errno::E2BIG),
+        size => task.read_extensible(from, size.max(LEAST_ATTR) as usize),
+    };
+    if attr == Err(Errno::E2BIG) {
+        task.write(from.cast(), &(size_of::<SchedAttr>() as u32))?;
+    }
+    let (attr, target) = (attr?, find(task, id)?);
+    let (has, mut new) = (|flag: u32| attr.flags & u64::from(flag) != 0, target.scheduling());
+    match () {
+        _ if attr.flags & !u64::from(raw::SCHED_FLAG_ALL) != 0 => return Err(Errno::EINVAL),
+        _ if has(raw::SCHED_FLAG_UTIL_CLAMP) => return Err(Errno::EOPNOTSUPP),
+        _ if has(raw::SCHED_FLAG_KEEP_POLICY) => {}
+        _ => (new.policy, new.reset_on_fork) = (attr.policy, has(raw::SCHED_FLAG_RESET_ON_FORK)),
+    }
+    if !has(raw::SCHED_FLAG_KEEP_PARAMS) {
+        let [runtime, deadline, period] = attr.reservation;
+        new.priority = attr.priority;
+        match new.policy {
+            raw::SCHED_NORMAL | raw::SCHED_BATCH => new.nice = attr.nice.clamp(-20, 19),
+            raw::SCHED_DEADLINE => {
+                new.reservation = [runtime, deadline, if period == 0 { deadline } else { period }]
+            }
+            _ => {}
+        }
+    }
+    task.set_policy(&target, new)
+}
+
+pub fn sched_getattr(
+    task: &CurrentTask,
+    id: Tid,
+    to: GuestAddr,
+    room: u32,
+    flags: u32,
+) -> Result<()> {
+    if to.is_null() || !(LEAST_ATTR..=PAGE_SIZE as u32).contains(&room) || flags != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let Scheduling { policy, priority, nice, reset_on_fork, reservation, .. } =
+        find(task, id)?.scheduling();
+    let size = room.min(size_of::<SchedAttr>() as u32);
+    let mut attr =
+        SchedAttr { size, policy, flags: reset_on_fork.into(), priority, ..SchedAttr::default() };
+    match policy {
+        raw::SCHED_DEADLINE => attr.reservation = reservation,
+        raw::SCHED_FIFO | raw::SCHED_RR => {}
+        _ => attr.nice = nice,
+    }
+    let mut bytes = attr.as_bytes().to_vec();
+    bytes.resize(room as usize, 0);
+    task.write_bytes(to, &bytes)
 }
 
 pub fn sched_getscheduler(task: &CurrentTask, id: Tid) -> Result<u32> {
@@ -82,9 +171,7 @@ pub fn sched_get_priority_max(_task: &CurrentTask, policy: u32) -> Result<i32> {
 }
 
 pub fn sched_rr_get_interval(task: &CurrentTask, id: Tid, to: UserPtr<Timespec>) -> Result<()> {
-    let takes_turns = find(task, id)?.scheduling().policy == raw::SCHED_RR;
-    let turn = task.kernel().tunables().sched_rr_timeslice_ms.get();
-    task.write(to, &Duration::from_millis(if takes_turns { turn } else { 0 }).into())
+    task.write(to, &find(task, id)?.scheduling().turn(task.kernel()).into())
 }
 
 pub fn sched_setaffinity(task: &CurrentTask, id: Tid, len: u32, mask: GuestAddr) -> Result<()> {

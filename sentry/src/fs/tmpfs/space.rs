@@ -17,6 +17,10 @@ pub const INODE_COST: usize = 768;
 pub struct Space(AtomicU64);
 
 impl Space {
+    pub fn in_use(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
     /// Half of the machine's memory, as for Linux's tmpfs.
     pub(super) fn capacity(task: &CurrentTask) -> u64 {
         (task.kernel().machine().memory / 2).max(64 << 20)

@@ -1,0 +1,49 @@
+//! How much of the machine the sandbox uses, for `/proc` and sysinfo(2) alike.
+
+use std::time::Duration;
+
+use crate::Kernel;
+
+/// Bytes of RAM.
+#[derive(Clone, Copy, Default)]
+pub struct MemoryUse {
+    /// The private pages of all processes. Those of a fork count on both sides.
+    pub private: u64,
+    /// Files in memory.
+    pub files: u64,
+    pub free: u64,
+}
+
+/// The load averages as of the last look.
+#[derive(Default)]
+pub(crate) struct Load {
+    averages: [f64; 3],
+    uptime: Duration,
+    busy: Duration,
+}
+
+impl Kernel {
+    pub fn memory_use(&self) -> MemoryUse {
+        let resident = self.address_spaces().into_iter().map(|memory| memory.resident());
+        let private = resident.map(|it| it.total.saturating_sub(it.shared)).sum();
+        let files = self.vfs().space.in_use();
+        MemoryUse { private, files, free: self.machine().memory.saturating_sub(private + files) }
+    }
+
+    /// How many processors were busy over about 1, 5 and 15 minutes. Sampling would wake an idle
+    /// sandbox, so the load counts as even between one look and the next.
+    pub fn load_averages(&self) -> [f64; 3] {
+        let (busy, uptime) = (self.tasks().usage().cpu.total(), self.uptime());
+        let mut load = self.load.lock();
+        let passed = uptime.saturating_sub(load.uptime).as_secs_f64();
+        // Linux looks this often too.
+        if passed >= 5.0 {
+            let mean = busy.saturating_sub(load.busy).as_secs_f64() / passed;
+            for (average, period) in load.averages.iter_mut().zip([60.0, 300.0, 900.0]) {
+                *average = mean + (*average - mean) * (-passed / period).exp();
+            }
+            (load.uptime, load.busy) = (uptime, busy);
+        }
+        load.averages
+    }
+}
