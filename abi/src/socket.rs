@@ -6,8 +6,6 @@ use crate::{Errno, Gid, GuestAddr, Pid, Result, Tid, Uid, net};
 pub const MAX_ADDRESS_LEN: usize = 128;
 /// The most descriptors that one message can carry.
 pub const MAX_RIGHTS: usize = 253;
-/// The longest queue of connections that `listen` grants.
-pub const MAX_BACKLOG: u32 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(u32)]

@@ -4,6 +4,7 @@
 #include <linux/mempolicy.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/uio.h>
 
 enum { MSEAL = 462, HOME_NODE = 450, GUARD_INSTALL = 102, GUARD_REMOVE = 103, RW = PROT_READ | PROT_WRITE };
 
@@ -65,6 +66,19 @@ TEST(populating_and_locking_bring_pages_in) {
     CHECK_ERRNO(madvise(pages(1, PROT_READ, MAP_PRIVATE), PAGE, MADV_POPULATE_WRITE), EINVAL);
     CHECK_OK(mlockall(MCL_FUTURE));
     CHECK(is_resident(pages(1, RW, MAP_PRIVATE)));
+}
+
+TEST(advice_through_a_pidfd_goes_as_far_as_it_can) {
+    char *memory = pages(1, RW, MAP_PRIVATE);
+    struct iovec ranges[2] = {{memory, PAGE}, {memory + PAGE, PAGE}};
+    int self = CHECK_OK(syscall(SYS_pidfd_open, getpid(), 0));
+    if (syscall(SYS_process_madvise, self, ranges, 1L, MADV_DONTNEED, 0) != PAGE) SKIP("only hints");
+    memory[0] = 1;
+    CHECK_EQ(syscall(SYS_process_madvise, self, ranges, 2L, MADV_DONTNEED, 0), PAGE);
+    CHECK_EQ(memory[0], 0);
+    CHECK_ERRNO(syscall(SYS_process_madvise, self, ranges + 1, 1L, MADV_COLD, 0), ENOMEM);
+    CHECK_ERRNO(syscall(SYS_process_madvise, self, ranges, 1L, MADV_COLD, 1), EINVAL);
+    CHECK_ERRNO(syscall(SYS_process_madvise, new_pipe(0).in, ranges, 1L, MADV_COLD, 0), EBADF);
 }
 
 TEST(the_pages_of_a_shared_mapping_can_be_reordered) {

@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use ravelin_abi::{Errno, PAGE_SIZE, Result};
 
+use crate::task::Tasks;
+
 /// The most that Linux lets many of its limits be.
 pub const INT_MAX: u64 = i32::MAX as u64;
 
@@ -51,6 +53,10 @@ tunables! {
     /// Those of the whole sandbox, by their names in `/proc/sys`.
     Tunables {
         aio_max_nr: 65536, 0..=1 << 20;
+        inotify_max_queued_events: 16384, 0..=16384;
+        inotify_max_user_instances: 128, 0..=256;
+        inotify_max_user_watches: 1 << 17, 0..=1 << 20;
+        ip_unprivileged_port_start: 1024, 0..=65535;
         keys_maxbytes: 20_000, 1..=INT_MAX;
         keys_maxkeys: 200, 1..=INT_MAX;
         keys_root_maxbytes: 25_000_000, 1..=INT_MAX;
@@ -65,6 +71,9 @@ tunables! {
         protected_hardlinks: 1, 0..=1;
         protected_regular: 0, 0..=2;
         protected_symlinks: 0, 0..=1;
+        randomize_va_space: 2, 0..=2;
         sched_rr_timeslice_ms: 100, 1..=INT_MAX;
+        somaxconn: 4096, 0..=INT_MAX;
+        threads_max: Tasks::ID_LIMIT as u64, 1..=Tasks::ID_LIMIT as u64;
     }
 }

@@ -1,9 +1,16 @@
 //! The `mmap` family.
 
-use ravelin_abi::memory::{Barriers, MapFlags, Prot, RemapFlags, SyncFlags};
-use ravelin_sentry::mm::{Advice, MapRequest, Marks};
+use std::sync::Arc;
 
+use ravelin_abi::fs::IoVec;
+use ravelin_abi::memory::{Barriers, MapFlags, Prot, RemapFlags, SyncFlags};
+use ravelin_abi::process::Caps;
+use ravelin_sentry::mm::{Advice, MapRequest, Marks};
+use ravelin_sentry::vfs::UserBuffers;
+
+use crate::arg::Arg;
 use crate::prelude::*;
+use crate::process::pidfd::with_pidfd;
 
 flag_args! {
     retained MapFlags;
@@ -82,6 +89,45 @@ pub fn mremap(
 
 pub fn madvise(task: &CurrentTask, start: GuestAddr, len: u64, advice: Advice) -> Result<()> {
     task.advise(start, len, advice)
+}
+
+/// Gives the number of bytes that the advice reached before any error.
+pub fn process_madvise(
+    task: &CurrentTask,
+    fd: Fd,
+    ranges: UserPtr<IoVec>,
+    count: usize,
+    number: u32,
+    flags: u32,
+) -> Result<u64> {
+    if flags != 0 {
+        return Err(Errno::EINVAL);
+    }
+    UserBuffers::vector(task, ranges, count)?;
+    let target = with_pidfd(task, fd, |pidfd, _| pidfd.target())?;
+    task.check_may_trace(&target).map_err(|_| Errno::EACCES)?;
+    let (memory, advice) = (target.memory().ok_or(Errno::ESRCH)?, Advice::decode(number.into())?);
+    let is_own = Arc::ptr_eq(&memory, &task.memory());
+    match number {
+        _ if is_own => {}
+        raw::MADV_COLD | raw::MADV_PAGEOUT | raw::MADV_WILLNEED => {
+            task.credentials().require(Caps::SYS_NICE)?
+        }
+        _ => return Err(Errno::EINVAL),
+    }
+    let mut done = 0;
+    for IoVec { base, len } in task.read_array(ranges, count)? {
+        match if is_own {
+            task.advise(base, len, advice)
+        } else {
+            memory.take_hint(base, len, advice)
+        } {
+            Ok(()) => done += len,
+            Err(errno) if done == 0 => return Err(errno),
+            Err(_) => break,
+        }
+    }
+    Ok(done)
 }
 
 pub fn msync(task: &CurrentTask, start: GuestAddr, len: u64, flags: SyncFlags) -> Result<()> {

@@ -39,7 +39,15 @@ impl EventFd {
         Ok(taken)
     }
 
-    pub(crate) fn add(&self, amount: u64) -> Result<()> {
+    /// Adds one for the kernel, which cannot wait for room and so may overflow the count.
+    pub(crate) fn signal(&self) {
+        let mut count = self.count.lock();
+        *count = count.saturating_add(1);
+        drop(count);
+        self.waiters.notify(Events::READABLE);
+    }
+
+    fn add(&self, amount: u64) -> Result<()> {
         let room_needed = MAX_COUNT.checked_sub(amount).ok_or(Errno::EINVAL)?;
         let mut count = self.count.lock();
         if *count > room_needed {
@@ -79,6 +87,7 @@ impl FileOps for EventFd {
         let count = *self.count.lock();
         let mut ready = Events::empty();
         ready.set(Events::IN, count > 0);
+        ready.set(Events::ERR, count > MAX_COUNT);
         ready.set(Events::OUT, count < MAX_COUNT);
         ready
     }

@@ -135,7 +135,9 @@ impl Program {
         task.kernel().random(random.0.as_mut_bytes())?;
         task.kernel().random(&mut random.1)?;
         let is_fixed = task.process().personality.load(Ordering::Relaxed) & ADDR_NO_RANDOMIZE != 0;
-        let shifts = if is_fixed && !who.is_privileged_program() {
+        let shifts = if (is_fixed && !who.is_privileged_program())
+            || task.kernel().tunables().randomize_va_space.get() == 0
+        {
             Shifts::default()
         } else {
             Shifts::new(random.0)

@@ -5,7 +5,7 @@ use ravelin_abi::{Errno, GuestAddr, GuestRange, Result};
 use ravelin_platform::{Change, GUEST_RANGE};
 
 use super::mmap::page_range;
-use super::{Editor, Mapping, Marks, Object};
+use super::{Editor, Mapping, Marks, Memory, Object};
 use crate::CurrentTask;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +64,15 @@ impl Advice {
             Self::Populate(access) if !mapping.prot.contains(access) => Err(Errno::EINVAL),
             _ => Ok(()),
         }
+    }
+}
+
+impl Memory {
+    /// Advice from another process. It may give only hints, so there is nothing to do but check.
+    pub fn take_hint(&self, start: GuestAddr, len: u64, advice: Advice) -> Result<()> {
+        let (range, map) = (page_range(start, len, Errno::EINVAL)?, self.map.read());
+        map.within(range).try_for_each(|(_, mapping)| advice.check(mapping))?;
+        map.is_mapped(range).then_some(()).ok_or(Errno::ENOMEM)
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ravelin_abi::fs::OpenFlags;
 use ravelin_abi::poll::Events;
-use ravelin_abi::socket::{MAX_BACKLOG, MessageFlags, Shutdown, SocketType};
+use ravelin_abi::socket::{MessageFlags, Shutdown, SocketType};
 use ravelin_abi::{Errno, GuestAddr, Result, ioctl, net};
 
 use super::census::Listing;
@@ -63,7 +63,8 @@ impl Socket {
     }
 
     pub fn listen(&self, task: &CurrentTask, backlog: u32) -> Result<()> {
-        self.protocol.listen(task, backlog.min(MAX_BACKLOG) as usize)
+        self.protocol
+            .listen(task, task.kernel().tunables().somaxconn.get().min(backlog.into()) as usize)
     }
 
     /// Gives the next connection, and where it comes from.

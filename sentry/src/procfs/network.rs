@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ravelin_abi::netlink::LinkFlags;
-use ravelin_abi::socket::{MAX_BACKLOG, TcpState};
+use ravelin_abi::socket::TcpState;
 use ravelin_abi::{Result, net};
 
 use super::entry::Entry;
@@ -34,28 +34,6 @@ pub const NET: Entry = Entry::folder(
 
 const ARP_HEADING: &str =
     "IP address       HW type     Flags       HW address            Mask     Device\n";
-
-pub const SETTINGS: &[Entry] = &[
-    Entry::folder(
-        "core",
-        &[
-            Entry::number("rmem_default", 212_992),
-            Entry::number("rmem_max", 212_992),
-            Entry::number("somaxconn", MAX_BACKLOG as u64),
-            Entry::number("wmem_default", 212_992),
-            Entry::number("wmem_max", 212_992),
-        ],
-    ),
-    Entry::folder(
-        "ipv4",
-        &[
-            Entry::number("ip_forward", 0),
-            Entry::fixed("ip_local_port_range", "32768\t60999\n"),
-            Entry::number("ip_unprivileged_port_start", 1024),
-        ],
-    ),
-    Entry::folder("ipv6", &[Entry::number("bindv6only", 0)]),
-];
 
 /// The folder of an interface in `/sys/class/net`.
 macro_rules! interface_folder {

@@ -50,7 +50,7 @@ macro_rules! next_id {
 pub const ENTRIES: &[Entry] = &[
     Entry::folder("fs", FS),
     Entry::folder("kernel", KERNEL),
-    Entry::folder("net", super::network::SETTINGS),
+    Entry::folder("net", NET),
     Entry::folder("vm", VM),
 ];
 
@@ -64,9 +64,9 @@ const FS: &[Entry] = &[
     Entry::folder(
         "inotify",
         &[
-            Entry::number("max_queued_events", 16384),
-            Entry::number("max_user_instances", 128),
-            Entry::number("max_user_watches", 1 << 17),
+            tunable!("max_queued_events", inotify_max_queued_events),
+            tunable!("max_user_instances", inotify_max_user_instances),
+            tunable!("max_user_watches", inotify_max_user_watches),
         ],
     ),
     Entry::folder("mqueue", MQUEUE),
@@ -106,6 +106,7 @@ const KERNEL: &[Entry] = &[
     Entry::number("overflowuid", 65534),
     Entry::number("pid_max", Tasks::ID_LIMIT as u64),
     Entry::folder("random", RANDOM),
+    tunable!("randomize_va_space", randomize_va_space),
     tunable!("sched_rr_timeslice_ms", sched_rr_timeslice_ms),
     ipc_limit!("sem", semmsl, semmns, semopm, semmni),
     next_id!("sem_next_id", sets),
@@ -114,7 +115,7 @@ const KERNEL: &[Entry] = &[
     ipc_limit!("shmmax", shmmax),
     ipc_limit!("shmmni", shmmni),
     Entry::number("tainted", 0),
-    Entry::number("threads-max", Tasks::ID_LIMIT as u64),
+    tunable!("threads-max", threads_max),
     Entry::global("version", |_, out| line(out, Kernel::VERSION.as_bytes())),
 ];
 
@@ -131,6 +132,28 @@ const RANDOM: &[Entry] = &[
     Entry::number("entropy_avail", 256),
     Entry::number("poolsize", 256),
     Entry::global("uuid", uuid),
+];
+
+const NET: &[Entry] = &[
+    Entry::folder(
+        "core",
+        &[
+            Entry::number("rmem_default", 212_992),
+            Entry::number("rmem_max", 212_992),
+            tunable!("somaxconn", somaxconn),
+            Entry::number("wmem_default", 212_992),
+            Entry::number("wmem_max", 212_992),
+        ],
+    ),
+    Entry::folder(
+        "ipv4",
+        &[
+            Entry::number("ip_forward", 0),
+            Entry::fixed("ip_local_port_range", "32768\t60999\n"),
+            tunable!("ip_unprivileged_port_start", ip_unprivileged_port_start),
+        ],
+    ),
+    Entry::folder("ipv6", &[Entry::number("bindv6only", 0)]),
 ];
 
 const VM: &[Entry] = &[

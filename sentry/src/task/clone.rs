@@ -206,7 +206,10 @@ impl CurrentTask {
             who.uid.real == Uid::ROOT || who.has(Caps::SYS_RESOURCE) || who.has(Caps::SYS_ADMIN);
         let tree = self.process().tasks.read();
         let own = || tree.tasks.values().filter(|task| task.credentials().uid.real == who.uid.real);
-        if !is_exempt && tree.tasks.len() as u64 >= limit && own().count() as u64 >= limit {
+        let count = tree.tasks.len() as u64;
+        if (!is_exempt && count >= limit && own().count() as u64 >= limit)
+            || count >= self.kernel().tunables().threads_max.get()
+        {
             return Err(Errno::EAGAIN);
         }
         let broadcasts = tree.broadcasts.load(Ordering::SeqCst);

@@ -18,11 +18,6 @@ use crate::CurrentTask;
 use crate::sync::{Mutex, rank};
 use crate::wait::{WaitQueue, Watcher};
 
-/// The defaults of `/proc/sys/fs/inotify`, for the sandbox as a whole.
-const MAX_INSTANCES: usize = 128;
-const MAX_WATCHES: usize = 1 << 17;
-const MAX_QUEUED: usize = 16384;
-
 /// What all of a sandbox's instances share.
 #[derive(Default)]
 pub(super) struct Totals {
@@ -50,6 +45,8 @@ pub(super) struct Instance {
 
 #[derive(Default)]
 struct State {
+    /// As `max_queued_events` was when the instance was made.
+    most_queued: usize,
     watches: BTreeMap<i32, Watch>,
     last_number: i32,
     queue: VecDeque<Event>,
@@ -94,7 +91,7 @@ impl Event {
 
 impl State {
     fn push(&mut self, mut event: Event) {
-        if self.queue.len() >= MAX_QUEUED || event.mask == InotifyMask::Q_OVERFLOW {
+        if self.queue.len() >= self.most_queued || event.mask == InotifyMask::Q_OVERFLOW {
             event = Event::bare(-1, InotifyMask::Q_OVERFLOW);
         }
         if self.queue.back() != Some(&event) {
@@ -150,8 +147,17 @@ impl Instance {
 impl Inotify {
     pub fn open(task: &CurrentTask, flags: OpenFlags) -> Result<Arc<File>> {
         let totals = task.kernel().vfs().inotify.clone();
-        count_up_to(&totals.instances, MAX_INSTANCES, Errno::EMFILE)?;
-        let instance = Instance { state: Default::default(), readable: Default::default(), totals };
+        count_up_to(
+            &totals.instances,
+            task.kernel().tunables().inotify_max_user_instances.get() as usize,
+            Errno::EMFILE,
+        )?;
+        let most_queued = task.kernel().tunables().inotify_max_queued_events.get() as usize;
+        let instance = Instance {
+            state: Mutex::new(State { most_queued, ..State::default() }),
+            readable: Default::default(),
+            totals,
+        };
         Ok(File::anonymous(task, Anonymous::Other("inotify"), flags, Self(Arc::new(instance))))
     }
 
@@ -175,7 +181,11 @@ impl Inotify {
             return Ok(number);
         }
         let number = state.last_number.checked_add(1).ok_or(Errno::ENOSPC)?;
-        count_up_to(&self.0.totals.watches, MAX_WATCHES, Errno::ENOSPC)?;
+        count_up_to(
+            &self.0.totals.watches,
+            task.kernel().tunables().inotify_max_user_watches.get() as usize,
+            Errno::ENOSPC,
+        )?;
         inode.listen(Listener::Inotify(Arc::downgrade(&self.0), number));
         state.last_number = number;
         state.watches.insert(number, Watch { dentry: place.dentry.clone(), mask });

@@ -28,7 +28,6 @@ use ports::{Binding, Lease};
 
 const TCP: u32 = net::IPPROTO_TCP as u32;
 const UDP: u32 = net::IPPROTO_UDP as u32;
-const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 pub fn open(task: &CurrentTask, kind: Kind) -> Result<Socket> {
     match (kind.style, kind.protocol) {
@@ -80,7 +79,8 @@ impl Addressing {
         if !wanted.ip().is_unspecified() && !wanted.ip().is_loopback() {
             return Err(Errno::EADDRNOTAVAIL);
         }
-        if (1..FIRST_UNPRIVILEGED_PORT).contains(&wanted.port())
+        if (1..task.kernel().tunables().ip_unprivileged_port_start.get())
+            .contains(&wanted.port().into())
             && !task.credentials().has(Caps::NET_BIND_SERVICE)
         {
             return Err(Errno::EACCES);

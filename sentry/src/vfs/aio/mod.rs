@@ -170,7 +170,7 @@ impl Context {
         let Ticket { request, data, counter, _slot } = ticket;
         let _ = self.ring.lock().push(Completion { data, request, result, second_result: 0 });
         drop(_slot);
-        counter.as_ref().and_then(|it| it.downcast::<EventFd>()).map(|counter| counter.add(1));
+        counter.iter().filter_map(|it| it.downcast()).for_each(EventFd::signal);
         self.completed.notify_all();
     }
 
