@@ -1,6 +1,7 @@
 // What generated sequences have found in files, pipes and memory.
 #include "check.h"
 
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -49,6 +50,28 @@ TEST(nothing_is_added_to_a_spliced_page) {
     CHECK_ERRNO(write(fds[1], "x", 1), EAGAIN);
 }
 
+TEST(a_write_is_no_edge_at_the_writing_end) {
+    int fds[2], epoll = CHECK_OK(epoll_create1(0));
+    struct epoll_event event = {EPOLLIN | EPOLLOUT | EPOLLET};
+    CHECK_OK(pipe(fds));
+    CHECK_OK(epoll_ctl(epoll, EPOLL_CTL_ADD, fds[1], &event));
+    CHECK_EQ(epoll_wait(epoll, &event, 1, 0), 1);
+    CHECK_OK(write(fds[1], "x", 1));
+    CHECK_EQ(epoll_wait(epoll, &event, 1, 0), 0);
+}
+
+TEST(an_owner_outside_the_group_loses_the_set_gid_bit) {
+    ONLY_AS_ROOT();
+    struct stat status;
+    int fd = file_of("a", 0);
+    CHECK_OK(fchown(fd, CHECK_NOBODY, 0));
+    CHECK_OK(fchmod(fd, 02644));
+    become_ordinary_user();
+    CHECK_OK(fchown(fd, CHECK_NOBODY, -1));
+    CHECK_OK(fstat(fd, &status));
+    CHECK_EQ(status.st_mode & 07777, 0644);
+}
+
 TEST(vmsplice_reads_across_packets) {
     int fds[2];
     char text[4];
@@ -63,7 +86,7 @@ TEST(copying_past_the_size_limit_raises_sigxfsz) {
     int from = file_of("a", 100), to = file_of("b", 0);
     struct rlimit limit = {5, 5};
     CHECK_KILLED(IN_CHILD(setrlimit(RLIMIT_FSIZE, &limit), sendfile(to, from, NULL, 50)), SIGXFSZ);
-    CHECK_KILLED(IN_CHILD(setrlimit(RLIMIT_FSIZE, &limit), copy_file_range(from, NULL, to, NULL, 0, 0)), SIGXFSZ);
+    CHECK_KILLED(IN_CHILD(setrlimit(RLIMIT_FSIZE, &limit), copy_file_range(from, NULL, to, NULL, 9, 0)), SIGXFSZ);
 }
 
 TEST(populating_stops_at_the_first_hole) {

@@ -66,6 +66,14 @@ TEST(a_second_urgent_byte_makes_the_first_ordinary) {
     CHECK_STR(received(ends.in, 9, 0), "2");
 }
 
+TEST(a_second_urgent_byte_of_tcp_replaces_the_first) {
+    struct pair ends = connection();
+    send_text(ends.out, "1", MSG_OOB);
+    send_text(ends.out, "a2", MSG_OOB);
+    CHECK_STR(received(ends.in, 9, 0), "a");
+    CHECK_STR(received(ends.in, 9, MSG_OOB), "2");
+}
+
 TEST(only_streams_have_a_mark) {
     CHECK_ERRNO(ioctl(unix_pair(SOCK_DGRAM).in, SIOCATMARK, &(int){0}), EOPNOTSUPP);
     struct pair ends = udp_pair();
@@ -226,6 +234,13 @@ TEST(a_connection_is_over_once_both_ends_have_finished) {
     CHECK_OK(shutdown(ends.in, SHUT_WR));
     wait_for_events(ends.out, POLLIN);
     CHECK_ERRNO(shutdown(ends.out, SHUT_RD), ENOTCONN);
+}
+
+TEST(a_socket_that_calls_its_own_address_answers_itself) {
+    int fd = bound(LOOPBACK, SOCK_STREAM);
+    CHECK_OK(connect_to(fd, name_of(fd)));
+    send_text(fd, "echo", 0);
+    CHECK_STR(received(fd, 9, 0), "echo");
 }
 
 TEST(disconnecting_resets_both_ends) {

@@ -4,10 +4,9 @@ use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 
-use crate::guest::build;
 use crate::harness::{Run, Site, share};
 
 const RANDOM_FILES: &str = include_str!("../programs/random_files.py");
@@ -23,6 +22,20 @@ const WRITABLE: [&[&str]; 2] = [&[], &["--rw", "."]];
 /// The subjects that ask nothing of a file system that a host mount lacks.
 static CASES: LazyLock<[PathBuf; 4]> =
     LazyLock::new(|| ["contents", "descriptors", "inotify", "paths"].map(build));
+
+fn build(subject: &str) -> PathBuf {
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(subject);
+    // Test runners with a process for each test build it several times at once.
+    let partial = program.with_extension(std::process::id().to_string());
+    Command::new("gcc")
+        .args(["-O1", "-pthread", &format!("{subject}.c"), "-lm", "-o"])
+        .arg(&partial)
+        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/conformance/suite"))
+        .stderr(Stdio::piped())
+        .succeeds();
+    fs::rename(partial, &program).unwrap();
+    program
+}
 
 /// A shell in a sandbox that runs one line at a time.
 struct Shell(Child);

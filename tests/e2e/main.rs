@@ -6,7 +6,6 @@ mod harness;
 mod bad_input;
 mod command_line;
 mod files;
-mod guest;
 mod install;
 mod isolation;
 mod loopback;

@@ -30,7 +30,7 @@ impl CurrentTask {
             || (must_move
                 && (!target.is_page_aligned()
                     || wanted.end > GUEST_RANGE.end
-                    || wanted.overlaps(old)));
+                    || (wanted.start < old.end && old.start < wanted.end)));
         if is_invalid {
             return Err(Errno::EINVAL);
         }
@@ -51,6 +51,10 @@ impl CurrentTask {
             }
             if kept.is_empty() && !mapping.is_shared() {
                 return Err(Errno::EINVAL);
+            }
+            if kept.is_empty() && flags.contains(RemapFlags::FIXED) && target == start {
+                // Making room takes away the very mapping that is to be copied.
+                return editor.unmap(wanted).and(Err(Errno::EFAULT));
             }
             editor.check_growth(
                 &mapping,

@@ -216,7 +216,12 @@ impl FileOps for PipeEnd {
     }
 
     fn watch(&self, _task: &CurrentTask, watcher: &mut Watcher) {
-        watcher.watch(&self.pipe.waiters);
+        // What happens at the other end is no edge at this one.
+        let (all, mut own) = (watcher.interest(), Events::empty());
+        own.set(Events::READABLE, self.reads);
+        own.set(Events::WRITABLE, self.writes);
+        watcher.interested_in(all & own).watch(&self.pipe.waiters);
+        watcher.interested_in(all);
     }
 
     fn ioctl(&self, task: &CurrentTask, _: &File, request: u32, arg: GuestAddr) -> Result<u64> {

@@ -14,6 +14,7 @@ use ravelin_abi::{Errno, Gid, PAGE_SIZE, Result, Uid, raw};
 use super::inode::Claim;
 use super::{Attributes, CAPABILITY, Change, File, Inode, Location, acl};
 use crate::CurrentTask;
+use crate::task::Credentials;
 
 /// What `utimensat` does to one of a file's times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,9 +35,9 @@ impl Attributes {
     }
 
     /// The mode without the bits that a change of owner or contents takes away, if it has any.
-    fn unprivileged_mode(&self) -> Option<Mode> {
+    fn unprivileged_mode(&self, who: &Credentials) -> Option<Mode> {
         let mut mode = self.mode - Mode::SET_UID;
-        if mode.contains(Mode::GROUP_EXEC) {
+        if mode.contains(Mode::GROUP_EXEC) || !may_set_gid(who, self.gid) {
             mode -= Mode::SET_GID;
         }
         (mode != self.mode).then_some(mode)
@@ -57,11 +58,8 @@ impl Inode {
             return Ok(());
         }
         self.drop_capabilities(task)?;
-        match self
-            .attributes(task)?
-            .unprivileged_mode()
-            .filter(|_| !task.credentials().has(Caps::FSETID))
-        {
+        let who = task.credentials();
+        match self.attributes(task)?.unprivileged_mode(&who).filter(|_| !who.has(Caps::FSETID)) {
             None => Ok(()),
             mode => self.ops().change(task, self, &Change { mode, ..Change::default() }),
         }
@@ -189,7 +187,7 @@ impl Location {
         if !(keeps_user && joins_own_group || file.yields_to(&who, Caps::CHOWN)) {
             return Err(Errno::EPERM);
         }
-        let mode = file.unprivileged_mode().filter(|_| !self.inode().is_directory());
+        let mode = file.unprivileged_mode(&who).filter(|_| !self.inode().is_directory());
         if mode.is_some() && !file.is_owned_by(&who) {
             return Err(Errno::EPERM);
         }

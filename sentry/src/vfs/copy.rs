@@ -107,13 +107,13 @@ pub fn copy_range(
         return Err(Errno::EINVAL);
     }
     let limit = task.process().limit(Resource::FileSize).soft.min(MAX_OFFSET);
-    if starts[1] >= limit {
+    if starts[1] >= limit && len > 0 {
         if limit < MAX_OFFSET {
             task.raise(Signal::SIGXFSZ);
         }
         return Err(Errno::EFBIG);
     }
-    let len = len.min(limit - starts[1]);
+    let len = len.min(limit.saturating_sub(starts[1]));
     if Arc::ptr_eq(source, target) && starts[0].abs_diff(starts[1]) < len {
         return Err(Errno::EINVAL);
     }

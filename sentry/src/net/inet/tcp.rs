@@ -62,7 +62,11 @@ impl Tcp {
         let mut source = SocketAddr::new(source, addressing.local.port());
         let listener = addressing.ports.find(source, target, true);
         let joined = listener.map(|listener| self.join_backlog(task, &listener, source, target));
-        if joined.transpose()? != Some(true) {
+        let is_joined = joined.transpose()? == Some(true);
+        if !is_joined && source == target && addressing.chosen.port() != 0 {
+            // A socket that calls its own address answers itself: a simultaneous open.
+            self.endpoint.update(|state| state.peer = Some(self.endpoint.clone()));
+        } else if !is_joined {
             match self.call_outside(task, target) {
                 Ok(ip) => source.set_ip(ip),
                 Err(error @ Errno::ECONNREFUSED) => self.endpoint.update(|it| break_off(it, error)),
@@ -161,7 +165,8 @@ impl Tcp {
             return Ok(len);
         }
         if let Some(&byte) = urgent {
-            state.mark_urgent(byte, len - 1, peer.options.lock().keeps_urgent_inline);
+            let is_inline = peer.options.lock().keeps_urgent_inline;
+            state.mark_urgent(byte, len - 1, is_inline);
         }
         state.queue.push_bytes(segment);
         let has_more = flags.contains(MessageFlags::MORE) || self.endpoint.options.lock().is_corked;
@@ -345,7 +350,10 @@ impl Protocol for Tcp {
         }
         let state = self.endpoint.lock();
         let mut ready = state.readiness();
-        if state.backlog.is_some() || state.is_connecting {
+        if let Some(backlog) = &state.backlog {
+            return if backlog.pending.is_empty() { Events::empty() } else { Events::READABLE };
+        }
+        if state.is_connecting {
             return ready;
         }
         let len =
@@ -379,7 +387,9 @@ impl Protocol for Tcp {
     }
 
     fn set_option(&self, _: &CurrentTask, level: u32, name: u32, value: &[u8]) -> Result<()> {
-        let addressing = &mut self.setup.lock().addressing;
+        let mut setup = self.setup.lock();
+        self.settle(&mut setup);
+        let addressing = &mut setup.addressing;
         addressing.set_option(self.endpoint.kind, level, name, value)?;
         let is_corked = addressing.settings.is_on(net::SOL_TCP, net::TCP_CORK);
         self.endpoint.options.lock().is_corked = is_corked;
