@@ -258,7 +258,7 @@ impl Endpoint {
         self.sent.add(bytes.len());
         let budget = self.budget().inspect(|budget| budget.spend(cost));
         budget.filter(|_| self.kind.is_internet()).inspect(|it| it.loopback.add(bytes.len()));
-        Charge { payer: self.clone(), cost, is_budgeted: budget.is_some() }
+        Charge { payer: self.clone(), cost, is_budgeted: budget.is_some(), is_absorbed: false }
     }
 
     /// How many more bytes may be sent. Fails with `EAGAIN` if none.
@@ -316,12 +316,15 @@ pub struct Charge {
     payer: Arc<Endpoint>,
     cost: usize,
     is_budgeted: bool,
+    /// Its bytes are still queued, so its end is no news.
+    is_absorbed: bool,
 }
 
 impl Charge {
     /// Takes over the bytes of another segment with the same payer.
     pub fn absorb(&mut self, mut other: Self) {
         self.cost += mem::replace(&mut other.cost, OVERHEAD) - OVERHEAD;
+        other.is_absorbed = true;
     }
 }
 
@@ -333,7 +336,8 @@ impl Drop for Charge {
             before == self.cost && self.payer.is_starved.swap(false, Ordering::SeqCst);
         // An edge-triggered poll of a Unix socket hears of all that its peer takes.
         let level = self.payer.wake_level();
-        let is_news = before > level || self.payer.kind.family == ravelin_abi::net::AF_UNIX;
+        let is_unix = self.payer.kind.family == ravelin_abi::net::AF_UNIX;
+        let is_news = before > level || (is_unix && !self.is_absorbed);
         if ends_hunger || (is_news && before - self.cost <= level) {
             self.payer.waiters.notify(CAN_SEND);
         }

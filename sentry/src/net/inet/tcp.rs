@@ -57,13 +57,14 @@ pub fn open(task: &CurrentTask, kind: Kind) -> Socket {
 impl Tcp {
     fn start_call(&self, task: &CurrentTask, addressing: &mut Addressing, to: &[u8]) -> Result<()> {
         let (source, target) = addressing.route(address::parse(addressing.family, to)?)?;
+        let was_bound = addressing.lease.is_some();
         addressing.lease(task, &self.endpoint).map_err(|_| Errno::EADDRNOTAVAIL)?;
         self.endpoint.lock().error = None;
         let mut source = SocketAddr::new(source, addressing.local.port());
         let listener = addressing.ports.find(source, target, true);
         let joined = listener.map(|listener| self.join_backlog(task, &listener, source, target));
         let is_joined = joined.transpose()? == Some(true);
-        if !is_joined && source == target && addressing.chosen.port() != 0 {
+        if !is_joined && source == target && was_bound {
             // A socket that calls its own address answers itself: a simultaneous open.
             self.endpoint.update(|state| state.peer = Some(self.endpoint.clone()));
         } else if !is_joined {

@@ -143,6 +143,11 @@ impl Queue {
         self.segments.is_empty()
     }
 
+    /// Whether closing loses anything. As in Linux, one empty segment does not count.
+    pub fn has_unread(&self) -> bool {
+        self.len > 0 || self.segments.len() > 1
+    }
+
     pub fn message_count(&self) -> usize {
         self.segments.len()
     }

@@ -302,7 +302,7 @@ fn close(endpoint: &Endpoint) {
     if let Some(peer) = remains.peer.filter(|_| endpoint.kind.style != SocketType::Datagram) {
         peer.update(|state| {
             state.shutdown = Shutdown::all();
-            if !remains.queue.is_empty() || remains.listener.is_some() {
+            if remains.queue.has_unread() || remains.listener.is_some() {
                 state.error = Some(Errno::ECONNRESET);
             }
         });
