@@ -116,8 +116,8 @@
 
 enum { CHECK_SKIPPED = 77, CHECK_NOBODY = 65534, CHECK_MAX_CASES = 1024, CHECK_TIMEOUT = 30 };
 
-// Closing this descriptor tells ravelin-conformance where a case's own syscalls begin and end.
-enum { CHECK_MARK = -7357 };
+// Closing these descriptors tells ravelin-conformance where a case's own syscalls begin and end.
+enum { CHECK_BEGIN = -7357, CHECK_END = -7358 };
 
 __attribute__((noreturn, format(printf, 3, 4))) static inline void
 check_fail(const char *file, int line, const char *format, ...) {
@@ -187,7 +187,7 @@ static void check_enter(const char *folder) {
     CHECK_OK(setpgid(0, 0));
     CHECK_OK(chmod(folder, 0755));
     CHECK_OK(chdir(folder));
-    close(CHECK_MARK);
+    close(CHECK_BEGIN);
     errno = 0;
 }
 
@@ -196,7 +196,7 @@ static int check_run(const struct check_case *test) {
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%s/check.XXXXXX", getenv("CHECK_DIR") ?: "/tmp");
     CHECK(mkdtemp(folder));
-    check_running = IN_CHILD(check_enter(folder), test->run(), close(CHECK_MARK));
+    check_running = IN_CHILD(check_enter(folder), test->run(), close(CHECK_END));
     signal(SIGALRM, check_time_out);
     alarm(CHECK_TIMEOUT);
     int status = check_wait(check_running);

@@ -14,8 +14,9 @@ use nix::unistd::Pid;
 use rustix::process::{WaitOptions, wait};
 use syscalls::Sysno;
 
-/// `CHECK_MARK`: a case's process closes this descriptor just before the case, and just after.
-const MARK: i32 = -7357;
+/// `check.h` closes these descriptors just before a case, and just after.
+const BEGIN: i32 = -7357;
+const END: i32 = -7358;
 const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 
 /// A command that stops, for [`follow`] to take hold of it, and then becomes `args`.
@@ -40,8 +41,8 @@ pub fn follow(harness: i32) -> Result<()> {
             (None, _) => continue,
             (Some(SYSCALL_STOP), _) => {
                 match call_of(pid, &loaders).filter(|_| pid != harness) {
-                    Some((Sysno::close, MARK)) if has_begun => break,
-                    Some((Sysno::close, MARK)) => has_begun = true,
+                    Some((Sysno::close, END)) => break,
+                    Some((Sysno::close, BEGIN)) => has_begun = true,
                     Some((call, _)) if has_begun && seen.insert(call) => println!("{call}"),
                     _ => {}
                 }
