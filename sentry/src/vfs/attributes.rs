@@ -37,7 +37,7 @@ impl Attributes {
     /// The mode without the bits that a change of owner or contents takes away, if it has any.
     fn unprivileged_mode(&self, who: &Credentials) -> Option<Mode> {
         let mut mode = self.mode - Mode::SET_UID;
-        if mode.contains(Mode::GROUP_EXEC) || !may_set_gid(who, self.gid) {
+        if mode.contains(Mode::GROUP_EXEC) || !self.may_be_set_gid(who) {
             mode -= Mode::SET_GID;
         }
         (mode != self.mode).then_some(mode)
