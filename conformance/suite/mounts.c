@@ -82,7 +82,7 @@ TEST(mount_flags_forbid_what_they_name) {
     text_in(fd);
     CHECK_EQ(status_in(fd).st_atime, 1);
     new_bind("/dev", "dev", MS_REC);
-    CHECK_OK(mount(NULL, "dev", NULL, MS_REMOUNT | MS_BIND | MS_NODEV | MS_NOSUID | MS_NOEXEC, 0));
+    CHECK_OK(mount(NULL, "dev", NULL, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NODEV | MS_NOSUID | MS_NOEXEC, 0));
     if (status_of("dev/null").st_dev == status_of("dev").st_dev)
         CHECK_ERRNO(open("dev/null", O_RDONLY), EACCES);
 }

@@ -360,9 +360,9 @@ pub const TABLE: &[Entry] = syscalls! {
     sendto => partial(message::sendto, "MSG_OOB to a peer outside the sandbox returns EOPNOTSUPP"),
     sendmsg => partial(message::sendmsg, "as sendto; control messages of IP set only the source, hop limit and class"),
     sendmmsg => partial(message::sendmmsg, "as sendmsg"),
-    recvfrom => full(message::recvfrom),
-    recvmsg => full(message::recvmsg),
-    recvmmsg => full(message::recvmmsg),
+    recvfrom => partial(message::recvfrom, "a peer outside the sandbox gives no urgent data, TCP timestamps or reports for the error queue"),
+    recvmsg => partial(message::recvmsg, "as recvfrom"),
+    recvmmsg => partial(message::recvmmsg, "as recvfrom"),
 
     uname => full(system::uname),
     sethostname => full(system::sethostname),
