@@ -389,7 +389,7 @@ fn a_watch_reports_host_changes_until_its_last_handle_is_dropped() {
     symlink("b", host.path("a/new")).unwrap();
     assert!(client.has_changes());
     let mask = rustix::fs::inotify::ReadFlags::CREATE.bits();
-    assert_eq!(client.changes(), [Change::Event { watch, name: b"new".into(), mask }]);
+    assert_eq!(client.changes(), [Change::Event { watch, name: b"new".into(), mask, cookie: 0 }]);
 
     drop(second);
     client.stat(&root, b"").unwrap();
@@ -422,4 +422,23 @@ fn arbitrary_bytes_each_get_an_answer_and_change_nothing() {
     let client = Client::new(socket, (0, 0));
     let root = client.attach(0).unwrap().handle.unwrap();
     assert_eq!(names(&client, &root), ["a", "file", "secret"]);
+}
+
+#[test]
+fn only_plain_user_attributes_can_be_changed() {
+    let host = Host::new();
+    symlink("file", host.path("link")).unwrap();
+    let (client, root) = host.serve(Rights::Write);
+    let set = |file: &[u8], name: &[u8]| client.set_xattr(&root, file, name, Some(b"value"), 0);
+    assert_eq!(set(b"file", b"user.note"), Ok(()));
+    assert_eq!(client.xattr(&root, b"file", b"user.note").unwrap(), b"value");
+    assert_eq!(client.xattr_names(&root, b"file").unwrap(), [b"user.note"]);
+    for name in
+        ["security.capability", "trusted.a", "system.posix_acl_access", "user.overlay.opaque"]
+    {
+        assert_eq!(set(b"file", name.as_bytes()), Err(Errno::EOPNOTSUPP));
+    }
+    assert_eq!(client.xattr(&root, b"link", b"user.note"), Err(Errno::ENODATA));
+    let (client, root) = host.serve(Rights::Read);
+    assert_eq!(client.set_xattr(&root, b"file", b"user.note", None, 0), Err(Errno::EROFS));
 }
