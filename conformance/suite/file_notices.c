@@ -1,9 +1,13 @@
 // What an open file can be told or asked: dnotify, leases, and the queries of fcntl and /proc.
+#include "mounts.h"
 #include "streams.h"
 
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/file.h>
 #include <sys/inotify.h>
 #include <sys/sendfile.h>
+#include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 
@@ -149,4 +153,24 @@ TEST(vhangup_cuts_off_those_who_have_the_terminal_open) {
                     CHECK_ERRNO(vhangup(), EPERM);
                 }),
                 0);
+}
+
+TEST(a_watched_file_ends_at_its_last_close) {
+    struct inotify_event event;
+    enter_own_mounts();
+    int fd = file_with("file", ""), watcher = CHECK_OK(inotify_init1(IN_NONBLOCK));
+    CHECK_OK(inotify_add_watch(watcher, "file", IN_DELETE_SELF) | unlink("file"));
+    CHECK_ERRNO(read(watcher, &event, sizeof event), EAGAIN);
+    close(fd);
+    CHECK_EQ(read(watcher, &event, sizeof event), sizeof event);
+    CHECK_EQ(event.mask, IN_DELETE_SELF);
+}
+
+TEST(fdinfo_shows_what_a_file_waits_for) {
+    int counter = CHECK_OK(eventfd(26, 0)), epoll = CHECK_OK(epoll_create1(0));
+    sigset_t set = block_signal(SIGINT);
+    CHECK_OK(epoll_ctl(epoll, EPOLL_CTL_ADD, counter, &(struct epoll_event){EPOLLIN, {.u64 = 7}}));
+    CHECK(strstr(info_of(counter), "eventfd-count:               1a\n"));
+    CHECK(strstr(info_of(epoll), " events:       19 data:                7 "));
+    CHECK(strstr(info_of(signalfd(-1, &set, 0)), "sigmask:\t0000000000000002\n"));
 }

@@ -23,12 +23,12 @@ pub mod rank {
     in_order! {
         /// Held across a change to the word of a futex that is a lock.
         FUTEX_GATE,
-        /// An epoll instance's interest list, held while its files are polled.
-        EPOLL,
         /// The position of an open file.
         FILE_POSITION,
         /// Held across a change to an address space.
         MEMORY_CHANGE,
+        /// An epoll instance's interest list, held while its files are polled.
+        EPOLL,
         /// Held across a change to the trees of mounts.
         MOUNTS,
         /// Serialises renames between directories.

@@ -152,6 +152,7 @@ fn system_mounts(rootfs: Option<&Path>) -> Result<Vec<Mount>> {
         Mount::new("/root", Source::Folder { mode: 0o755 }),
         Mount::new("/run", Source::Folder { mode: 0o755 }),
         Mount::new("/var", Source::Folder { mode: 0o755 }),
+        Mount::new("/var/log", Source::Folder { mode: 0o755 }),
         Mount::new("/var/run", Source::Symlink("/run".into())),
         Mount::new("/var/tmp", Source::Folder { mode: STICKY }),
     ];

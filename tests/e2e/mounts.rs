@@ -1,6 +1,6 @@
 //! Mounting inside the sandbox, and what it cannot undo.
 
-use crate::harness::{Run, Site};
+use crate::harness::Run;
 
 sandbox_tests! {
     fn no_mount_uncovers_or_unlocks_what_the_launcher_guards(site: &Site) {

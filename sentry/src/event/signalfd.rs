@@ -37,6 +37,10 @@ impl FileOps for SignalFd {
         Shape::Messages
     }
 
+    fn details(&self) -> String {
+        format!("sigmask:\t{:016x}\n", self.signals().0)
+    }
+
     fn read(&self, task: &CurrentTask, _: &File, _offset: u64, buffer: &mut [u8]) -> Result<usize> {
         if buffer.len() < RECORD_LEN {
             return Err(Errno::EINVAL);

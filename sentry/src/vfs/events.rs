@@ -94,6 +94,14 @@ impl Inode {
             self.notify(InotifyMask::ATTRIB);
         }
         if was_last {
+            self.is_doomed.store(true, Ordering::SeqCst);
+            self.notify_if_ended();
+        }
+    }
+
+    /// A file that has no name ends when it is no longer open.
+    pub(super) fn notify_if_ended(&self) {
+        if self.open_files() == 0 && self.is_doomed.swap(false, Ordering::SeqCst) {
             self.notify(InotifyMask::DELETE_SELF);
         }
     }

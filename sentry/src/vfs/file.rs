@@ -298,12 +298,15 @@ impl Drop for File {
         if let Some(signal) = self.io_signal.get_mut() {
             signal.stop();
         }
-        self.inode().opens.fetch_sub(Self::counts(&self.location, self.flags()), Ordering::AcqRel);
         self.inode().release_locks((&*self).into());
         match self.flags() {
             flags if flags.contains(OpenFlags::PATH) => {}
             flags if flags.can_write() => self.location.notify(InotifyMask::CLOSE_WRITE),
             _ => self.location.notify(InotifyMask::CLOSE_NOWRITE),
+        }
+        self.inode().opens.fetch_sub(Self::counts(&self.location, self.flags()), Ordering::SeqCst);
+        if self.inode().may_be_watched() {
+            self.inode().notify_if_ended();
         }
         if let Some(closing) = self.closing.get() {
             closing.notify_all();

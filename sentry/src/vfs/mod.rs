@@ -27,6 +27,7 @@ mod fd_table;
 mod file;
 mod file_ops;
 mod inode;
+mod inode_ops;
 mod inotify;
 mod io_signal;
 mod lease;
@@ -57,9 +58,8 @@ pub use dentry::Dentry;
 pub use fd_table::{Descriptor, FdTable, Reserved};
 pub use file::File;
 pub use file_ops::{Backing, FileOps, Shape};
-pub use inode::{
-    Attributes, Change, DirEntry, FileId, FileSystem, Inode, InodeOps, Link, Name, NewFile, Rename,
-};
+pub use inode::{Attributes, FileId, FileSystem, Inode, Name};
+pub use inode_ops::{Change, DirEntry, InodeOps, Link, NewFile, Rename};
 pub use inotify::Inotify;
 pub use location::Location;
 pub use lock_list::HeldLock;

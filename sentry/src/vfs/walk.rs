@@ -100,6 +100,8 @@ pub(super) struct Walk<'a> {
     /// Where `/` leads and `..` ends. Most walks never ask.
     root: Option<Location>,
     links: u32,
+    /// Zero while the last component of the path, or of a symlink in its place, is followed.
+    depth: u32,
     refreshed: bool,
     /// Whether the mounts that it enters count as used.
     is_use: bool,
@@ -113,7 +115,7 @@ impl<'a> Walk<'a> {
         if vfs.cache.take_overdraft() {
             vfs.superblocks.prune();
         }
-        Self { task, who, limits, root: None, links: 0, refreshed: false, is_use: true }
+        Self { task, who, limits, root: None, links: 0, depth: 0, refreshed: false, is_use: true }
     }
 
     pub fn plain(task: &'a CurrentTask) -> Self {
@@ -164,7 +166,9 @@ impl<'a> Walk<'a> {
                 directory.inode().check_access(self.task, &self.who, Access::EXEC)?;
             }
             let Some(next) = parts.next() else { break };
+            self.depth += 1;
             directory = self.step(directory, last.into(), true)?;
+            self.depth -= 1;
             last = next;
         }
         Ok(Parent { directory, last: last.into(), trailing_slash: text.ends_with(b"/") })
@@ -230,7 +234,9 @@ impl<'a> Walk<'a> {
             return Err(Errno::ELOOP);
         }
         self.forbid(ResolveFlags::NO_SYMLINKS, Errno::ELOOP)?;
-        link.check_not_planted(self.task)?;
+        if self.depth == 0 {
+            link.check_not_planted(self.task)?;
+        }
         match link.inode().ops().read_link(self.task)? {
             Link::Magic(target) => {
                 self.forbid(ResolveFlags::NO_MAGICLINKS, Errno::ELOOP)?;

@@ -220,6 +220,14 @@ impl FileOps for Epoll {
         Shape::Messages
     }
 
+    fn details(&self) -> String {
+        let describe = |(key, Watch { interest, .. }): (&Key, &Watch)| {
+            let (fd, events) = (key.0.0, interest.events.bits() | interest.mode.bits());
+            format!("tfd: {fd:8} events: {events:8x} data: {:16x} \n", interest.data)
+        };
+        self.watches.lock().iter().map(describe).collect()
+    }
+
     fn seek(&self, _offset: i64, _whence: Whence) -> Result<u64> {
         Ok(0)
     }

@@ -27,7 +27,10 @@ const HOST_COOKIE: u32 = 1 << 31;
 /// What all host file systems share.
 #[derive(Default)]
 pub struct Relays {
-    is_started: AtomicBool,
+    /// Whether the guest has ever listened to a host directory.
+    is_used: AtomicBool,
+    is_listening: AtomicBool,
+    is_surveying: AtomicBool,
     /// The directories that are listed at intervals.
     surveyed: Mutex<Vec<Weak<Directory>>>,
 }
@@ -78,19 +81,16 @@ impl Directory {
     /// Has the host's edits here reported to those who listen to `dentry` or to a file in it.
     pub fn relay_to(self: &Arc<Self>, host: &Arc<Host>, dentry: &Arc<Dentry>) {
         *self.relay.audience.lock() = Arc::downgrade(dentry);
-        if !self.insist_on_watch(host) {
-            let mut survey = self.relay.survey.lock();
-            if survey.is_none() {
-                *survey = Some(self.entries(host).unwrap_or_default());
-                host.relays.surveyed.lock().push(Arc::downgrade(self));
-            }
+        let relays = &host.relays;
+        relays.is_used.store(true, Ordering::SeqCst);
+        if self.insist_on_watch(host) {
+            return start(host, &relays.is_listening, Host::listen);
         }
-        if !host.relays.is_started.swap(true, Ordering::SeqCst) {
-            let its_host = host.clone();
-            if let Err(error) = thread::Builder::new().spawn(move || its_host.relay()) {
-                tracing::warn!("cannot wait for the host's edits: {error}");
-                host.relays.is_started.store(false, Ordering::SeqCst);
-            }
+        let mut survey = self.relay.survey.lock();
+        if survey.is_none() {
+            *survey = Some(self.entries(host).unwrap_or_default());
+            relays.surveyed.lock().push(Arc::downgrade(self));
+            start(host, &relays.is_surveying, Host::survey);
         }
     }
 
@@ -145,22 +145,38 @@ fn differences(old: Option<&Stat>, new: Option<&Stat>) -> Vec<InotifyMask> {
     }
 }
 
+/// Starts a thread for `work`, unless there is one.
+fn start(host: &Arc<Host>, is_started: &AtomicBool, work: fn(&Host)) {
+    let host = host.clone();
+    if !is_started.swap(true, Ordering::SeqCst)
+        && let Err(error) = thread::Builder::new().spawn(move || work(&host))
+    {
+        tracing::warn!("cannot wait for the host's edits: {error}");
+        is_started.store(false, Ordering::SeqCst);
+    }
+}
+
 impl Host {
-    /// The thread that takes the host's news while no syscall does.
-    fn relay(&self) {
+    /// Takes the host's news while no syscall does.
+    fn listen(&self) {
+        while let Some(notifier) = self.gofer().notifier()
+            && poll_host(notifier, Events::IN, PollTimeout::NONE).contains(Events::IN)
+        {
+            self.take_changes();
+        }
+    }
+
+    /// Lists the directories that are not watched, for as long as there are any.
+    fn survey(&self) {
         loop {
-            let next_survey = std::time::Instant::now() + SURVEY_INTERVAL;
-            while let Some(left) = next_survey.checked_duration_since(std::time::Instant::now()) {
-                let timeout = PollTimeout::from(left.as_millis() as u16 + 1);
-                match self.gofer().notifier() {
-                    Some(notifier) if poll_host(notifier, Events::IN, timeout).is_empty() => {}
-                    Some(_) => self.refresh(),
-                    None => thread::park_timeout(left),
-                }
+            thread::park_timeout(SURVEY_INTERVAL);
+            let mut kept = std::mem::take(&mut *self.relays.surveyed.lock());
+            kept.retain(|it| it.upgrade().is_some_and(|directory| directory.survey(self)));
+            let mut surveyed = self.relays.surveyed.lock();
+            surveyed.append(&mut kept);
+            if surveyed.is_empty() {
+                return self.relays.is_surveying.store(false, Ordering::SeqCst);
             }
-            let mut surveyed = std::mem::take(&mut *self.relays.surveyed.lock());
-            surveyed.retain(|it| it.upgrade().is_some_and(|directory| directory.survey(self)));
-            self.relays.surveyed.lock().append(&mut surveyed);
         }
     }
 
@@ -171,7 +187,7 @@ impl Host {
         entries: impl FnOnce() -> Vec<(Arc<Directory>, Name)>,
     ) -> OwnEdit<'_> {
         let mut entries =
-            if self.relays.is_started.load(Ordering::SeqCst) { entries() } else { Vec::new() };
+            if self.relays.is_used.load(Ordering::SeqCst) { entries() } else { Vec::new() };
         entries.retain(|(directory, _)| directory.relay.audience().is_some());
         if !entries.is_empty() {
             self.take_changes();

@@ -1,5 +1,6 @@
 //! Putting mounts in place: new ones, bind mounts, moves and pivot_root(2).
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use ravelin_abi::fs::{MountFlags, OpenFlags};
@@ -70,15 +71,15 @@ impl Edit<'_> {
             mounts.iter().for_each(|it| self.set_propagation(it, MountFlags::SHARED));
         }
         // Nothing is linked until all is copied, since a receiver may be part of what moves.
-        let (mut models, mut copies) = (Vec::<Vec<Arc<Mount>>>::new(), Vec::new());
+        let (mut models, mut copies) = (Vec::<Rc<[Arc<Mount>]>>::new(), Vec::new());
         for receivers in receivers {
             let (mut model, mut kinship) = match receivers.master {
-                None => (mounts.clone(), Kinship::Peer),
+                None => (mounts.as_slice().into(), Kinship::Peer),
                 Some(index) if receivers.is_group => (models[index].clone(), Kinship::SharedSlave),
                 Some(index) => (models[index].clone(), Kinship::Slave),
             };
             for receiver in receivers.mounts {
-                model = self.copy(&model[0].root(), &model, kinship);
+                model = self.copy(&model[0].root(), &model, kinship).into();
                 kinship = Kinship::Peer;
                 copies.push((model[0].clone(), receiver));
             }

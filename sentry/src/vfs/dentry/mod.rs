@@ -4,6 +4,8 @@
 //! children. Those cycles are broken when a name goes away, and by [`Dentry::prune`] when the cache
 //! has outgrown its [`Budget`]. A dentry that is in use is never pruned, so a name has one dentry.
 
+mod mount_point;
+
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -227,57 +229,6 @@ impl Dentry {
             pending.extend(children.into_values().filter_map(|cached| cached.dentry));
             next = pending.pop();
         }
-    }
-
-    /// The dentry for this name that all walks from `root` will find once it is covered. That is
-    /// another only in a file system that caches no names, such as `/proc`.
-    pub(super) fn shared_below(self: &Arc<Self>, root: &Arc<Self>) -> Arc<Self> {
-        let below: Vec<_> = self.ancestry().take_while(|it| !Arc::ptr_eq(it, root)).collect();
-        below.into_iter().rev().fold(root.clone(), |parent, dentry| {
-            let is_own = dentry.parent().is_some_and(|it| Arc::ptr_eq(&it, &parent));
-            let copy = || Self::new(Some(parent.clone()), dentry.name(), dentry.inode.clone());
-            let anchored = parent.cached(&dentry.name(), None).flatten();
-            anchored.unwrap_or_else(|| if is_own { dentry.clone() } else { copy() })
-        })
-    }
-
-    /// Makes this a mount point, and pins the names that lead to it.
-    pub(super) fn cover(self: &Arc<Self>, mount: &Arc<Mount>) {
-        let mut mounts = self.mounts.lock();
-        mounts.push(Arc::downgrade(mount));
-        self.mounted_on.store(true, Ordering::Release);
-        drop(mounts);
-        for dentry in self.ancestry() {
-            let was_anchored = dentry.anchored.swap(true, Ordering::Relaxed);
-            let Some(parent) = dentry.parent().filter(|_| !was_anchored) else { continue };
-            let mut children = parent.children.write();
-            // Where names are cached, one that is in use is there already, or has been removed.
-            if !parent.caches_names.load(Ordering::Relaxed) {
-                let cached = Cached { dentry: Some(dentry.clone()), version: 0 };
-                let _replaced = children.insert(dentry.name(), cached);
-                drop(children);
-            }
-        }
-    }
-
-    pub(super) fn uncover(self: &Arc<Self>, mount: &Mount) {
-        let mut mounts = self.mounts.lock();
-        let index = mounts.iter().position(|it| std::ptr::eq(it.as_ptr(), mount));
-        index.inspect(|&index| _ = mounts.swap_remove(index));
-        self.mounted_on.store(!mounts.is_empty(), Ordering::Release);
-        drop(mounts);
-        let is_needed = |dentry: &Arc<Self>| {
-            let children = dentry.children.read();
-            let mut children = children.values().filter_map(|it| it.dentry.as_ref());
-            dentry.is_mount_point() || children.any(|it| it.anchored.load(Ordering::Relaxed))
-        };
-        for dentry in self.ancestry().take_while(|it| !is_needed(it)) {
-            dentry.anchored.store(false, Ordering::Relaxed);
-        }
-    }
-
-    pub(super) fn mounts(&self) -> Vec<Arc<Mount>> {
-        self.mounts.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     /// This and the cached dentries below it that are `is_wanted`, each before its children.

@@ -1,0 +1,242 @@
+//! What a file system implements.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use ravelin_abi::fs::{DeviceId, FileType, Mode, OpenFlags, Seals, StatFs, XattrFlags};
+use ravelin_abi::time::Timespec;
+use ravelin_abi::{Errno, Gid, Result, Uid};
+
+use super::{Attributes, Dentry, FileOps, Inode, Location, Name};
+use crate::CurrentTask;
+use crate::fs::Options;
+
+/// New values for some of a file's [`Attributes`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Change {
+    pub mode: Option<Mode>,
+    pub uid: Option<Uid>,
+    pub gid: Option<Gid>,
+    pub accessed: Option<Timespec>,
+    pub modified: Option<Timespec>,
+    /// Whether both times are the present, which takes less than the owner's rights.
+    pub is_touch: bool,
+}
+
+/// A file to be made.
+#[derive(Clone, Copy, Debug)]
+pub struct NewFile<'a> {
+    pub kind: FileType,
+    pub mode: Mode,
+    pub uid: Uid,
+    pub gid: Gid,
+    /// For a device node.
+    pub device: DeviceId,
+    /// For a symlink.
+    pub target: &'a [u8],
+    /// For a regular file that is opened next.
+    pub flags: Option<OpenFlags>,
+}
+
+/// A rename that has passed every check but whether a replaced directory is empty.
+pub struct Rename<'a> {
+    pub from: &'a Arc<Inode>,
+    pub old_name: &'a [u8],
+    pub to: &'a Arc<Inode>,
+    pub new_name: &'a [u8],
+    pub moved: &'a Arc<Inode>,
+    /// What has the new name now.
+    pub replaced: Option<&'a Arc<Inode>>,
+    /// Whether `replaced` gets the old name.
+    pub exchange: bool,
+    /// What is left under the old name, for `RENAME_WHITEOUT`.
+    pub whiteout: Option<NewFile<'a>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct DirEntry {
+    pub name: Name,
+    pub number: u64,
+    pub kind: FileType,
+}
+
+/// Where a symlink leads.
+pub enum Link {
+    Path(Name),
+    /// Straight to a file, whatever its name is by now, as the links in `/proc/pid/fd` do.
+    Magic(Location),
+}
+
+/// What a file system does for one inode, which is `this`.
+///
+/// The VFS has checked permissions and types first: only a directory is asked for names, only a
+/// symlink for its target, and so on. Names are never empty, `.` or `..`.
+#[allow(unused_variables)]
+pub trait InodeOps: Any + Send + Sync {
+    fn attributes(&self, task: &CurrentTask) -> Result<Attributes>;
+
+    /// Attributes of which only the mode and the owners need be current, if those come cheaper.
+    fn permissions(&self, task: &CurrentTask) -> Result<Attributes> {
+        self.attributes(task)
+    }
+
+    fn change(&self, task: &CurrentTask, this: &Arc<Inode>, change: &Change) -> Result<()> {
+        Err(Errno::EPERM)
+    }
+
+    /// False if a write need not ask for the attributes to look for set-id bits and capabilities.
+    fn may_be_privileged(&self) -> bool {
+        false
+    }
+
+    /// Whether the file may be given inode flags, which the VFS then keeps.
+    fn keeps_flags(&self) -> bool {
+        false
+    }
+
+    /// Has the host's edits in this directory reported to `dentry`, which is its own.
+    fn relay_host_edits(&self, task: &CurrentTask, dentry: &Arc<Dentry>) {}
+
+    /// Whether such an edit of an entry or, with an empty name, of the directory can be seen.
+    fn shows_host_entry(&self, name: &[u8]) -> bool {
+        true
+    }
+
+    /// The counts and sizes of `statfs`.
+    fn usage(&self, task: &CurrentTask) -> Result<StatFs> {
+        Ok(StatFs::default())
+    }
+
+    /// Asked of a root: the file system's own options, as `/proc/mounts` lists them.
+    fn options(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Asked of a root, by a remount.
+    fn reconfigure(&self, task: &CurrentTask, options: &Options) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes all that has been written to the file system durable.
+    fn sync_all(&self, task: &CurrentTask) -> Result<()> {
+        Ok(())
+    }
+
+    /// Opens a regular file, and empties it on `TRUNC`. The VFS opens directories, devices and
+    /// FIFOs itself.
+    fn open(
+        &self,
+        task: &CurrentTask,
+        this: &Arc<Inode>,
+        flags: OpenFlags,
+    ) -> Result<Box<dyn FileOps>> {
+        Err(Errno::ENXIO)
+    }
+
+    /// Sets the size of a regular file. Files that have none, as in `/proc`, ignore it.
+    fn truncate(&self, task: &CurrentTask, this: &Arc<Inode>, size: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes a directory's entries durable.
+    fn sync(&self, task: &CurrentTask) -> Result<()> {
+        Ok(())
+    }
+
+    fn read_link(&self, task: &CurrentTask) -> Result<Link> {
+        Err(Errno::EINVAL)
+    }
+
+    /// A number that changes whenever this directory's names change other than through the VFS.
+    /// The results of [`lookup`](Self::lookup), found or not, are cached while it stays the same.
+    /// With `None`, nothing is cached and no lock is held during a lookup.
+    fn names_version(&self, task: &CurrentTask) -> Option<u64> {
+        None
+    }
+
+    /// Fails with `ENOENT` if there is no such name.
+    fn lookup(&self, task: &CurrentTask, this: &Arc<Inode>, name: &[u8]) -> Result<Arc<Inode>> {
+        Err(Errno::ENOENT)
+    }
+
+    /// Every entry but `.` and `..`.
+    fn list(&self, task: &CurrentTask) -> Result<Vec<DirEntry>> {
+        Ok(Vec::new())
+    }
+
+    fn create(
+        &self,
+        task: &CurrentTask,
+        this: &Arc<Inode>,
+        name: &[u8],
+        new: &NewFile,
+    ) -> Result<Arc<Inode>> {
+        Err(if new.kind == FileType::Regular { Errno::EACCES } else { Errno::EPERM })
+    }
+
+    /// Makes a regular file with no name, for `O_TMPFILE`.
+    fn create_unnamed(
+        &self,
+        task: &CurrentTask,
+        this: &Arc<Inode>,
+        new: &NewFile,
+    ) -> Result<Arc<Inode>> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Gives `file`, which is of the same file system, another name.
+    fn link(
+        &self,
+        task: &CurrentTask,
+        this: &Arc<Inode>,
+        name: &[u8],
+        file: &Arc<Inode>,
+    ) -> Result<()> {
+        Err(Errno::EPERM)
+    }
+
+    /// Removes a name of `file`. Fails with `ENOTEMPTY` for a directory that has entries.
+    fn remove(
+        &self,
+        task: &CurrentTask,
+        this: &Arc<Inode>,
+        name: &[u8],
+        file: &Arc<Inode>,
+    ) -> Result<()> {
+        Err(Errno::EPERM)
+    }
+
+    /// Called on the directory that the file leaves.
+    fn rename(&self, task: &CurrentTask, rename: &Rename) -> Result<()> {
+        Err(Errno::EPERM)
+    }
+
+    fn xattr(&self, task: &CurrentTask, name: &[u8]) -> Result<Vec<u8>> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    fn xattr_names(&self, task: &CurrentTask) -> Result<Vec<Name>> {
+        Ok(Vec::new())
+    }
+
+    /// Sets an extended attribute, or removes it if there is no `value`.
+    fn set_xattr(
+        &self,
+        task: &CurrentTask,
+        this: &Arc<Inode>,
+        name: &[u8],
+        value: Option<&[u8]>,
+        flags: XattrFlags,
+    ) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// `None` for a file that cannot have seals.
+    fn seals(&self) -> Option<Seals> {
+        None
+    }
+
+    fn add_seals(&self, task: &CurrentTask, seals: Seals) -> Result<()> {
+        Err(Errno::EINVAL)
+    }
+}
