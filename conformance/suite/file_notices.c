@@ -172,5 +172,6 @@ TEST(fdinfo_shows_what_a_file_waits_for) {
     CHECK_OK(epoll_ctl(epoll, EPOLL_CTL_ADD, counter, &(struct epoll_event){EPOLLIN, {.u64 = 7}}));
     CHECK(strstr(info_of(counter), "eventfd-count:               1a\n"));
     CHECK(strstr(info_of(epoll), " events:       19 data:                7 "));
+    CHECK_EQ(atoi(strstr(info_of(syscall(SYS_pidfd_open, getpid(), 0)), "\nPid:") + 5), getpid());
     CHECK(strstr(info_of(signalfd(-1, &set, 0)), "sigmask:\t0000000000000002\n"));
 }

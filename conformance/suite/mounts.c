@@ -370,3 +370,11 @@ TEST(files_of_unmapped_users_belong_to_nobody) {
     CHECK_OK(open("ours", O_RDWR));
     CHECK_ERRNO(chown("ours", 1234, -1), EINVAL);
 }
+
+TEST(mqueue_shows_the_queues_of_the_mounters_namespace) {
+    enter_own_mounts();
+    CHECK_OK(unshare(CLONE_NEWIPC) | mkdir("queues", 0755));
+    CHECK_OK(mount("mqueue", "queues", "mqueue", 0, NULL));
+    CHECK_OK(syscall(SYS_mq_open, "own", O_CREAT | O_RDWR, 0600, NULL));
+    CHECK_STR(names_in("queues"), ". .. own ");
+}

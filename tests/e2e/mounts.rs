@@ -17,7 +17,7 @@ sandbox_tests! {
     }
 
     fn an_ordinary_user_mounts_in_namespaces_of_its_own(site: &Site) {
-        let script = "unshare -Urm sh -c 'mount -t tmpfs -o size=1m own /opt && findmnt -no SOURCE,SIZE /opt'
+        let script = "unshare -Urm sh -c 'mount -t tmpfs -o size=1m own /run && findmnt -no SOURCE,SIZE /run'
             findmnt -n own || echo private";
         let output = site.sandbox(&["--user", "1000"], &["sh", "-c", script]).succeeds();
         assert_eq!(output.split_whitespace().collect::<Vec<_>>(), ["own", "1M", "private"]);

@@ -12,6 +12,11 @@ use rustix::fs::{CWD, Mode, OFlags, fcntl_getfl, mkfifoat};
 use crate::harness::Run;
 
 sandbox_tests! {
+    fn a_standard_stream_counts_as_a_pipe_for_splice(site: &Site) {
+        let script = "import os; f = os.memfd_create('f'); os.write(f, b'spliced'); os.splice(f, 1, 99, 0)";
+        assert_eq!(site.sandbox(&[], &["python3", "-c", script]).succeeds(), "spliced");
+    }
+
     fn a_file_keeps_one_position_with_the_host(site: &Site) {
         let mut input = File::open(site.write("../input", "one\ntwo\nthree\n")).unwrap();
         let mut output = File::create(site.write("../output", "")).unwrap();

@@ -74,7 +74,7 @@ impl FileOps for EventFd {
         self.add(u64::from_ne_bytes(amount)).map(|()| bytes.len())
     }
 
-    fn details(&self) -> String {
+    fn details(&self, _reader: &CurrentTask) -> String {
         let (count, is_semaphore) = (*self.count.lock(), u8::from(self.is_semaphore));
         format!("eventfd-count: {count:16x}\neventfd-semaphore: {is_semaphore}\n")
     }

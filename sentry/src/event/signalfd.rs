@@ -37,7 +37,7 @@ impl FileOps for SignalFd {
         Shape::Messages
     }
 
-    fn details(&self) -> String {
+    fn details(&self, _reader: &CurrentTask) -> String {
         format!("sigmask:\t{:016x}\n", self.signals().0)
     }
 

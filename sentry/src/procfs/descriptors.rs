@@ -58,7 +58,7 @@ fn info(it: &Subject, out: &mut Text) -> Result<()> {
         write!(out, "lock:\t");
         write_lock(it, index, file.inode(), &lock, out);
     }
-    out.push(file.ops().details().as_bytes());
+    out.push(file.ops().details(it.reader).as_bytes());
     Ok(())
 }
 

@@ -119,6 +119,10 @@ impl PidFd {
 }
 
 impl FileOps for PidFd {
+    fn details(&self, reader: &CurrentTask) -> String {
+        format!("Pid:\t{}\n", self.target().map_or(-1, |it| reader.view().show(it.tid()).0))
+    }
+
     fn readiness(&self, _task: &CurrentTask) -> Events {
         let (process, mut events) = (&self.task.process, Events::empty());
         let is_over = match self.task.tid() == process.pid() {

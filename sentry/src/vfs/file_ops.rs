@@ -82,7 +82,7 @@ pub trait FileOps: Any + Send + Sync {
     }
 
     /// Its own lines in `fdinfo`.
-    fn details(&self) -> String {
+    fn details(&self, reader: &CurrentTask) -> String {
         String::new()
     }
 

@@ -215,7 +215,7 @@ impl FileOps for Inotify {
         Shape::Messages
     }
 
-    fn details(&self) -> String {
+    fn details(&self, _reader: &CurrentTask) -> String {
         let describe = |(number, Watch { dentry, mask }): (&i32, &Watch)| {
             let FileId { device, number: inode } = dentry.inode().id();
             let mask =

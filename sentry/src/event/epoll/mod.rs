@@ -220,7 +220,7 @@ impl FileOps for Epoll {
         Shape::Messages
     }
 
-    fn details(&self) -> String {
+    fn details(&self, _reader: &CurrentTask) -> String {
         let describe = |(key, Watch { interest, .. }): (&Key, &Watch)| {
             let (fd, events) = (key.0.0, interest.events.bits() | interest.mode.bits());
             format!("tfd: {fd:8} events: {events:8x} data: {:16x} \n", interest.data)
