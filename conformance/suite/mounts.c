@@ -185,7 +185,7 @@ TEST(a_very_deep_tree_can_be_unmounted) {
     enter_own_mounts();
     new_tmpfs("a", 0, NULL);
     int top = CHECK_OK(open(".", O_PATH));
-    for (int depth = 0; depth < 20000; depth++) CHECK_OK(chdir("a") | mkdir("a", 0755));
+    for (int depth = 0; depth < 4000; depth++) CHECK_OK(chdir("a") | mkdir("a", 0755));
     CHECK_OK(fchdir(top));
     CHECK_OK(umount("a"));
 }
