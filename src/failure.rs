@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
     pub status: u8,
     pub message: String,
@@ -18,11 +18,16 @@ pub struct Failure {
 impl Failure {
     /// The status for Ravelin's own failures, as opposed to the command's.
     pub const OURS: u8 = 125;
-    const CANNOT_RUN: u8 = 126;
-    const NOT_FOUND: u8 = 127;
+    pub const CANNOT_RUN: u8 = 126;
+    pub const NOT_FOUND: u8 = 127;
 
     pub fn new(message: impl Display) -> Self {
         Self { status: Self::OURS, message: message.to_string() }
+    }
+
+    /// So that it fits in a message.
+    pub fn shortened(self) -> Self {
+        Self { message: self.message.chars().take(2048).collect(), ..self }
     }
 }
 

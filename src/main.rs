@@ -2,12 +2,16 @@
 //!
 //! [`cli`] turns a command line into a [`spec::SandboxSpec`]. [`launch`] forks the two processes
 //! of [`roles`] for it, the gofer and the Sentry, and stays outside to relay signals and the exit
-//! status. Each of the two [`confine`]s itself before it reads a byte from the guest.
+//! status. Each of the two [`confine`]s itself before it reads a byte from the guest. [`oci`]
+//! does the same for a bundle, with a launcher that outlives the command.
+// To prove that the kernel is `Send`, the compiler follows all that hangs from it.
+#![recursion_limit = "256"]
 
 mod cli;
 mod confine;
 mod failure;
 mod launch;
+mod oci;
 mod roles;
 mod spec;
 
@@ -22,6 +26,14 @@ fn main() -> ExitCode {
 fn report(failure: failure::Failure) -> u8 {
     tell(&failure.message);
     failure.status
+}
+
+/// Puts a warning in the log, or with no log, tells the user.
+fn warn(message: &str) {
+    match tracing::dispatcher::has_been_set() {
+        true => tracing::warn!("{message}"),
+        false => tell(&format!("warning: {message}")),
+    }
 }
 
 /// Prints one line for the user. A path or a taken-over Sentry may have supplied the text, so

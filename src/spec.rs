@@ -1,19 +1,23 @@
 //! Everything that defines a sandbox, whichever front end asked for it.
 
+use std::env;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use ravelin_abi::fs::{DeviceId, FileType, MountFlags};
 use ravelin_gofer::{Grant, Policy, net};
-use ravelin_sentry::task::Init;
+use serde::{Deserialize, Serialize};
 
 #[derive(Debug)]
 pub struct SandboxSpec {
     /// `None` takes the best that works.
     pub platform: Option<ravelin_platform::Kind>,
-    pub command: Init,
-    /// Made if it is missing.
-    pub cwd: PathBuf,
+    pub command: Process,
+    pub manner: Manner,
     pub hostname: String,
+    pub domain_name: Option<String>,
+    /// Paths below `/proc/sys`, and what to write to each.
+    pub settings: Vec<(String, String)>,
     /// In the order in which they are made. The first is at `/`.
     pub mounts: Vec<Mount>,
     /// The host folder whose disk takes files that are too large to keep in RAM.
@@ -22,6 +26,56 @@ pub struct SandboxSpec {
     pub strace: bool,
     /// Whether to run even if the host cannot keep the Sentry from its other processes.
     pub allow_weak_confinement: bool,
+}
+
+/// How a sandbox stands to whoever has started it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Manner {
+    /// As a job of the caller's shell, which starts at once.
+    Job,
+    /// It waits to be started, and knows no job control.
+    Container {
+        /// Whether the command is process 1.
+        is_init: bool,
+    },
+}
+
+/// A program to run in a sandbox, and what it inherits.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    /// The first is looked up in the `PATH` of `env`, unless it has a slash.
+    pub args: Vec<Vec<u8>>,
+    /// With no `HOME` here, that comes from the sandbox's `/etc/passwd`.
+    pub env: Vec<Vec<u8>>,
+    /// Made if it is missing.
+    pub cwd: PathBuf,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub umask: Option<u32>,
+    /// `None` gives root all, and other users none.
+    pub capabilities: Option<Capabilities>,
+    /// The number of a resource, with its soft and hard limits.
+    pub limits: Vec<(usize, u64, u64)>,
+    pub no_new_privs: bool,
+    pub oom_score_adjustment: i32,
+    /// The instructions of a seccomp filter.
+    pub filter: Option<Vec<u64>>,
+    /// A mask of the signals that start out ignored.
+    pub ignored: u64,
+    /// Whether its terminal is also `/dev/console`.
+    pub shows_console: bool,
+}
+
+/// Masks, before the program starts.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Capabilities {
+    pub bounding: u64,
+    pub permitted: u64,
+    pub effective: u64,
+    pub inheritable: u64,
+    pub ambient: u64,
 }
 
 #[derive(Debug, Default)]
@@ -72,6 +126,47 @@ pub enum Source {
     Dev,
     Proc,
     Sys,
+    /// A host folder or file whose owners are the guest's users, with these flags.
+    Volume(Grant, MountFlags),
+    /// What mount(2) would make.
+    FileSystem(FileSystem),
+    /// A device node or a FIFO, unless something has its name already.
+    Node(Node),
+    /// The same, mounted over a file.
+    MountedNode(Node),
+    /// Whatever is there, if anything, is covered by something empty.
+    Masked,
+    /// Whatever is there, if anything, becomes read-only.
+    Frozen,
+    /// The mount there gets this way to propagate.
+    Propagation(MountFlags),
+}
+
+#[derive(Debug)]
+pub struct FileSystem {
+    pub kind: String,
+    pub source: String,
+    pub flags: MountFlags,
+    pub options: Vec<String>,
+    /// Whether it starts with a copy of what it covers.
+    pub copies_up: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Node {
+    pub kind: FileType,
+    pub device: DeviceId,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Node {
+    /// One that everyone may use.
+    pub fn character(major: u32, minor: u32) -> Self {
+        let device = DeviceId::new(major, minor);
+        Self { kind: FileType::CharDevice, device, mode: 0o666, uid: 0, gid: 0 }
+    }
 }
 
 impl Mount {
@@ -81,17 +176,29 @@ impl Mount {
 
     pub fn grant(&self) -> Option<&Grant> {
         match &self.source {
-            Source::Host(grant) | Source::CopyOnWrite(grant) => Some(grant),
+            Source::Host(grant) | Source::CopyOnWrite(grant) | Source::Volume(grant, _) => {
+                Some(grant)
+            }
             _ => None,
         }
     }
 
     pub fn grant_mut(&mut self) -> Option<&mut Grant> {
         match &mut self.source {
-            Source::Host(grant) | Source::CopyOnWrite(grant) => Some(grant),
+            Source::Host(grant) | Source::CopyOnWrite(grant) | Source::Volume(grant, _) => {
+                Some(grant)
+            }
             _ => None,
         }
     }
+}
+
+/// The host folder for files that are too large for RAM. `/tmp` comes last, since it is often in RAM
+/// itself.
+pub fn spill_folder() -> Option<PathBuf> {
+    let folders = env::var_os("TMPDIR").into_iter().chain(["/var/tmp".into(), "/tmp".into()]);
+    let mut folders = folders.filter_map(|folder| Path::new(&folder).canonicalize().ok());
+    folders.find(|folder| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok())
 }
 
 impl SandboxSpec {

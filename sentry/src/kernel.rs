@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use ravelin_abi::signal::{SigInfo, Signal};
-use ravelin_abi::{Errno, Pid, Result, Uid, raw};
+use ravelin_abi::{Errno, Result};
 use ravelin_platform::Platform;
 
 use crate::CurrentTask;
@@ -14,7 +13,7 @@ use crate::futex::Futexes;
 use crate::ipc::Budget;
 use crate::keys::Keys;
 use crate::load::Load;
-use crate::namespace::{Census, Namespaces, UserNamespace};
+use crate::namespace::{Census, Namespaces, UserNamespace, View};
 use crate::net::{Network, Outside};
 use crate::seccomp::Filters;
 use crate::sync::Mutex;
@@ -37,6 +36,16 @@ pub struct Machine {
     pub cpuinfo: String,
 }
 
+/// The limits of the host's control group that holds the sandbox. The kernel only shows them.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub struct GroupLimits {
+    /// In bytes.
+    pub memory: Option<u64>,
+    /// Microseconds of processor time, and in how many.
+    pub cpu: Option<(u64, u64)>,
+    pub tasks: Option<u64>,
+}
+
 pub struct KernelConfig {
     pub platform: Arc<dyn Platform>,
     pub gofer: ravelin_gofer::Client,
@@ -44,6 +53,8 @@ pub struct KernelConfig {
     pub syscalls: SyscallHandler,
     pub machine: Machine,
     pub hostname: Vec<u8>,
+    /// Whether the command is process 1, of a pid namespace of its own.
+    pub is_command_init: bool,
     /// Where decoded syscalls go, if anywhere.
     pub strace: Option<std::fs::File>,
 }
@@ -71,6 +82,7 @@ pub struct Kernel {
     namespaces: Arc<Namespaces>,
     namespace_census: Census,
     filters: Filters,
+    group_limits: Mutex<GroupLimits>,
     boot_id: OnceLock<[u8; 16]>,
     strace: Option<std::fs::File>,
 }
@@ -82,8 +94,13 @@ impl Kernel {
     pub fn new(config: KernelConfig) -> Arc<Self> {
         let tasks = Tasks::default();
         let users = UserNamespace::first();
-        let namespaces = Arc::new(Namespaces::first(&users, config.hostname));
-        let (reaper, command) = tasks.boot(&users, &namespaces.pid_for_children);
+        let mut namespaces = Namespaces::first(&users, config.hostname);
+        let first = View { pids: namespaces.pid_for_children.clone(), users };
+        if config.is_command_init {
+            namespaces.pid_for_children = first.pids.for_command(&first.users);
+        }
+        let own = View { pids: namespaces.pid_for_children.clone(), ..first.clone() };
+        let (reaper, command) = tasks.boot(&first, &own);
         Arc::new(Self {
             timers: Timers::new(Clocks::new(config.platform.clone())),
             platform: config.platform,
@@ -102,23 +119,13 @@ impl Kernel {
             devices: Devices::default(),
             network: Network::new(config.outside),
             missing_calls: Mutex::default(),
-            namespaces,
+            namespaces: Arc::new(namespaces),
+            group_limits: Mutex::default(),
             namespace_census: Census::default(),
             filters: Filters::default(),
             boot_id: OnceLock::new(),
             strace: config.strace,
         })
-    }
-
-    /// Sends a signal from outside the sandbox to the command.
-    pub fn signal_command(&self, signal: Signal) {
-        let info = SigInfo::sent(signal, raw::SI_USER as i32, Pid::default(), Uid::ROOT);
-        self.command.process().signal(info);
-    }
-
-    /// Sends a signal to the command's process group, as the host's terminal does to a job.
-    pub fn signal_job(&self, signal: Signal) {
-        self.command.process().group().signal(SigInfo::kernel(signal));
     }
 
     pub(crate) fn platform(&self) -> &dyn Platform {
@@ -133,7 +140,7 @@ impl Kernel {
         &self.reaper
     }
 
-    pub(crate) fn command(&self) -> &Arc<Task> {
+    pub(crate) fn first_task(&self) -> &Arc<Task> {
         &self.command
     }
 
@@ -151,6 +158,14 @@ impl Kernel {
 
     pub fn tunables(&self) -> &Tunables {
         &self.tunables
+    }
+
+    pub fn group_limits(&self) -> GroupLimits {
+        *self.group_limits.lock()
+    }
+
+    pub fn set_group_limits(&self, limits: GroupLimits) {
+        *self.group_limits.lock() = limits;
     }
 
     pub fn clocks(&self) -> &Clocks {

@@ -36,5 +36,5 @@ pub mod user;
 pub mod vfs;
 pub mod wait;
 
-pub use kernel::{Kernel, KernelConfig, Machine, SyscallHandler};
+pub use kernel::{GroupLimits, Kernel, KernelConfig, Machine, SyscallHandler};
 pub use task::CurrentTask;

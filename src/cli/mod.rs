@@ -1,22 +1,26 @@
 //! The command line. Scripts rely on its names, so they never change.
 
+mod isolation;
 mod layout;
+mod log;
 mod network;
 mod run_options;
+mod runtime;
 mod support;
 mod user;
 
-use std::fs::File;
+use std::env;
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, RawFd};
-use std::path::{Path, PathBuf};
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
-use tracing::Level;
 
-use self::run_options::RunOptions;
+pub use self::isolation::IsolationOptions;
+use self::log::LogOptions;
+use self::run_options::DoOptions;
+use self::runtime::{RuntimeCommand, RuntimeOptions};
 use crate::failure::{Attempt, Failure, Result};
+use crate::oci::install::{InstallOptions, install};
 
 /// Runs Linux programs on a kernel of their own, in user space.
 #[derive(Parser)]
@@ -25,14 +29,14 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
 
-    /// Append Ravelin's own log to FILE
-    #[arg(long, global = true, value_name = "FILE", help_heading = "Logging")]
-    log: Option<PathBuf>,
+    #[command(flatten)]
+    isolation: IsolationOptions,
 
-    /// How much to log: error, warn, info, debug or trace
-    #[arg(long, global = true, value_name = "LEVEL", help_heading = "Logging")]
-    #[arg(default_value = "info", requires = "log")]
-    log_level: Level,
+    #[command(flatten)]
+    runtime: RuntimeOptions,
+
+    #[command(flatten)]
+    log: LogOptions,
 }
 
 #[derive(Subcommand)]
@@ -41,7 +45,11 @@ enum Command {
     ///
     /// The host's system folders and the current folder are visible, copy-on-write: the command may
     /// write anywhere, and the host does not change. Nothing else of the host is visible.
-    Do(Box<RunOptions>),
+    Do(Box<DoOptions>),
+    #[command(flatten)]
+    Runtime(RuntimeCommand),
+    /// Register the runtime with Docker, and print the settings for containerd and Podman
+    Install(InstallOptions),
     /// List Linux's syscalls, and how much of each works
     Syscalls {
         /// Print JSON
@@ -58,9 +66,21 @@ pub fn run() -> Result<u8> {
         Ok(cli) => cli,
         Err(error) => return usage(&error),
     };
-    let log = cli.log.map(|path| start_log(&path, cli.log_level)).transpose()?;
+    let files = match &cli.command {
+        Command::Runtime(command) => command.take_preserved(),
+        _ => Ok(Vec::new()),
+    };
+    let log = cli.log.start()?;
     match cli.command {
-        Command::Do(options) => crate::launch::run(options.into_spec()?, log),
+        Command::Do(options) => crate::launch::run(options.into_spec(cli.isolation)?, log),
+        Command::Runtime(command) => {
+            let runtime = cli.runtime.into_runtime(cli.isolation, log);
+            let is_exec = matches!(command, RuntimeCommand::Exec(_));
+            files
+                .and_then(|files| command.run(&runtime, files))
+                .map_err(|it| RuntimeCommand::failed(is_exec, it))
+        }
+        Command::Install(options) => install(&options),
         Command::Syscalls { json: false } => print(support::table().as_bytes()),
         Command::Syscalls { json: true } => print(support::json().as_bytes()),
         Command::Completions { shell } => {
@@ -71,18 +91,7 @@ pub fn run() -> Result<u8> {
     }
 }
 
-/// Gives the log's descriptor, which stays open for good.
-fn start_log(path: &Path, level: Level) -> Result<RawFd> {
-    let file = File::options().create(true).append(true).open(path);
-    let file = file.to(format_args!("open the log {}", path.display()))?;
-    let fd = file.as_raw_fd();
-    let logger = tracing_subscriber::fmt().with_writer(file).with_max_level(level);
-    // Its complaints about a full disk would go to the guest's standard error.
-    logger.log_internal_errors(false).init();
-    Ok(fd)
-}
-
-fn print(output: &[u8]) -> Result<u8> {
+pub fn print(output: &[u8]) -> Result<u8> {
     match io::stdout().write_all(output) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(0),
         result => result.map(|()| 0).to("write to standard output"),
@@ -98,7 +107,15 @@ fn usage(error: &clap::Error) -> Result<u8> {
     let text = error.to_string();
     let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
     let words: Vec<_> = cause.split_whitespace().collect();
-    Err(Failure::new(format_args!("{}; see --help", words.join(" "))))
+    let failure = Failure::new(format_args!("{}; see --help", words.join(" ")));
+    let args: Vec<_> = env::args_os().skip(1).map(|arg| arg.display().to_string()).collect();
+    let name = args.iter().find(|arg| Command::has_subcommand(arg));
+    if name.is_some_and(|name| !RuntimeCommand::has_subcommand(name)) {
+        return Err(failure);
+    }
+    let _ = LogOptions::salvage(&args).start();
+    let for_engine = RuntimeCommand::failed(false, failure.clone());
+    Err(if name.is_some() { for_engine } else { failure })
 }
 
 #[test]

@@ -5,28 +5,22 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use clap::{Args, ValueEnum, ValueHint};
+use clap::{Args, ValueHint};
 use ravelin_abi::{Gid, Uid};
 use ravelin_gofer::net::RESOLVER_IP;
-use ravelin_platform::Kind;
-use ravelin_sentry::task::Init;
 
 use super::layout::{Caller, Layout, MountOptions};
 use super::network::NetworkOptions;
-use super::user;
+use super::{IsolationOptions, user};
 use crate::failure::{Attempt, Failure, Result};
 use crate::launch::ignored_signals;
-use crate::spec::{Network, SandboxSpec, Source};
+use crate::spec::{Manner, Network, Process, SandboxSpec, Source, spill_folder};
 
 const HOSTNAME: &str = "ravelin";
 const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Args)]
-pub struct RunOptions {
-    /// How syscalls are caught; a named platform never falls back
-    #[arg(long, env = "RAVELIN_PLATFORM", default_value = "auto")]
-    platform: Platform,
-
+pub struct DoOptions {
     #[command(flatten)]
     mounts: MountOptions,
 
@@ -46,10 +40,6 @@ pub struct RunOptions {
     #[arg(long)]
     strace: bool,
 
-    /// Run even on a host that offers neither namespaces nor Landlock 6
-    #[arg(long)]
-    allow_weak_confinement: bool,
-
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -58,18 +48,8 @@ pub struct RunOptions {
     network: NetworkOptions,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Platform {
-    /// The best that works on this host
-    Auto,
-    /// The fast one
-    Seccomp,
-    /// Slower, for hosts that allow no seccomp listener
-    Ptrace,
-}
-
-impl RunOptions {
-    pub fn into_spec(self) -> Result<SandboxSpec> {
+impl DoOptions {
+    pub fn into_spec(self, isolation: IsolationOptions) -> Result<SandboxSpec> {
         let cwd = env::current_dir().to("find the current folder")?;
         let caller = Caller { cwd, home: env::var_os("HOME").map(PathBuf::from) };
         let mut layout = Layout::new(&self.mounts, &caller)?;
@@ -90,20 +70,27 @@ impl RunOptions {
         // Programs such as git look the machine's own name up, which must not count as a refusal.
         layout.edit("/etc/hosts", Source::Addition(format!("\n127.0.1.1 {HOSTNAME}\n")));
         let args = self.command.into_iter().map(OsString::into_vec).collect();
-        Ok(SandboxSpec {
-            platform: match self.platform {
-                Platform::Auto => None,
-                Platform::Seccomp => Some(Kind::Seccomp),
-                Platform::Ptrace => Some(Kind::Ptrace),
-            },
-            command: Init { args, env, uid, gid, ignored: ignored_signals() },
+        let command = Process {
+            args,
+            env,
             cwd: caller.cwd.join(self.cwd.unwrap_or_default()),
+            uid: uid.0,
+            gid: gid.0,
+            ignored: ignored_signals().0,
+            ..Process::default()
+        };
+        Ok(SandboxSpec {
+            platform: isolation.platform(),
+            command,
+            manner: Manner::Job,
+            domain_name: None,
+            settings: Vec::new(),
             hostname: HOSTNAME.into(),
             mounts: layout.mounts,
             network,
             spill: spill_folder(),
             strace: self.strace,
-            allow_weak_confinement: self.allow_weak_confinement,
+            allow_weak_confinement: isolation.allow_weak_confinement,
         })
     }
 
@@ -131,11 +118,4 @@ impl RunOptions {
         };
         Ok(variables.into_iter().filter_map(assign).collect())
     }
-}
-
-/// `/tmp` comes last, since it is often in RAM itself.
-fn spill_folder() -> Option<PathBuf> {
-    let folders = env::var_os("TMPDIR").into_iter().chain(["/var/tmp".into(), "/tmp".into()]);
-    let mut folders = folders.filter_map(|folder| Path::new(&folder).canonicalize().ok());
-    folders.find(|folder| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok())
 }

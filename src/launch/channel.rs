@@ -1,10 +1,13 @@
-//! Messages between the launcher and the Sentry.
+//! Messages between the Sentry and the host processes that stand in for its jobs.
+//!
+//! A container may outlive the release that made it, so variants are only ever added at the end.
 
-use std::io::IoSlice;
+use std::io::{IoSlice, IoSliceMut};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use ravelin_sentry::GroupLimits;
 use rustix::cmsg_space;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
@@ -14,30 +17,51 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::streams::Layout;
 use crate::failure::{Attempt, Result};
+use crate::spec::Process;
 
 const MAX_MESSAGE: usize = 16 * 1024;
+/// As many as the host passes in one message.
+pub const MAX_FILES: usize = 253;
 
-/// What the launcher tells a running sandbox.
+/// What a stand-in tells the Sentry.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// A signal for the command.
+    /// A signal for the job.
     Signal(i32),
-    /// A signal for the command's process group, as from a terminal.
+    /// A signal for the job's process group, as from a terminal.
     SignalGroup(i32),
     /// The launcher is about to stop, so the job must, whatever it makes of `SIGTSTP`.
     Suspend,
     Resume,
     /// The terminal's rows and columns, then its width and height in pixels.
     Resize([u16; 4]),
+    /// A signal for every process of the sandbox.
+    SignalAll(i32),
+    /// Lets a container's command run.
+    Start,
+    ShowLimits(GroupLimits),
+    /// Runs one more job. With this come its channel, a file with its [`Errand`], and its streams.
+    Spawn,
 }
 
-/// What the Sentry tells the launcher.
+/// Travels as JSON, so that fields can be added.
+#[derive(Serialize, Deserialize)]
+pub struct Errand {
+    pub process: Process,
+    pub layout: Layout,
+}
+
+/// What the Sentry tells a stand-in.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     /// Job control has stopped the command.
     Suspended,
     Ended(Verdict),
+    /// A container is set up, and waits for [`Order::Start`].
+    Ready,
+    Started,
 }
 
 /// The Sentry's last words: the exit status, or why there is none.
@@ -69,36 +93,49 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         let _ = rustix::net::send(&self.0, &encode(message), flags);
     }
 
-    /// As [`Self::offer`], and hands `file` over.
-    pub fn offer_with(&self, message: &Out, file: BorrowedFd) {
-        let (files, mut space) = ([file], [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))]);
+    /// As [`Self::offer`], and hands over at most [`MAX_FILES`] files. Says whether that worked.
+    pub fn offer_with(&self, message: &Out, files: &[BorrowedFd]) -> bool {
+        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MAX_FILES))];
         let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&files));
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        let _ = sendmsg(&self.0, &[IoSlice::new(&encode(message))], &mut control, flags);
+        control.push(SendAncillaryMessage::ScmRights(files))
+            && sendmsg(&self.0, &[IoSlice::new(&encode(message))], &mut control, flags).is_ok()
     }
 
     /// Gives nothing once the peer has gone, or if it speaks nonsense.
     pub fn receive(&self) -> Option<In> {
+        self.receive_into(&mut RecvAncillaryBuffer::default())
+    }
+
+    /// With the files that came with it. Only for a peer that is trusted.
+    pub fn receive_with(&self) -> Option<(In, Vec<OwnedFd>)> {
+        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let (message, mut files) = (self.receive_into(&mut control)?, Vec::new());
+        for item in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(received) = item {
+                files.extend(received);
+            }
+        }
+        Some((message, files))
+    }
+
+    fn receive_into(&self, control: &mut RecvAncillaryBuffer) -> Option<In> {
         let mut buffer = [0; MAX_MESSAGE];
         loop {
-            match rustix::io::read(&self.0, &mut buffer) {
+            let parts = &mut [IoSliceMut::new(&mut buffer)];
+            match recvmsg(&self.0, parts, control, RecvFlags::CMSG_CLOEXEC) {
                 // A peer that exits with unread messages causes one reset, ahead of its last words.
                 Err(Errno::INTR | Errno::CONNRESET) => {}
-                len => return postcard::from_bytes(&buffer[..len.ok()?]).ok(),
+                received => return postcard::from_bytes(&buffer[..received.ok()?.bytes]).ok(),
             }
         }
     }
+}
 
-    /// Takes the next message only for the file that comes with it, if one does.
-    pub fn receive_file(&self) -> Option<OwnedFd> {
-        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        retry_on_intr(|| recvmsg(&self.0, &mut [], &mut control, RecvFlags::CMSG_CLOEXEC)).ok()?;
-        control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-            _ => None,
-        })
+impl<Out, In> From<OwnedFd> for Channel<Out, In> {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket, PhantomData)
     }
 }
 

@@ -76,7 +76,7 @@ impl Meter for RemoteMeter {
             Window::Pages => Topic::Pages,
             Window::Mappings => Topic::Mappings,
         };
-        self.ask(process, topic, Channel::receive_file).map(File::from)
+        self.ask(process, topic, Channel::receive_with)?.1.pop().map(File::from)
     }
 }
 
@@ -95,7 +95,9 @@ struct Folder {
 }
 
 impl Census {
+    /// From now on the launcher works in the host's `/proc`, which it keeps if it changes its root.
     pub fn new(sentry: i32) -> Self {
+        let _ = std::env::set_current_dir("/proc");
         Self { sentry, known: HashMap::new() }
     }
 
@@ -109,7 +111,7 @@ impl Census {
             Topic::Mappings => (None, stub.open("smaps", OFlags::RDONLY)),
         };
         match file {
-            Some(file) => sentry.offer_with(&Answer::new(), file.as_fd()),
+            Some(file) => _ = sentry.offer_with(&Answer::new(), &[file.as_fd()]),
             None => sentry.offer(&numbers.unwrap_or_default()),
         }
     }
@@ -120,7 +122,7 @@ impl Census {
     }
 
     fn thread_time(&mut self, stub: &Folder, inner_id: i32) -> Option<Answer> {
-        let thread = self.find(inner_id, || numbers_in(format!("/proc/{}/task", stub.id)))?;
+        let thread = self.find(inner_id, || numbers_in(format!("{}/task", stub.id)))?;
         Some(vec![thread.read("schedstat")?.split(' ').next()?.parse().ok()?])
     }
 
@@ -148,7 +150,7 @@ impl Census {
 
 impl Folder {
     fn of(id: i32) -> Option<Self> {
-        let file = File::open(format!("/proc/{id}")).ok()?;
+        let file = File::open(id.to_string()).ok()?;
         let folder = Self { id, file, status: String::new() };
         Some(Self { status: folder.read("status")?, ..folder })
     }
@@ -179,11 +181,11 @@ impl Folder {
 
 /// The children of a process, or all processes on a host that does not list children.
 fn children(parent: i32) -> Vec<i32> {
-    let list = |thread| fs::read_to_string(format!("/proc/{parent}/task/{thread}/children")).ok();
-    let lists = numbers_in(format!("/proc/{parent}/task")).into_iter().filter_map(list);
+    let list = |thread| fs::read_to_string(format!("{parent}/task/{thread}/children")).ok();
+    let lists = numbers_in(format!("{parent}/task")).into_iter().filter_map(list);
     match lists.reduce(|all, list| all + &list) {
         Some(list) => list.split_whitespace().filter_map(|pid| pid.parse().ok()).collect(),
-        None => numbers_in("/proc".into()),
+        None => numbers_in(".".into()),
     }
 }
 

@@ -10,36 +10,55 @@ mod meter;
 mod network;
 mod process;
 mod signals;
+mod stand_in;
 mod streams;
 mod terminal;
 
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::process::ExitStatus;
 
 use ravelin_gofer::Client;
-use rustix::event::{PollFd, PollFlags};
-use rustix::io::retry_on_intr;
 
-use self::channel::{Channel, Order, Report, Verdict};
+use self::channel::{Channel, Report, Verdict};
 use self::meter::Census;
 pub use self::meter::RemoteMeter;
 pub use self::network::Sockets;
-use self::process::Child;
-pub use self::process::{exit, wipe_environment};
-pub use self::signals::ignored_signals;
-use self::signals::{Event, Signals};
-pub use self::streams::Streams;
-use self::terminal::Terminal;
+pub use self::process::{Child, close_all_but, exit, wipe_environment};
+pub use self::signals::{Event, Signals, ignored_signals};
+pub use self::stand_in::{News, StandIn};
+pub use self::streams::{Streams, let_go_of_all_streams, let_go_of_streams};
+pub use self::terminal::Terminal;
 use crate::confine::namespaces;
 use crate::failure::{Attempt, Failure, Result};
 use crate::roles::{self, sentry::Boot};
-use crate::spec::SandboxSpec;
+use crate::spec::{Manner, SandboxSpec};
 
-/// Runs a sandbox to its end, and gives the exit status. Of the launcher's descriptors, the sandbox
-/// gets the standard streams and `log`.
+/// Runs a sandbox to its end, on the caller's terminal if there is one, and gives the exit status.
 pub fn run(spec: SandboxSpec, log: Option<RawFd>) -> Verdict {
-    process::raise_descriptor_limit();
     let signals = Signals::catch().to("catch signals")?;
+    let terminal = Terminal::take(spec.strace).to("set up the terminal")?;
+    let mut sandbox = start(spec, Inheritance { signals, terminal, files: Vec::new(), log })?;
+    loop {
+        if let Some(Report::Ended(verdict)) = sandbox.wait(None)? {
+            return verdict;
+        }
+    }
+}
+
+/// What a sandbox gets of its launcher's, besides the standard streams.
+pub struct Inheritance {
+    pub signals: Signals,
+    pub terminal: Option<Terminal>,
+    /// The command's descriptors from 3 on.
+    pub files: Vec<OwnedFd>,
+    pub log: Option<RawFd>,
+}
+
+pub fn start(
+    spec: SandboxSpec,
+    Inheritance { signals, terminal, files, log }: Inheritance,
+) -> Result<Sandbox> {
+    process::raise_descriptor_limit();
     let reports = || log.into_iter().chain([libc::STDERR_FILENO]);
 
     let (network, network_gofer) = network::open(&spec.network, reports())?;
@@ -48,88 +67,61 @@ pub fn run(spec: SandboxSpec, log: Option<RawFd>) -> Verdict {
     let gofer = Child::spawn(&[], keep, |_| roles::gofer::run(&spec.policy(), served));
     let gofer = gofer.to("start the gofer")?;
 
-    let terminal = Terminal::take(spec.strace).to("set up the terminal")?;
-    let streams = Streams::take(terminal.as_ref()).to("pass on the standard streams")?;
+    let streams = Streams::take(terminal.as_ref(), &files).to("pass on the standard streams")?;
     let (control, launcher) = Channel::pair()?;
     let (questions, meter) = Channel::pair()?;
     let sockets = [gofer_socket.as_fd(), launcher.as_fd(), meter.as_fd()].map(|fd| fd.as_raw_fd());
-    let keep = reports().chain(sockets).chain(streams.descriptors());
+    let keep = reports().chain(sockets).chain(streams.descriptors().map(|fd| fd.as_raw_fd()));
     let keep = keep.chain(network.descriptors()).collect();
     let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     let (gofer_client, meter) = (Client::new(gofer_socket, owner), RemoteMeter::new(meter));
-    let machine = machine::describe();
+    let (machine, has_job_control) = (machine::describe(), spec.manner == Manner::Job);
     let boot = Boot { spec, machine, streams, gofer: gofer_client, sockets: network, meter };
     let sentry = Child::spawn(&namespaces::CHOICES, keep, |in_namespaces| {
         roles::sentry::run(boot, launcher, in_namespaces)
     });
     let sentry = sentry.to("start the Sentry")?;
-    streams::let_go();
+    let_go_of_streams();
 
-    let census = Census::new(sentry.pid());
-    Sandbox { sentry, gofer, network_gofer, control, questions, census, terminal, signals }
-        .supervise()
+    let census = Census::new(sentry.outer_pid());
+    let stand_in = StandIn { sentry: control, terminal, signals, has_job_control };
+    Ok(Sandbox { sentry, gofer, network_gofer, questions: Some(questions), census, stand_in })
 }
 
 /// A running sandbox. Dropping it ends its processes, and only then restores the terminal.
-struct Sandbox {
+pub struct Sandbox {
     sentry: Child,
     gofer: Child,
     network_gofer: Option<Child>,
-    control: Channel<Order, Report>,
-    questions: meter::Questions,
+    /// Missing once the Sentry has hung up.
+    questions: Option<meter::Questions>,
     census: Census,
-    terminal: Option<Terminal>,
-    signals: Signals,
+    pub stand_in: StandIn,
 }
 
 impl Sandbox {
-    fn supervise(&mut self) -> Verdict {
+    /// Looks after the sandbox until it reports, or else until `door` can be read.
+    pub fn wait(&mut self, door: Option<BorrowedFd>) -> Result<Option<Report>> {
         loop {
-            let sources = [self.control.as_fd(), self.signals.as_fd(), self.questions.as_fd()];
-            let mut ready = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            retry_on_intr(|| rustix::event::poll(&mut ready, None)).to("wait for the sandbox")?;
-            let [reported, signalled, asked] = ready.map(|fd| !fd.revents().is_empty());
-            match reported.then(|| self.control.receive()) {
-                // With no terminal there is no shell to give it back to.
-                Some(Some(Report::Suspended)) if self.terminal.is_none() => {}
-                Some(Some(Report::Suspended)) => self.react(Event::Suspend)?,
-                Some(Some(Report::Ended(verdict))) => return self.conclude(Some(verdict)),
-                Some(None) => return self.conclude(None),
-                None => {}
-            }
-            if signalled && let Some(event) = self.signals.next() {
-                self.react(event)?;
-            }
-            if asked {
-                let Some(question) = self.questions.receive() else { return self.verdict() };
-                self.census.answer(question, &self.questions);
+            let others: Vec<_> =
+                door.into_iter().chain(self.questions.as_ref().map(AsFd::as_fd)).collect();
+            match self.stand_in.wait(&others)? {
+                News::Report(Some(Report::Ended(verdict))) => {
+                    return Ok(Some(Report::Ended(self.conclude(Some(verdict)))));
+                }
+                News::Report(None) => return Ok(Some(Report::Ended(self.conclude(None)))),
+                News::Report(report) => return Ok(report),
+                News::Child => self.check_gofer()?,
+                News::Readable(0) if door.is_some() => return Ok(None),
+                News::Readable(_) => self.answer(),
             }
         }
     }
 
-    fn react(&mut self, event: Event) -> Result<()> {
-        match (event, &self.terminal) {
-            (Event::Child, _) => self.check_gofer()?,
-            (Event::Resized(_), Some(terminal)) => self.control.offer(&terminal.resize()),
-            (Event::Resized(order) | Event::Relay(order), _) => self.control.offer(&order),
-            (Event::Suspend, terminal) => {
-                self.control.offer(&Order::Suspend);
-                terminal.iter().for_each(Terminal::restore);
-                signals::suspend();
-                terminal.iter().for_each(|terminal| self.control.offer(&terminal.resume()));
-                self.control.offer(&Order::Resume);
-            }
-        }
-        Ok(())
-    }
-
-    fn verdict(&mut self) -> Verdict {
-        loop {
-            match self.control.receive() {
-                Some(Report::Suspended) => {}
-                Some(Report::Ended(verdict)) => return self.conclude(Some(verdict)),
-                None => return self.conclude(None),
-            }
+    fn answer(&mut self) {
+        match self.questions.as_ref().and_then(|sentry| Some((sentry.receive()?, sentry))) {
+            Some((question, sentry)) => self.census.answer(question, sentry),
+            None => self.questions = None,
         }
     }
 

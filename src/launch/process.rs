@@ -1,14 +1,14 @@
 //! The launcher's children. Each is a fork: an `execve` would cost more than the rest of its start.
 
 use std::ffi::{CStr, c_char};
-use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::{fs, io};
 
 use libc::{c_int, c_uint};
 use nix::sys::signal::SigSet;
-use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
 
 use crate::failure::Attempt;
 
@@ -29,17 +29,41 @@ impl Child {
         keep: Vec<RawFd>,
         role: impl FnOnce(bool) -> u8,
     ) -> io::Result<Self> {
+        Self::fork(namespaces, |is_isolated| {
+            detach(keep)
+                .to("detach from the launcher")
+                .map_or_else(crate::report, |()| role(is_isolated))
+        })
+    }
+
+    /// As [`Self::spawn`], but the copy keeps all ties, and may outlive this process.
+    pub fn fork(namespaces: &[c_int], role: impl FnOnce(bool) -> u8) -> io::Result<Self> {
         let refused = |error: &io::Error| tracing::info!("cannot make namespaces: {error}");
         let isolated = namespaces.iter().find_map(|&flags| fork(flags).inspect_err(refused).ok());
         if let Some(pid) = isolated.map_or_else(|| fork(0), Ok)? {
             return Ok(Self { pid, status: None });
         }
-        let detached = detach(keep).to("detach from the launcher");
-        exit(detached.map_or_else(crate::report, |()| role(isolated.is_some())))
+        exit(role(isolated.is_some()))
+    }
+
+    /// Lets it live on.
+    pub fn release(self) {
+        std::mem::forget(self);
     }
 
     pub fn pid(&self) -> i32 {
         self.pid.as_raw_pid()
+    }
+
+    /// Its id in the host's `/proc`, which is another if the launcher has a pid namespace of its own.
+    pub fn outer_pid(&self) -> i32 {
+        let from_proc = || {
+            let pidfd = process::pidfd_open(self.pid, PidfdFlags::empty()).ok()?;
+            let info =
+                fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
+            info.lines().find_map(|line| line.strip_prefix("Pid:")?.trim().parse().ok())
+        };
+        process::getpid().is_init().then(from_proc).flatten().unwrap_or(self.pid())
     }
 
     pub fn kill(&self) {
@@ -119,13 +143,17 @@ fn fork(namespaces: c_int) -> io::Result<Option<Pid>> {
 
 /// Cuts a new child's ties to the caller, but for dying with the launcher. Should the launcher have
 /// died just before, the child finds its socket closed.
-fn detach(mut keep: Vec<RawFd>) -> io::Result<()> {
+fn detach(keep: Vec<RawFd>) -> io::Result<()> {
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
     // Without a controlling terminal it gets no signals from one, and cannot type into one.
     process::setsid()?;
     process::chdir(c"/")?;
     SigSet::empty().thread_set_mask()?;
+    close_all_but(keep)
+}
 
+/// For a new child, which must never return to the frames that own the other descriptors.
+pub fn close_all_but(mut keep: Vec<RawFd>) -> io::Result<()> {
     keep.sort_unstable();
     let mut first = 0;
     for kept in keep.into_iter().map(RawFd::cast_unsigned).chain([c_uint::MAX]) {

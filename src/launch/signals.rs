@@ -18,7 +18,7 @@ pub struct Signals(SignalFd);
 pub enum Event {
     Child,
     Resized(Order),
-    Suspend,
+    Suspend(Order),
     Relay(Order),
 }
 
@@ -47,7 +47,7 @@ impl Signals {
         Some(match number {
             libc::SIGCHLD => Event::Child,
             libc::SIGWINCH => Event::Resized(order),
-            libc::SIGTSTP => Event::Suspend,
+            libc::SIGTSTP => Event::Suspend(order),
             _ => Event::Relay(order),
         })
     }

@@ -1,5 +1,6 @@
 //! What the launcher's children do, from their fork on.
 
 pub mod gofer;
+mod job;
 mod prepare;
 pub mod sentry;

@@ -49,6 +49,7 @@ pub static KINDS: &[Kind] = &[
         authority: |task| task.process().pid_namespace().header.owner().cloned(),
         ..Kind::new("proc", &["gid", "hidepid=0", "hidepid=off"], |task, _| Ok(procfs::proc(task)))
     },
+    Kind::new("cgroup2", &["nsdelegate"], |task, _| Ok(procfs::cgroup(task))),
     Kind::new(
         "devpts",
         &["uid", "gid", "mode", "ptmxmode", "max", "newinstance"],

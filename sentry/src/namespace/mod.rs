@@ -78,6 +78,8 @@ pub struct Header {
 }
 
 impl Header {
+    const FIRST_NUMBER: u64 = 0xf000_0000;
+
     /// That of a namespace that the sandbox starts with.
     pub(crate) fn first(kind: Kind, owner: &Arc<UserNamespace>) -> Self {
         Self { number: kind.facts().2, owner: Some(owner.clone()), _share: None }
@@ -85,10 +87,9 @@ impl Header {
 
     /// Fails with `ENOSPC` once the sandbox has all the namespaces that it may.
     pub(crate) fn new(task: &CurrentTask, owner: &Arc<UserNamespace>) -> Result<Self> {
-        const FIRST_NUMBER: u64 = 0xf000_0000;
         let census = task.kernel().namespace_census();
         let share = census.alive.take(Census::MOST).ok_or(Errno::ENOSPC)?;
-        let number = FIRST_NUMBER + census.made.fetch_add(1, Ordering::Relaxed);
+        let number = Self::FIRST_NUMBER + 1 + census.made.fetch_add(1, Ordering::Relaxed);
         Ok(Self { number, owner: Some(owner.clone()), _share: Some(share) })
     }
 

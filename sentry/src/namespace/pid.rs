@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use ravelin_abi::{Errno, Result, Tid};
 
-use super::Header;
+use super::{Header, Kind, UserNamespace};
 use crate::sync::Mutex;
 use crate::task::Tasks;
 use crate::wait::WaitQueue;
@@ -41,6 +41,13 @@ impl PidNamespace {
 
     pub(super) fn first(header: Header) -> Arc<Self> {
         Self::new(header, None)
+    }
+
+    /// The namespace of a command that is to be process 1. Its number tells programs that they are
+    /// in a container.
+    pub(crate) fn for_command(self: &Arc<Self>, owner: &Arc<UserNamespace>) -> Arc<Self> {
+        let header = Header { number: Header::FIRST_NUMBER, ..Header::first(Kind::Pid, owner) };
+        Self::new(header, Some(self.clone()))
     }
 
     pub(super) fn child(self: &Arc<Self>, header: Header) -> Result<Arc<Self>> {

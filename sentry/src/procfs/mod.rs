@@ -4,6 +4,7 @@
 //! it. Nothing is stored or cached, and nothing here comes from the host's `/proc` but the
 //! description of a processor.
 
+mod cgroup;
 mod config;
 mod descriptors;
 mod entry;
@@ -24,7 +25,7 @@ mod text;
 
 use std::sync::Arc;
 
-use ravelin_abi::raw;
+use ravelin_abi::{Result, raw};
 
 use self::entry::{Entry, Numbered};
 pub use self::node::process_of;
@@ -61,6 +62,17 @@ static PROC: Entry = Entry::folder(
 /// The root of a new `/proc`.
 pub fn proc(task: &CurrentTask) -> Arc<Inode> {
     node::root(task, &task.kernel().vfs().new_file_system("proc", raw::PROC_SUPER_MAGIC), &PROC)
+}
+
+/// Writes to a file below `/proc/sys`, whether or not that is mounted or writable anywhere.
+pub fn apply_setting(task: &CurrentTask, path: &str, value: &[u8]) -> Result<()> {
+    node::store(task, &PROC, &format!("sys/{path}"), value)
+}
+
+/// The root of a new `/sys/fs/cgroup`.
+pub fn cgroup(task: &CurrentTask) -> Arc<Inode> {
+    let fs = task.kernel().vfs().new_file_system("cgroup2", raw::CGROUP2_SUPER_MAGIC);
+    node::root(task, &fs, &cgroup::ROOT)
 }
 
 /// The root of a new `/sys`.

@@ -32,6 +32,16 @@ pub fn root(task: &CurrentTask, fs: &Arc<FileSystem>, entry: &'static Entry) -> 
     Node { entry, scope: Scope::root(task), number: ROOT_NUMBER }.into_inode(fs)
 }
 
+/// Writes to the file at `path` below `root`.
+pub fn store(task: &CurrentTask, root: &'static Entry, path: &str, value: &[u8]) -> Result<()> {
+    let mut node = Node { entry: root, scope: Scope::root(task), number: ROOT_NUMBER };
+    for name in path.split('/') {
+        (node.entry, node.scope) = node.child(task, name).ok_or(Errno::ENOENT)?;
+    }
+    let Kind::File(_, Some(store)) = node.entry.kind else { return Err(Errno::EACCES) };
+    store(&node.scope.subject(task)?, value)
+}
+
 /// The process whose folder `file` is, if it is such a folder.
 pub fn process_of(reader: &CurrentTask, file: &File) -> Option<Result<Arc<Task>>> {
     let node = file.inode().downcast::<Node>()?;

@@ -13,6 +13,7 @@ pub static ROOT: Entry = Entry::folder(
     &[
         Entry::folder("class", &[super::network::CLASS]),
         Entry::folder("devices", &[Entry::folder("system", &[CPU, NODE])]),
+        Entry::folder("fs", &[Entry::folder("cgroup", &[])]),
     ],
 );
 

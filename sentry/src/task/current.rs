@@ -100,7 +100,7 @@ impl CurrentTask {
         self.credentials.borrow().clone()
     }
 
-    pub(super) fn set_credentials(&self, credentials: Credentials) {
+    pub fn set_credentials(&self, credentials: Credentials) {
         let credentials = Arc::new(credentials);
         *self.task.credentials.lock() = credentials.clone();
         *self.credentials.borrow_mut() = credentials;

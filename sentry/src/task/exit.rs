@@ -70,7 +70,7 @@ impl CurrentTask {
 
 impl Task {
     /// Gives the status of the process if this was its last thread.
-    fn leave_process(&self, status: ExitStatus) -> Option<ExitStatus> {
+    pub(super) fn leave_process(&self, status: ExitStatus) -> Option<ExitStatus> {
         let (process, mut remains) = (&self.process, Remains::new());
         let mut tree = process.tasks.write();
         let _ = self.exit_status.set(status);
@@ -124,7 +124,7 @@ impl Task {
 }
 
 impl Process {
-    fn end(self: &Arc<Self>, status: ExitStatus) {
+    pub(super) fn end(self: &Arc<Self>, status: ExitStatus) {
         self.timers.stop_all();
         self.move_account(None);
         let group = self.group();

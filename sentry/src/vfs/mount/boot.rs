@@ -43,7 +43,8 @@ pub fn mount_at_boot(
     Ok(())
 }
 
-fn make_mount_point(task: &CurrentTask, path: &[u8], kind: FileType) -> Result<Location> {
+/// Finds what is at `path`, or makes it, even on a mount that is read-only.
+pub fn make_mount_point(task: &CurrentTask, path: &[u8], kind: FileType) -> Result<Location> {
     match resolve(task, Path::new(path), AtFlags::empty()) {
         Err(Errno::ENOENT) => {}
         found => return found,

@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 pub use attach::{bind, clone_tree, move_mount, pivot_root};
-pub use boot::mount_at_boot;
+pub use boot::{make_mount_point, mount_at_boot};
 pub use configure::{Configuration, MountContext};
 pub(super) use detach::detach_from;
 pub use detach::unmount;

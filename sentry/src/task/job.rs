@@ -1,0 +1,188 @@
+//! Programs that are started from outside the sandbox: its command, and any that join it later.
+
+use std::sync::{Arc, mpsc};
+
+use ravelin_abi::fs::AtFlags;
+use ravelin_abi::poll::Events;
+use ravelin_abi::signal::{SigInfo, SigSet, Signal};
+use ravelin_abi::{Errno, Fd, Pid, Result, Uid, raw};
+
+use super::thread::Resources;
+use super::{ChildEvent, CurrentTask, ExitStatus, Process, Task, workers};
+use crate::Kernel;
+use crate::loader::{Command, LoadError, Program};
+use crate::mm::Memory;
+use crate::wait::{Sleeper, Watcher};
+
+/// A child of process 1 of the first pid namespace. It can be signalled before it runs.
+#[derive(Clone)]
+pub struct Job {
+    pub(super) kernel: Arc<Kernel>,
+    pub(super) task: Arc<Task>,
+}
+
+/// What a job runs.
+#[derive(Clone, Debug)]
+pub struct Init {
+    /// The first is looked up in the `PATH` of `env`, unless it has a slash.
+    pub args: Vec<Vec<u8>>,
+    pub env: Vec<Vec<u8>>,
+    /// Signals that start out ignored, as under `nohup`.
+    pub ignored: SigSet,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Started,
+    /// Job control has stopped it.
+    Suspended,
+}
+
+/// Why a job did not start. Each is one line that names the cause.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("{0}")]
+    Setup(String),
+    #[error("{0}")]
+    CannotRun(String),
+    #[error("{0}")]
+    NotFound(String),
+}
+
+impl Job {
+    pub fn process(&self) -> &Arc<Process> {
+        &self.task.process
+    }
+
+    /// Sends it a signal from outside the sandbox.
+    pub fn signal(&self, signal: Signal) {
+        self.process().signal(from_outside(signal));
+    }
+
+    /// Sends a signal to its process group, as the host's terminal does.
+    pub fn signal_group(&self, signal: Signal) {
+        self.process().group().signal(SigInfo::kernel(signal));
+    }
+
+    /// Sends a signal to every process of the sandbox.
+    pub fn signal_all(&self, signal: Signal) {
+        self.kernel.tasks().processes().iter().for_each(|it| it.signal(from_outside(signal)));
+    }
+
+    /// Runs it, and returns when it has ended.
+    ///
+    /// `prepare` runs first, as the job's own task but with root's rights. It sets up all that the
+    /// program inherits, and for the command, the mounts. `hold` is called once the program has
+    /// been found, and holds up its start until it returns.
+    pub fn run(
+        &self,
+        prepare: impl FnOnce(&CurrentTask) -> Result<Init, String> + Send + 'static,
+        hold: impl FnOnce() + Send + 'static,
+        observe: impl Fn(Progress),
+    ) -> Result<ExitStatus, StartError> {
+        let sleeper = Arc::new(Sleeper::default());
+        sleeper.bind();
+        let mut watcher = Watcher::new(sleeper.clone(), Events::all());
+        watcher.watch(&self.kernel.reaper().child_events);
+        watcher.watch(&self.process().own_events);
+
+        let (job, (report, started)) = (self.clone(), mpsc::channel());
+        let serve = move || match job.first_thread() {
+            Ok(task) => {
+                let outcome = start(&task, prepare, hold);
+                if outcome.is_err() {
+                    task.exit_thread(ExitStatus::Exited(1));
+                }
+                let _ = report.send(outcome);
+                task.serve();
+            }
+            Err(errno) => drop(report.send(Err(job.abandon("a stub", errno)))),
+        };
+        workers::spawn(serve).map_err(|errno| self.abandon("a thread", errno))?;
+        started.recv().unwrap_or(Ok(()))?;
+        observe(Progress::Started);
+        loop {
+            let event = self.process().signals.lock().unreported.take();
+            match (self.process().exit_status(), event) {
+                (Some(status), _) => return Ok(status),
+                (_, Some(ChildEvent::Stopped(signal))) if signal != Signal::SIGSTOP => {
+                    observe(Progress::Suspended);
+                }
+                _ => sleeper.sleep(None),
+            }
+        }
+    }
+
+    fn first_thread(&self) -> Result<CurrentTask> {
+        let context = self.kernel.platform().create()?;
+        let memory = Arc::new(Memory::new(context.space()));
+        let namespaces = self.kernel.namespaces().clone();
+        let resources = Resources { memory, files: Arc::default(), fs: Arc::default(), namespaces };
+        let task = CurrentTask::new(self.kernel.clone(), self.task.clone(), context, resources);
+        task.sleeper().bind();
+        // For the command there is nothing to enter yet.
+        let _ = task.namespaces().mount.enter(&task, &task.fs());
+        Ok(task)
+    }
+
+    /// Takes a job that never had a thread out of the tree.
+    fn abandon(&self, missing: &str, errno: Errno) -> StartError {
+        self.task.leave_process(ExitStatus::Exited(1)).inspect(|&it| self.process().end(it));
+        StartError::Setup(format!("cannot start {missing}: {errno}"))
+    }
+}
+
+fn from_outside(signal: Signal) -> SigInfo {
+    SigInfo::sent(signal, raw::SI_USER as i32, Pid::default(), Uid::ROOT)
+}
+
+fn start(
+    task: &CurrentTask,
+    prepare: impl FnOnce(&CurrentTask) -> Result<Init, String>,
+    hold: impl FnOnce(),
+) -> Result<(), StartError> {
+    let init = prepare(task).map_err(StartError::Setup)?;
+    task.process().ignore_signals(init.ignored);
+    let name = String::from_utf8_lossy(init.args.first().map_or(&[], Vec::as_slice)).into_owned();
+    let explain = |error: LoadError| match (error.errno, &error.cause) {
+        (Errno::ENOENT, None) if name.contains('/') => {
+            StartError::NotFound(format!("{name}: {error}"))
+        }
+        (Errno::ENOENT, None) => StartError::NotFound(format!("{name}: command not found")),
+        _ => StartError::CannotRun(format!("{name}: {error}")),
+    };
+    let program = init.find(task).map_err(explain)?;
+    program.check_whole(task).map_err(explain)?;
+    let who = program.credentials(task).map_err(|errno| explain(errno.into()))?;
+    hold();
+    let loaded = program.load(task, &who, &mut **task.context());
+    task.start_program(loaded.map_err(explain)?, who);
+    Ok(())
+}
+
+impl Init {
+    /// Searches as execvp(3) does, but takes no file for a shell script.
+    fn find(&self, task: &CurrentTask) -> Result<Program, LoadError> {
+        let at = |path| {
+            let (args, env) = (self.args.clone(), self.env.clone());
+            Program::find(
+                task,
+                Command { start: Fd::CWD, path, flags: AtFlags::empty(), args, env },
+            )
+        };
+        let name = self.args.first().cloned().unwrap_or_default();
+        if name.is_empty() || name.contains(&b'/') {
+            return at(name);
+        }
+        let path = self.env.iter().find_map(|entry| entry.strip_prefix(b"PATH="));
+        let mut best = LoadError::from(Errno::ENOENT);
+        for folder in path.unwrap_or(b"/bin:/usr/bin").split(|&byte| byte == b':') {
+            match at([if folder.is_empty() { b"." } else { folder }, b"/", &name].concat()) {
+                Err(LoadError { errno: Errno::ENOENT | Errno::ENOTDIR, cause: None }) => {}
+                Err(error) if error.errno == Errno::EACCES => best = error,
+                found => return found,
+            }
+        }
+        Err(best)
+    }
+}

@@ -1,0 +1,36 @@
+//! The flags that say how a sandbox is kept from the host.
+
+use clap::{Args, ValueEnum};
+use ravelin_platform::Kind;
+
+#[derive(Args, Clone, Copy)]
+#[command(next_help_heading = "Isolation")]
+pub struct IsolationOptions {
+    /// How syscalls are caught; a named platform never falls back
+    #[arg(long, global = true, env = "RAVELIN_PLATFORM", default_value = "auto")]
+    platform: Platform,
+
+    /// Run even on a host that offers neither namespaces nor Landlock 6
+    #[arg(long, global = true)]
+    pub allow_weak_confinement: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Platform {
+    /// The best that works on this host
+    Auto,
+    /// The fast one
+    Seccomp,
+    /// Slower, for hosts that allow no seccomp listener
+    Ptrace,
+}
+
+impl IsolationOptions {
+    pub fn platform(self) -> Option<Kind> {
+        match self.platform {
+            Platform::Auto => None,
+            Platform::Seccomp => Some(Kind::Seccomp),
+            Platform::Ptrace => Some(Kind::Ptrace),
+        }
+    }
+}
