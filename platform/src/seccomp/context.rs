@@ -146,7 +146,7 @@ impl MailboxContext {
 
     fn resume(&mut self, registers: &mut Registers) -> Result<Stop> {
         self.load(registers)?;
-        if self.channel.slot().stub_is_asleep() {
+        if self.channel.slot().stub_is_asleep() || self.overtime.is_new() {
             self.charge_overtime();
         }
         let doorbell = &self.doorbell;

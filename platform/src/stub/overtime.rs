@@ -23,8 +23,12 @@ pub struct Overtime {
 
 impl Overtime {
     pub fn new() -> Self {
-        let now = arch::rough_cycles();
-        Self { since: now, readings: (now, Instant::now(), Duration::ZERO) }
+        Self { since: u64::MAX, readings: (arch::rough_cycles(), Instant::now(), Duration::ZERO) }
+    }
+
+    /// Until its first end, nothing is charged: a new thread mostly waits for one to serve it.
+    pub fn is_new(&self) -> bool {
+        self.since == u64::MAX
     }
 
     pub fn begin(&mut self) {

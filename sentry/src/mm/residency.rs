@@ -63,15 +63,14 @@ impl Memory {
             let line = String::from_utf8_lossy(&line);
             let mut words = line.split_ascii_whitespace();
             let first = words.next().unwrap_or_default();
+            let label = first.strip_suffix(':').unwrap_or_default();
             if let Some((start, end)) = first.split_once('-') {
                 let address = |hex| GuestAddr(u64::from_str_radix(hex, 16).unwrap_or(0));
                 (range, footprint) =
                     (GuestRange::new(address(start), address(end)), Footprint::default());
-            } else if let Some(index) =
-                Footprint::LABELS.iter().position(|&it| first.strip_suffix(':') == Some(it))
-            {
+            } else if let Some(index) = Footprint::LABELS.iter().position(|&it| it == label) {
                 footprint.0[index] = words.next().and_then(|it| it.parse().ok()).unwrap_or(0);
-            } else if first == "VmFlags:" {
+            } else if label == "VmFlags" {
                 let first = ranges.partition_point(|it| it.end <= range.start);
                 let pairs = ranges[first..].iter().zip(&mut found[first..]);
                 for (own, sum) in pairs.take_while(|(own, _)| own.start < range.end) {

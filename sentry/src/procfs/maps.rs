@@ -174,7 +174,7 @@ fn sizes(out: &mut Text, footprint: &Footprint, locked: u64) {
 }
 
 fn size(out: &mut Text, label: &str, kib: u64) {
-    writeln!(out, "{:<16}{kib:8} kB", format!("{label}:"));
+    writeln!(out, "{label}:{kib:width$} kB", width = 23 - label.len());
 }
 
 fn flags(it: &Mapping) -> impl Iterator<Item = &'static str> {
