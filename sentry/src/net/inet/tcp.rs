@@ -4,21 +4,24 @@
 //! is ever lost or late, and a closed connection does not linger in `TIME_WAIT`. A peer that is
 //! not here is the business of [`outside`].
 
+mod call;
 mod outside;
+mod peer;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
+use call::admit;
+use peer::{end_if_finished, reset_peer, take_fin, tell};
 use ravelin_abi::poll::Events;
-use ravelin_abi::socket::{Linger, MessageFlags, Shutdown};
+use ravelin_abi::socket::{Linger, Shutdown};
 use ravelin_abi::{Errno, Result, net};
 
 use super::{Addressing, address};
 use crate::CurrentTask;
-use crate::net::endpoint::{Backlog, Endpoint, State};
+use crate::net::endpoint::{Endpoint, State};
 use crate::net::options::Options;
 use crate::net::protocol::{Outgoing, Protocol};
-use crate::net::queue::{Delivery, Envelope, Request, Segment};
+use crate::net::queue::{Delivery, Request};
 use crate::net::{Address, Kind, Socket};
 use crate::sync::{Mutex, rank};
 
@@ -55,74 +58,6 @@ pub fn open(task: &CurrentTask, kind: Kind) -> Socket {
 }
 
 impl Tcp {
-    fn start_call(&self, task: &CurrentTask, addressing: &mut Addressing, to: &[u8]) -> Result<()> {
-        let (source, target) = addressing.route(address::parse(addressing.family, to)?)?;
-        let was_bound = addressing.lease.is_some();
-        addressing.lease(task, &self.endpoint).map_err(|_| Errno::EADDRNOTAVAIL)?;
-        self.endpoint.lock().error = None;
-        let mut source = SocketAddr::new(source, addressing.local.port());
-        let listener = addressing.ports.find(source, target, true);
-        let joined = listener.map(|listener| self.join_backlog(task, &listener, source, target));
-        let is_joined = joined.transpose()? == Some(true);
-        if !is_joined && source == target && was_bound {
-            // A socket that calls its own address answers itself: a simultaneous open.
-            self.endpoint.update(|state| state.peer = Some(self.endpoint.clone()));
-        } else if !is_joined {
-            match self.call_outside(task, target) {
-                Ok(ip) => source.set_ip(ip),
-                Err(error @ Errno::ECONNREFUSED) => self.endpoint.update(|it| break_off(it, error)),
-                Err(error) => return Err(error),
-            }
-            self.tune(addressing);
-        }
-        (addressing.local, addressing.remote) = (source, Some(target));
-        Ok(())
-    }
-
-    /// Makes the other end of a connection. Gives false if `listener` has stopped listening.
-    fn join_backlog(
-        &self,
-        task: &CurrentTask,
-        listener: &Endpoint,
-        source: SocketAddr,
-        target: SocketAddr,
-    ) -> Result<bool> {
-        let mut accepted = State::with_peer(&self.endpoint);
-        accepted.ends = Some((target, source));
-        let accepted = Endpoint::new(listener.kind, *listener.options.lock(), accepted);
-        accepted.enrol(task).map_err(|_| Errno::ENOBUFS)?;
-        let mut own = self.endpoint.lock();
-        (own.peer, own.is_connecting) = (Some(accepted.clone()), true);
-        drop(own);
-
-        let mut state = listener.lock();
-        let Some(Backlog { overflow, .. }) = &mut state.backlog else { return Ok(false) };
-        // A caller that has given up no longer holds its peer.
-        overflow.retain(|waiting| Arc::strong_count(waiting) > 1);
-        overflow.push_back(accepted);
-        drop(state);
-        admit(listener);
-        Ok(true)
-    }
-
-    fn finish_call(&self, setup: &mut Setup, has_waited: bool) -> Result<()> {
-        self.link();
-        let mut state = self.endpoint.lock();
-        if state.is_connecting {
-            return Err(Errno::EAGAIN);
-        }
-        // A caller that waits would have been woken before any reset.
-        let was_reset = matches!(state.error, Some(Errno::ECONNRESET | Errno::EPIPE));
-        if has_peer(&state) || (was_reset && has_waited) {
-            setup.call = Call::Succeeded;
-            return Ok(());
-        }
-        let error = state.take_error().and(Err(Errno::ECONNABORTED));
-        drop(state);
-        self.disconnect(setup);
-        error
-    }
-
     /// Gives up the port of a connection that has ended, unless the guest chose it.
     fn settle(&self, setup: &mut Setup) {
         let state = self.endpoint.lock();
@@ -130,58 +65,6 @@ impl Tcp {
             drop(state);
             setup.addressing.release_port();
         }
-    }
-
-    /// Puts bytes on the peer's queue.
-    fn transmit(
-        &self,
-        task: &CurrentTask,
-        Outgoing { bytes, flags, .. }: Outgoing,
-    ) -> Result<usize> {
-        let (link, is_urgent) = (self.link(), flags.contains(MessageFlags::OOB));
-        let mut own = self.endpoint.lock();
-        own.check_can_send()?;
-        if let Some(link) = link {
-            drop(own);
-            return if is_urgent { Err(Errno::EOPNOTSUPP) } else { link.send(bytes) };
-        }
-        if own.is_connecting {
-            return Err(Errno::EAGAIN);
-        }
-        let peer = own.peer.clone().ok_or(Errno::EPIPE)?;
-        drop(own);
-        if bytes.is_empty() {
-            return Ok(0);
-        }
-        let len = bytes.len().min(self.endpoint.send_room()?);
-        let urgent = bytes.last().filter(|_| is_urgent && len == bytes.len());
-        let (bytes, envelope) = (&bytes[..len], Envelope::stamped(task, &peer));
-        let segment = Segment::new(bytes, envelope, self.endpoint.charge(bytes));
-        let mut state = peer.lock();
-        if !state.is_connected_to(&self.endpoint) || state.shutdown.is_all() {
-            // The first send to a peer that will never read succeeds, and is answered with a reset.
-            drop(state);
-            tell(&peer, &self.endpoint, |state| break_off(state, Errno::ECONNRESET));
-            reset_peer(&peer, Some(self.endpoint.clone()));
-            return Ok(len);
-        }
-        if let Some(&byte) = urgent {
-            let is_inline = peer.options.lock().keeps_urgent_inline;
-            state.mark_urgent(byte, len - 1, is_inline);
-        }
-        state.queue.push_bytes(segment);
-        let has_more = flags.contains(MessageFlags::MORE) || self.endpoint.options.lock().is_corked;
-        if has_more && state.mark.is_none() {
-            state.withhold(task, &peer, len);
-        } else {
-            state.withheld = None;
-        }
-        drop(state);
-        if urgent.is_some() {
-            peer.waiters.notify(Events::PRI);
-        }
-        peer.waiters.notify(Events::READABLE);
-        Ok(len)
     }
 
     /// Ends any connection or listening at once, and leaves the socket fit to start again.
@@ -421,53 +304,4 @@ fn has_peer(state: &State) -> bool {
 /// Whether a socket has no connection, and none that has ended.
 fn is_idle(state: &State) -> bool {
     !has_peer(state) && !state.shutdown.contains(Shutdown::READ)
-}
-
-/// Completes the handshakes that the listener has room for. The others wait, as they would for
-/// their SYN to be sent again.
-fn admit(listener: &Endpoint) {
-    loop {
-        let mut state = listener.lock();
-        let Some(backlog) = state.backlog.as_mut().filter(|it| !it.is_full()) else { return };
-        let Some(accepted) = backlog.overflow.pop_front() else { return };
-        backlog.pending.push_back(accepted.clone());
-        drop(state);
-        let caller = accepted.lock().peer.clone();
-        caller.inspect(|caller| tell(caller, &accepted, |state| state.is_connecting = false));
-        listener.waiters.notify(Events::READABLE);
-    }
-}
-
-/// Changes the state of `peer`, unless it has left its connection to `from`.
-fn tell(peer: &Endpoint, from: &Arc<Endpoint>, change: impl FnOnce(&mut State)) {
-    peer.update(|state| state.is_connected_to(from).then(|| change(state)));
-}
-
-fn take_fin(state: &mut State) {
-    (state.has_fin, state.shutdown) = (true, state.shutdown | Shutdown::READ);
-    state.withheld = None;
-    end_if_finished(state);
-}
-
-/// A connection is over once each end has sent its FIN.
-fn end_if_finished(state: &mut State) {
-    if state.has_fin && state.shutdown.contains(Shutdown::WRITE) {
-        state.peer = None;
-    }
-}
-
-fn reset_peer(from: &Arc<Endpoint>, peer: Option<Arc<Endpoint>>) {
-    let Some(peer) = peer else { return };
-    tell(&peer, from, |state| match state {
-        State { is_connecting: true, .. } => break_off(state, Errno::ECONNREFUSED),
-        State { has_fin: true, .. } => break_off(state, Errno::EPIPE),
-        _ => break_off(state, Errno::ECONNRESET),
-    });
-}
-
-/// Ends a connection with `error`. What has been received can still be read.
-fn break_off(state: &mut State, error: Errno) {
-    state.error.get_or_insert(error);
-    (state.link, state.withheld) = (None, None);
-    (state.peer, state.is_connecting, state.shutdown) = (None, false, Shutdown::all());
 }

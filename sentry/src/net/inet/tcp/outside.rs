@@ -12,7 +12,8 @@ use ravelin_abi::socket::{Linger, Shutdown};
 use ravelin_abi::{Errno, Result};
 use ravelin_gofer::net::Transport;
 
-use super::{Addressing, Tcp, break_off};
+use super::peer::break_off;
+use super::{Addressing, Tcp};
 use crate::CurrentTask;
 use crate::net::endpoint::State;
 use crate::net::options::decode;

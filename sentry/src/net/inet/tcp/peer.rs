@@ -1,0 +1,101 @@
+//! What a segment would do to the other end of a connection: data, a FIN or a reset.
+
+use std::sync::Arc;
+
+use ravelin_abi::poll::Events;
+use ravelin_abi::socket::{MessageFlags, Shutdown};
+use ravelin_abi::{Errno, Result};
+
+use super::Tcp;
+use crate::CurrentTask;
+use crate::net::endpoint::{Endpoint, State};
+use crate::net::protocol::Outgoing;
+use crate::net::queue::{Envelope, Segment};
+
+impl Tcp {
+    /// Puts bytes on the peer's queue.
+    pub(super) fn transmit(
+        &self,
+        task: &CurrentTask,
+        Outgoing { bytes, flags, .. }: Outgoing,
+    ) -> Result<usize> {
+        let (link, is_urgent) = (self.link(), flags.contains(MessageFlags::OOB));
+        let mut own = self.endpoint.lock();
+        own.check_can_send()?;
+        if let Some(link) = link {
+            drop(own);
+            return if is_urgent { Err(Errno::EOPNOTSUPP) } else { link.send(bytes) };
+        }
+        if own.is_connecting {
+            return Err(Errno::EAGAIN);
+        }
+        let peer = own.peer.clone().ok_or(Errno::EPIPE)?;
+        drop(own);
+        if bytes.is_empty() {
+            return Ok(0);
+        }
+        let len = bytes.len().min(self.endpoint.send_room()?);
+        let urgent = bytes.last().filter(|_| is_urgent && len == bytes.len());
+        let (bytes, envelope) = (&bytes[..len], Envelope::stamped(task, &peer));
+        let segment = Segment::new(bytes, envelope, self.endpoint.charge(bytes));
+        let mut state = peer.lock();
+        if !state.is_connected_to(&self.endpoint) || state.shutdown.is_all() {
+            // The first send to a peer that will never read succeeds, and is answered with a reset.
+            drop(state);
+            tell(&peer, &self.endpoint, |state| break_off(state, Errno::ECONNRESET));
+            reset_peer(&peer, Some(self.endpoint.clone()));
+            return Ok(len);
+        }
+        if let Some(&byte) = urgent {
+            let is_inline = peer.options.lock().keeps_urgent_inline;
+            state.mark_urgent(byte, len - 1, is_inline);
+        }
+        state.queue.push_bytes(segment);
+        let has_more = flags.contains(MessageFlags::MORE) || self.endpoint.options.lock().is_corked;
+        if has_more && state.mark.is_none() {
+            state.withhold(task, &peer, len);
+        } else {
+            state.withheld = None;
+        }
+        drop(state);
+        if urgent.is_some() {
+            peer.waiters.notify(Events::PRI);
+        }
+        peer.waiters.notify(Events::READABLE);
+        Ok(len)
+    }
+}
+
+/// Changes the state of `peer`, unless it has left its connection to `from`.
+pub(super) fn tell(peer: &Endpoint, from: &Arc<Endpoint>, change: impl FnOnce(&mut State)) {
+    peer.update(|state| state.is_connected_to(from).then(|| change(state)));
+}
+
+pub(super) fn take_fin(state: &mut State) {
+    (state.has_fin, state.shutdown) = (true, state.shutdown | Shutdown::READ);
+    state.withheld = None;
+    end_if_finished(state);
+}
+
+/// A connection is over once each end has sent its FIN.
+pub(super) fn end_if_finished(state: &mut State) {
+    if state.has_fin && state.shutdown.contains(Shutdown::WRITE) {
+        state.peer = None;
+    }
+}
+
+pub(super) fn reset_peer(from: &Arc<Endpoint>, peer: Option<Arc<Endpoint>>) {
+    let Some(peer) = peer else { return };
+    tell(&peer, from, |state| match state {
+        State { is_connecting: true, .. } => break_off(state, Errno::ECONNREFUSED),
+        State { has_fin: true, .. } => break_off(state, Errno::EPIPE),
+        _ => break_off(state, Errno::ECONNRESET),
+    });
+}
+
+/// Ends a connection with `error`. What has been received can still be read.
+pub(super) fn break_off(state: &mut State, error: Errno) {
+    state.error.get_or_insert(error);
+    (state.link, state.withheld) = (None, None);
+    (state.peer, state.is_connecting, state.shutdown) = (None, false, Shutdown::all());
+}
