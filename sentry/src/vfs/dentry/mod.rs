@@ -6,6 +6,7 @@
 
 mod mount_point;
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -44,8 +45,8 @@ pub struct Dentry {
     /// Set once a name has been cached under a version.
     caches_names: AtomicBool,
     removed: AtomicBool,
-    /// Those that cover it, in any namespace.
-    mounts: Mutex<Vec<Weak<Mount>>>,
+    /// Those that cover it, in any namespace, by their addresses.
+    mounts: Mutex<BTreeMap<usize, Weak<Mount>>>,
     /// Whether there are any.
     mounted_on: AtomicBool,
     /// Whether a mount is here or below. Such a name stays, whatever its file system says.

@@ -22,7 +22,7 @@ impl Dentry {
     /// Makes this a mount point, and pins the names that lead to it.
     pub(in crate::vfs) fn cover(self: &Arc<Self>, mount: &Arc<Mount>) {
         let mut mounts = self.mounts.lock();
-        mounts.push(Arc::downgrade(mount));
+        mounts.insert(Arc::as_ptr(mount).addr(), Arc::downgrade(mount));
         self.mounted_on.store(true, Ordering::Release);
         drop(mounts);
         for dentry in self.ancestry() {
@@ -40,8 +40,7 @@ impl Dentry {
 
     pub(in crate::vfs) fn uncover(self: &Arc<Self>, mount: &Mount) {
         let mut mounts = self.mounts.lock();
-        let index = mounts.iter().position(|it| std::ptr::eq(it.as_ptr(), mount));
-        index.inspect(|&index| _ = mounts.swap_remove(index));
+        mounts.remove(&std::ptr::from_ref(mount).addr());
         self.mounted_on.store(!mounts.is_empty(), Ordering::Release);
         drop(mounts);
         let is_needed = |dentry: &Arc<Self>| {
@@ -55,6 +54,6 @@ impl Dentry {
     }
 
     pub(in crate::vfs) fn mounts(&self) -> Vec<Arc<Mount>> {
-        self.mounts.lock().iter().filter_map(Weak::upgrade).collect()
+        self.mounts.lock().values().filter_map(Weak::upgrade).collect()
     }
 }

@@ -186,10 +186,10 @@ impl Edit<'_> {
 
     /// Puts `mount` on `place`. One that is there already goes on top of it.
     pub fn link(&mut self, mount: &Arc<Mount>, place: &Location) {
-        place.dentry.cover(mount);
         let covered = (Arc::downgrade(&place.mount), place.dentry.clone());
         let old = mount.links.write().covered.replace(covered);
         old.inspect(|(_, dentry)| dentry.uncover(mount));
+        place.dentry.cover(mount);
         if let Some(lifted) = place.mount.child_at(&place.dentry) {
             self.link(&lifted, &mount.root().topmost());
         }
