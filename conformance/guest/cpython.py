@@ -76,7 +76,7 @@ class Verdicts(unittest.TestResult):
 def main(action, module):
     names = sys.stdin.read().splitlines()
     # The cases get nothing to read, and what they print is kept apart from the verdicts.
-    out = open(os.dup(1), "w")  # noqa: SIM115
+    out = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     os.chdir(tempfile.mkdtemp())
