@@ -22,8 +22,10 @@ scripts! {
     bash_job_control,
     bash_pipelines,
     busybox,
+    bwrap,
     cargo with rust_toolchain,
     coreutils,
+    gdb,
     git,
     go,
     java,
@@ -32,7 +34,10 @@ scripts! {
     perl,
     python3,
     sqlite3,
+    strace,
+    stress_ng,
     tar_and_xz,
+    tmux,
 }
 
 /// `tools` is a folder that holds a `bin` besides the system's.
