@@ -21,11 +21,17 @@ const ROOT: Owner = (Uid::ROOT, Gid::ROOT);
 pub fn mount_all(task: &CurrentTask, mounts: &[Mount], owner: Owner) -> Result<(), String> {
     let mut grant = 0;
     for it in mounts {
-        mount(task, it, grant, owner).map_err(|errno| match it.grant() {
-            Some(host) => {
+        mount(task, it, grant, owner).map_err(|errno| match (it.grant(), &it.source) {
+            (Some(host), _) => {
                 format!("cannot show {} at {}: {errno}", host.path.display(), it.path.display())
             }
-            None => format!("cannot make {} in the sandbox: {errno}", it.path.display()),
+            (_, Source::FileSystem(FileSystem { kind, options, .. })) => {
+                let (path, options) = (it.path.display(), options.join(","));
+                format!(
+                    "cannot mount {kind} at {path} with the options {options:?} (mounts): {errno}"
+                )
+            }
+            _ => format!("cannot make {} in the sandbox: {errno}", it.path.display()),
         })?;
         grant += u32::from(it.grant().is_some());
     }

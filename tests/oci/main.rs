@@ -1,0 +1,11 @@
+//! Tests of the OCI runtime: by itself on bundles, and under the real engines.
+
+#[macro_use]
+#[path = "../e2e/harness.rs"]
+#[allow(dead_code, unused_macros, reason = "the rest is for the other end-to-end tests")]
+mod harness;
+
+mod bad_input;
+mod bundle;
+mod lifecycle;
+mod settings;
