@@ -5,6 +5,8 @@ use crate::{GuestAddr, raw};
 
 /// The flag of personality(2) that turns off address space layout randomisation.
 pub const ADDR_NO_RANDOMIZE: u32 = 0x4_0000;
+/// The one that keeps `select` and its kin from changing their timeouts.
+pub const STICKY_TIMEOUTS: u32 = 0x400_0000;
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -103,3 +103,20 @@ TEST(one_mremap_moves_several_mappings) {
     if (moved == MAP_FAILED && errno == EFAULT) SKIP("this needs Linux 6.17");
     CHECK(moved[0] == 1 && moved[PAGE] == 2);
 }
+
+TEST(an_empty_vector_does_not_reach_the_file) {
+    int counter = CHECK_OK(eventfd(1, 0)), folder = CHECK_OK(open(".", O_RDONLY));
+    CHECK_EQ(readv(counter, NULL, 0), 0);
+    CHECK_EQ(writev(counter, &(struct iovec){"", 0}, 1), 0);
+    CHECK_EQ(readv(folder, NULL, 0), 0);
+    CHECK_ERRNO(writev(folder, NULL, 0), EBADF);
+}
+
+TEST(a_sealed_file_gets_no_hole_through_its_mapping) {
+    int fd = CHECK_OK(memfd_create("sealed", MFD_ALLOW_SEALING));
+    CHECK_EQ(write(fd, "x", 1), 1);
+    char *page = CHECK_OK(mmap(NULL, PAGE, PROT_READ, MAP_SHARED, fd, 0));
+    CHECK_OK(fcntl(fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE));
+    CHECK_ERRNO(madvise(page, PAGE, MADV_REMOVE), EPERM);
+    CHECK_EQ(page[0], 'x');
+}

@@ -84,6 +84,7 @@ TEST(a_descriptor_taken_from_a_child_is_the_same_file) {
     CHECK_GT(syscall(SYS_kcmp, self, child, KCMP_FILE, other, file), 0);
     CHECK_EQ(syscall(SYS_kcmp, self, child, KCMP_VM, 0, 0) + syscall(SYS_kcmp, child, self, KCMP_VM, 0, 0), 3);
     CHECK_ERRNO(syscall(SYS_kcmp, self, child, KCMP_FILE, 999, 0), EBADF);
+    CHECK_EQ(syscall(SYS_kcmp, self, self, KCMP_SYSVSEM, 0, 0), 0);
     CHECK_ERRNO(syscall(SYS_kcmp, self, child, 99, 0, 0), EINVAL);
 }
 

@@ -9,6 +9,7 @@
 #include <sys/fsuid.h>
 #include <sys/mman.h>
 #include <sys/personality.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/times.h>
@@ -171,4 +172,17 @@ TEST(the_robust_list_can_be_read_back) {
     CHECK_OK(syscall(SYS_get_robust_list, 0, &head, &len));
     CHECK(head == &own && len == sizeof own);
     CHECK_ERRNO(syscall(SYS_get_robust_list, INT_MAX, &head, &len), ESRCH);
+}
+
+TEST(a_personality_keeps_timeouts_as_they_are) {
+    struct timeval timeout = {0, 10};
+    CHECK_OK(personality(STICKY_TIMEOUTS));
+    CHECK_EQ(syscall(SYS_select, 0, NULL, NULL, NULL, &timeout), 0);
+    CHECK_EQ(timeout.tv_usec, 10);
+}
+
+TEST(a_child_goes_back_to_the_timer_slack_that_its_parent_had) {
+    CHECK_OK(prctl(PR_SET_TIMERSLACK, 70000));
+    CHECK_EXITS(IN_CHILD(prctl(PR_SET_TIMERSLACK, 1); prctl(PR_SET_TIMERSLACK, 0);
+                         CHECK_EQ(prctl(PR_GET_TIMERSLACK), 70000)), 0);
 }

@@ -61,7 +61,7 @@ pub const TABLE: &[Entry] = syscalls! {
 
     prctl => partial(control::prctl, "PR_SET_MM, PR_SET_MDWE, syscall dispatch, and settings of the processor or of huge pages return EINVAL"),
     arch_prctl => partial(control::arch_prctl, "AMX and shadow stacks return EINVAL"),
-    personality => partial(control::personality, "only ADDR_NO_RANDOMIZE has an effect"),
+    personality => partial(control::personality, "only ADDR_NO_RANDOMIZE and STICKY_TIMEOUTS have an effect"),
     getrlimit => full(limits::getrlimit),
     setrlimit => full(limits::setrlimit),
     prlimit64 => partial(limits::prlimit64, "a lower RLIMIT_STACK for another process holds from its next execve"),

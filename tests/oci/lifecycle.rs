@@ -149,10 +149,10 @@ bundle_tests! {
     }
 
     fn descriptors_are_passed_on_only_if_asked_for(bundle: &mut Bundle) {
-        bundle.script("cat <&3; ls /proc/1/fd").ravelin(&[]);
+        bundle.script("cat <&3; ls /proc/1/fd; exit").ravelin(&[]);
         bundle.site.write("input", "third\n");
         let command = "../ravelin --root state run --preserve-fds 1 a 3<input 4<input";
-        assert_eq!(bundle.site.native(&["sh", "-c", command]).succeeds().replace("10\n", ""), "third\n0\n1\n2\n3\n");
+        assert_eq!(bundle.site.native(&["sh", "-c", command]).succeeds(), "third\n0\n1\n2\n3\n");
     }
 
     fn a_terminal_goes_to_the_console_socket(bundle: &mut Bundle) {

@@ -38,7 +38,7 @@ bundle_tests! {
         ]);
         bundle.set("/mounts", mounts).set("/linux/maskedPaths", json!([])).set("/linux/readonlyPaths", json!([]));
         let script = "cut -d' ' -f2 /proc/mounts; stat -c %a /small; grep -c 'small.*noexec' /proc/mounts; \
-            head -c 9000 /dev/zero 2>/dev/null > /small/file || echo full";
+            dd if=/dev/zero of=/small/file bs=4k count=3 2>/dev/null || echo full";
         assert_eq!(bundle.output_of(script), "/\n/proc\n/dev\n/small\n700\n1\nfull\n");
     }
 

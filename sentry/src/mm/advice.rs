@@ -28,6 +28,8 @@ pub enum Advice {
     Mark(Marks, bool),
 }
 
+const PUNCH: u32 = ravelin_abi::raw::FALLOC_FL_PUNCH_HOLE | ravelin_abi::raw::FALLOC_FL_KEEP_SIZE;
+
 impl Advice {
     fn check(self, mapping: &Mapping) -> Result<()> {
         let is_locked = mapping.marks.contains(Marks::LOCKED);
@@ -95,7 +97,14 @@ impl CurrentTask {
                         editor.order(Change::Guard(part, on))?
                     }
                     Advice::Discard { .. } | Advice::Free => editor.discard(part)?,
-                    Advice::Punch => editor.order(Change::Punch(part))?,
+                    Advice::Punch => match &mapping.object {
+                        // The file has its seals and its accounts to keep.
+                        Object::File(file) => {
+                            let (at, len) = (mapping.offset_at(part.start), part.len());
+                            file.allocate(self, PUNCH, at as i64, len as i64)?;
+                        }
+                        _ => editor.order(Change::Punch(part))?,
+                    },
                     Advice::Mark(marks, on) => {
                         editor.mark(part, marks, if on { marks } else { Marks::empty() })?
                     }

@@ -39,7 +39,7 @@ pub fn store(task: &CurrentTask, root: &'static Entry, path: &str, value: &[u8])
         (node.entry, node.scope) = node.child(task, name).ok_or(Errno::ENOENT)?;
     }
     let Kind::File(_, Some(store)) = node.entry.kind else { return Err(Errno::EACCES) };
-    store(&node.scope.subject(task)?, value)
+    store(&Subject { reader: task, task: task.task().clone(), scope: &node.scope }, value)
 }
 
 /// The process whose folder `file` is, if it is such a folder.

@@ -27,6 +27,8 @@ pub struct Scheduling {
     /// The processors that it may use, of those that exist.
     pub affinity: [u64; Self::AFFINITY_WORDS],
     pub timer_slack: Duration,
+    /// What its parent had when it was made.
+    pub default_timer_slack: Duration,
     pub node_policy: NodePolicy,
 }
 
@@ -41,6 +43,7 @@ impl Default for Scheduling {
             io_priority: 0,
             affinity: [u64::MAX; _],
             timer_slack: Duration::from_micros(50),
+            default_timer_slack: Duration::from_micros(50),
             node_policy: NodePolicy::default(),
         }
     }
@@ -66,7 +69,8 @@ impl Scheduling {
             .filter(|cpu| self.affinity[cpu / 64] >> (cpu % 64) & 1 != 0)
     }
 
-    pub(super) fn for_child(self) -> Self {
+    pub(super) fn for_child(mut self) -> Self {
+        self.default_timer_slack = self.timer_slack;
         match self.policy {
             _ if !self.reset_on_fork => self,
             raw::SCHED_FIFO | raw::SCHED_RR | raw::SCHED_DEADLINE => Self {

@@ -146,6 +146,11 @@ impl Task {
         self.resources.lock().as_ref().map(|it| it.namespaces.clone())
     }
 
+    /// The same for threads that share their semaphore adjustments, and zero if it has none.
+    pub fn undo_list_address(&self) -> usize {
+        self.undo_list.lock().as_ref().map_or(0, |list| Arc::as_ptr(list).addr())
+    }
+
     pub fn robust_list(&self) -> GuestAddr {
         GuestAddr(self.robust_list.load(Ordering::Relaxed))
     }

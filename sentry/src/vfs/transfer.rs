@@ -247,7 +247,7 @@ impl File {
             }
     }
 
-    fn check_transfer(&self, is_allowed: bool, offset: Option<u64>, len: usize) -> Result<()> {
+    pub fn check_transfer(&self, is_allowed: bool, offset: Option<u64>, len: usize) -> Result<()> {
         match offset {
             Some(_) if self.can_wait() => Err(Errno::ESPIPE),
             _ if !is_allowed => Err(Errno::EBADF),

@@ -85,8 +85,11 @@ macro_rules! vectored {
             // What is wrong with the file comes before what is wrong with the vector.
             let count = if file.flags().$may() { count } else { 0 };
             let mut buffers = UserBuffers::vector(task, array, count as usize)?;
-            let flags = if buffers.is_empty() { PLAIN } else { flags.checked()? };
-            file.$transfer(task, &mut buffers, offset, flags)
+            match buffers.is_empty() {
+                // Unlike `read` and `write`, these do not trouble the file for nothing.
+                true => file.check_transfer(file.flags().$may(), offset, 0).map(|()| 0),
+                false => file.$transfer(task, &mut buffers, offset, flags.checked()?),
+            }
         }
     };
 }

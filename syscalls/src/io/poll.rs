@@ -1,9 +1,11 @@
 //! `poll`, `select` and their variants with a signal mask.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ravelin_abi::Plain;
 use ravelin_abi::poll::{PollFd, SigSetArg};
+use ravelin_abi::process::STICKY_TIMEOUTS;
 use ravelin_abi::signal::SigSet;
 use ravelin_abi::time::{Timespec, Timeval};
 use ravelin_sentry::event;
@@ -76,9 +78,11 @@ fn counting_down<T: Plain + From<Duration>>(
     let deadline = deadline(task, given);
     let outcome = wait(deadline);
     let Some(deadline) = deadline.filter(|_| given != Some(Duration::ZERO)) else { return outcome };
-    let stored = task.write(timeout, &deadline.since(task.kernel().clocks().now()).into());
+    let is_sticky = task.process().personality.load(Relaxed) & STICKY_TIMEOUTS != 0;
+    let left = deadline.since(task.kernel().clocks().now()).into();
+    let is_stored = !is_sticky && task.write(timeout, &left).is_ok();
     match outcome {
-        Err(Errno::ERESTARTNOHAND) if stored.is_err() => Err(Errno::EINTR),
+        Err(Errno::ERESTARTNOHAND) if !is_stored => Err(Errno::EINTR),
         outcome => outcome,
     }
 }

@@ -63,8 +63,11 @@ pub fn prctl(task: &CurrentTask, option: u32, a: u64, b: u64, c: u64, d: u64) ->
         (PR_SET_DUMPABLE, [0 | 1, ..]) => task.memory().is_dumpable.store(a == 1, Relaxed),
         (PR_SET_NAME, _) => thread.set_name(&read_name(task, to)?),
         (PR_SET_TIMERSLACK, _) => {
-            let timer_slack =
-                if a == 0 { Scheduling::default().timer_slack } else { Duration::from_nanos(a) };
+            let timer_slack = if a == 0 {
+                thread.scheduling().default_timer_slack
+            } else {
+                Duration::from_nanos(a)
+            };
             thread.set_scheduling(Scheduling { timer_slack, ..thread.scheduling() });
         }
         (PR_SET_KEEPCAPS, [0 | 1, ..]) => task.change_credentials(|who| {

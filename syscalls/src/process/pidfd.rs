@@ -115,6 +115,7 @@ fn part(task: &Task, kind: u32, fd: Fd) -> Result<usize> {
     const FS: u32 = 3;
     const ACTIONS: u32 = 4;
     const IO: u32 = 5;
+    const UNDO_LIST: u32 = 6;
     const EPOLL_TARGET: u32 = 7;
     Ok(match kind {
         FILE => address(Some(task.files().ok_or(Errno::EBADF)?.get_any(fd)?)),
@@ -124,6 +125,7 @@ fn part(task: &Task, kind: u32, fd: Fd) -> Result<usize> {
         ACTIONS => task.process().actions_address(),
         // Only a block layer would give a task a context for I/O.
         IO => 0,
+        UNDO_LIST => task.undo_list_address(),
         EPOLL_TARGET => return Err(Errno::EOPNOTSUPP),
         _ => return Err(Errno::EINVAL),
     })
