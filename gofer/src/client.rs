@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use crate::protocol::{At, Found, Id, MAX_FDS, MAX_MESSAGE, MAX_WALK, MAX_XATTR, Message, Request};
 use crate::watch::{self, Change, Watch};
-use crate::{Access, Attributes, Listing, NewNode, Rename, Stat, StatFs};
+use crate::{Access, Attributes, Creation, Listing, NewNode, Rename, Stat, StatFs};
 
 /// The most dropped handles that one message reports.
 const MAX_RELEASED: usize = 4096;
@@ -160,20 +160,27 @@ impl Client {
         (0..sent).filter_map(|_| self.unpack_opened(self.reply(&mut buffer).ok()?).ok()).collect()
     }
 
-    /// Makes and opens a regular file, or fails with `EEXIST`. No umask applies.
+    /// Makes and opens a regular file, or fails with `EEXIST`. With an empty name it has none, as
+    /// with `O_TMPFILE`.
     pub fn create(
         &self,
         directory: &Handle,
         name: &[u8],
         access: Access,
-        mode: u32,
+        new: Creation,
     ) -> Result<Opened> {
-        self.opened(Request::Create { at: directory.at(name), access, mode })
+        self.opened(Request::Create { at: directory.at(name), access, new })
     }
 
-    /// Makes anything but a regular file. No umask applies.
-    pub fn make(&self, directory: &Handle, name: &[u8], node: NewNode, mode: u32) -> Result<Entry> {
-        let request = Request::Make { at: directory.at(name), node, mode };
+    /// Makes anything but a regular file.
+    pub fn make(
+        &self,
+        directory: &Handle,
+        name: &[u8],
+        node: NewNode,
+        new: Creation,
+    ) -> Result<Entry> {
+        let request = Request::Make { at: directory.at(name), node, new };
         self.call(request).map(|found| self.entry(found))
     }
 

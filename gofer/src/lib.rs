@@ -14,8 +14,10 @@ mod server;
 mod watch;
 
 pub use client::{Client, Entry, Handle, Opened, Scratch, Walk};
-pub use policy::{Grant, Policy, Rights};
-pub use protocol::{Access, Attributes, Listed, Listing, NewNode, Rename, Stat, StatFs, Time};
+pub use policy::{Custody, Grant, Policy, Rights};
+pub use protocol::{
+    Access, Attributes, Creation, Listed, Listing, NewNode, Rename, Stat, StatFs, Time,
+};
 pub use server::Server;
 pub use server::xattrs::is_shown as is_xattr_shown;
 pub use watch::{Change, Watch};

@@ -16,6 +16,7 @@ pub struct Policy {
 pub struct Grant {
     pub path: PathBuf,
     pub rights: Rights,
+    pub custody: Custody,
     /// Absent under any name, and impossible to make. They need not exist.
     pub hidden: Vec<PathBuf>,
     /// Read-only even if the grant is writable.
@@ -24,7 +25,8 @@ pub struct Grant {
 
 impl Grant {
     pub fn new(path: impl Into<PathBuf>, rights: Rights) -> Self {
-        Self { path: path.into(), rights, hidden: Vec::new(), frozen: Vec::new() }
+        let custody = Custody::Caller;
+        Self { path: path.into(), rights, custody, hidden: Vec::new(), frozen: Vec::new() }
     }
 }
 
@@ -36,4 +38,14 @@ pub enum Rights {
     Read,
     /// Reading and changing what the caller may.
     Write,
+}
+
+/// Whose files a grant holds, which decides what a guest may leave in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Custody {
+    /// The caller's, who goes on using them. Nothing in them may give anyone privilege.
+    Caller,
+    /// A container's root or volume. Its files belong to the guest's users, and keep their set-id
+    /// bits and capabilities. As under any runtime, the engine keeps the host's users away from it.
+    Container,
 }

@@ -44,8 +44,8 @@ pub enum Request<'a> {
     StatFs(Id),
     List { directory: Id, cookie: u64 },
     Open { at: At<'a>, access: Access, truncate: bool },
-    Create { at: At<'a>, access: Access, mode: u32 },
-    Make { at: At<'a>, node: NewNode<'a>, mode: u32 },
+    Create { at: At<'a>, access: Access, new: Creation },
+    Make { at: At<'a>, node: NewNode<'a>, new: Creation },
     Link { from: At<'a>, to: At<'a> },
     Remove { at: At<'a>, directory: bool },
     Rename { from: At<'a>, to: At<'a>, how: Rename },
@@ -173,6 +173,14 @@ pub enum Access {
     ReadWrite,
 }
 
+/// What a new file starts with. No umask applies.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Creation {
+    pub mode: u32,
+    /// Its user and group. They count only in a container's grant, and if the host knows them.
+    pub owner: Option<(u32, u32)>,
+}
+
 /// What can be made on the host besides regular files. Devices cannot.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum NewNode<'a> {
@@ -193,7 +201,8 @@ pub enum Rename {
 /// Attributes to change. `None` leaves one as it is.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Attributes {
-    /// The set-uid and set-gid bits of anything but a directory are dropped.
+    /// The set-uid and set-gid bits of anything but a directory are dropped, except in a
+    /// container's grant.
     pub mode: Option<u32>,
     pub uid: Option<u32>,
     pub gid: Option<u32>,

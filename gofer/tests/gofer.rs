@@ -92,6 +92,10 @@ fn read(client: &Client, directory: &Handle, name: &str) -> Result<String, Errno
     Ok(text)
 }
 
+fn plain(mode: u32) -> Creation {
+    Creation { mode, owner: None }
+}
+
 fn with_mode(mode: u32) -> Attributes {
     Attributes { mode: Some(mode), ..Attributes::default() }
 }
@@ -125,7 +129,7 @@ fn only_a_single_ordinary_component_is_a_name() {
     for name in [&b".."[..], b".", b"b/deep", b"../file", b"/", b"b\0"] {
         fails(client.lookup(&a, name), Errno::EINVAL);
         fails(client.open(&a, name, Access::Read, false), Errno::EINVAL);
-        fails(client.create(&a, name, Access::Write, 0o644), Errno::EINVAL);
+        fails(client.create(&a, name, Access::Write, plain(0o644)), Errno::EINVAL);
         fails(client.rename(&root, b"file", &a, name, Rename::Replace), Errno::EINVAL);
         fails(client.unlink(&a, name), Errno::EINVAL);
     }
@@ -147,7 +151,7 @@ fn symlinks_are_reported_and_never_followed() {
     let target = outside.path("a").into_os_string().into_encoded_bytes();
     assert_eq!(walk.entries[0].target, Some(target));
     fails(read(&client, &root, "link"), Errno::ELOOP);
-    fails(client.create(&root, b"dangling", Access::Write, 0o644), Errno::EEXIST);
+    fails(client.create(&root, b"dangling", Access::Write, plain(0o644)), Errno::EEXIST);
     fails(client.set_attributes(&root, b"link", with_mode(0)), Errno::EOPNOTSUPP);
     assert!(client.link(&root, b"link", &root, b"twin").unwrap().is_symlink());
     let mtime = Some(Time::At(Timespec { sec: 7, nsec: 0 }));
@@ -189,8 +193,8 @@ fn a_read_only_grant_refuses_every_change() {
         let (client, root) = host.serve(rights);
         fails(client.open(&root, b"file", Access::Write, false), Errno::EROFS);
         fails(client.open(&root, b"file", Access::Read, true), Errno::EROFS);
-        fails(client.create(&root, b"new", Access::Read, 0o644), Errno::EROFS);
-        fails(client.make(&root, b"new", NewNode::Directory, 0o755), Errno::EROFS);
+        fails(client.create(&root, b"new", Access::Read, plain(0o644)), Errno::EROFS);
+        fails(client.make(&root, b"new", NewNode::Directory, plain(0o755)), Errno::EROFS);
         fails(client.link(&root, b"file", &root, b"new"), Errno::EROFS);
         fails(client.unlink(&root, b"file"), Errno::EROFS);
         fails(client.rename(&root, b"file", &root, b"new", Rename::Replace), Errno::EROFS);
@@ -223,7 +227,7 @@ fn a_hidden_path_is_absent_under_every_name_and_cannot_be_moved_or_made() {
     let mut policy = host.policy(Rights::Write);
     policy.grants[0].hidden = ["secret", "a/b/deep", "later"].map(|name| host.path(name)).into();
     let (client, root) = attach(policy);
-    fails(client.create(&root, b"later", Access::Write, 0o644), Errno::EACCES);
+    fails(client.create(&root, b"later", Access::Write, plain(0o644)), Errno::EACCES);
     fs::write(host.path("later"), "").unwrap();
 
     assert_eq!(names(&client, &root), ["a", "file"]);
@@ -287,8 +291,9 @@ fn the_proc_file_system_shows_as_empty() {
 fn changes_reach_the_host() {
     let host = Host::new();
     let (client, root) = host.serve(Rights::Write);
-    let folder = client.make(&root, b"new", NewNode::Directory, 0o777).unwrap().handle.unwrap();
-    let opened = client.create(&folder, b"one", Access::Write, 0o666).unwrap();
+    let folder =
+        client.make(&root, b"new", NewNode::Directory, plain(0o777)).unwrap().handle.unwrap();
+    let opened = client.create(&folder, b"one", Access::Write, plain(0o666)).unwrap();
     File::from(opened.fd).write_all(b"hello").unwrap();
     assert_eq!(client.link(&folder, b"one", &folder, b"two").unwrap().nlink, 2);
     client.rename(&folder, b"two", &root, b"file", Rename::Exchange).unwrap();
@@ -296,7 +301,7 @@ fn changes_reach_the_host() {
     client
         .set_attributes(&root, b"file", Attributes { size: Some(4), ..Default::default() })
         .unwrap();
-    client.make(&folder, b"link", NewNode::Symlink(b"two"), 0).unwrap();
+    client.make(&folder, b"link", NewNode::Symlink(b"two"), plain(0)).unwrap();
     client.unlink(&folder, b"one").unwrap();
     client.sync(&folder).unwrap();
     fails(client.remove_directory(&root, b"new"), Errno::ENOTEMPTY);
@@ -314,7 +319,7 @@ fn changes_reach_the_host() {
 fn no_set_id_file_is_made_or_written() {
     let host = Host::new();
     let (client, root) = host.serve(Rights::Write);
-    client.create(&root, b"new", Access::Write, 0o6755).unwrap();
+    client.create(&root, b"new", Access::Write, plain(0o6755)).unwrap();
     assert_eq!(host.mode("new"), 0o755);
     client.set_attributes(&root, b"new", with_mode(0o6711)).unwrap();
     assert_eq!(host.mode("new"), 0o711);
@@ -351,7 +356,7 @@ fn handles_are_bounded_and_dropping_them_makes_room() {
     let name = [b'd'; 255];
     let (client, root) = host.serve(Rights::Write);
     (0..64).fold(client.attach(0).unwrap(), |at, _| {
-        client.make(&at.handle.unwrap(), &name, NewNode::Directory, 0o755).unwrap()
+        client.make(&at.handle.unwrap(), &name, NewNode::Directory, plain(0o755)).unwrap()
     });
     let mut walks = Vec::new();
     while walks.last().is_none_or(|walk: &Walk| walk.error.is_none()) {

@@ -13,8 +13,8 @@ mod landlock;
 pub mod namespaces;
 pub mod seccomp;
 
-use ravelin_gofer::{Policy, Rights};
-use rustix::thread::{CapabilitySet, CapabilitySets};
+use ravelin_gofer::{Custody, Policy, Rights};
+use rustix::thread::{CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 
 use crate::failure::{Attempt, Failure, Result};
 
@@ -44,9 +44,22 @@ pub fn gofer(policy: &Policy) -> Result<()> {
         Rights::Read => CapabilitySet::DAC_READ_SEARCH,
         Rights::Write => CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER | CapabilitySet::CHOWN,
     });
-    keep_capabilities(needed.collect())?;
+    let mut needed: CapabilitySet = needed.collect();
+    if writes_for_container(policy) {
+        needed |= CapabilitySet::FSETID | CapabilitySet::SETFCAP;
+        // It makes files in the name of the guest's users, and must not lose its own rights by that.
+        let keep_rights = CapabilitiesSecureBits::NO_SETUID_FIXUP;
+        if rustix::thread::set_capabilities_secure_bits(keep_rights).is_ok() {
+            needed |= CapabilitySet::SETUID | CapabilitySet::SETGID;
+        }
+    }
+    keep_capabilities(needed)?;
     landlock::gofer(policy).to("confine the gofer with Landlock")?;
     seccomp::gofer(policy).install()
+}
+
+fn writes_for_container(policy: &Policy) -> bool {
+    policy.grants.iter().any(|it| it.rights == Rights::Write && it.custody == Custody::Container)
 }
 
 pub fn network_gofer() -> Result<()> {

@@ -94,6 +94,9 @@ const GOFER_WRITING: &[c_long] = &[
     SYS_utimensat,
 ];
 
+/// And if that grant is a container's.
+const GOFER_OWNING: &[c_long] = &[SYS_setfsgid, SYS_setfsuid];
+
 /// Client sockets, and a thread for each that it keeps.
 const NETWORK_GOFER: &[c_long] = &[
     SYS_connect,
@@ -150,7 +153,8 @@ pub fn sentry(platform: &[c_long], handover: Option<RawFd>) -> Allowlist {
 
 pub fn gofer(policy: &Policy) -> Allowlist {
     let writes = policy.grants.iter().any(|grant| grant.rights == Rights::Write);
-    Allowlist::new(&[GOFER, if writes { GOFER_WRITING } else { &[] }]).with_values(
+    let owning = if super::writes_for_container(policy) { GOFER_OWNING } else { &[] };
+    Allowlist::new(&[GOFER, if writes { GOFER_WRITING } else { &[] }, owning]).with_values(
         SYS_fcntl,
         1,
         [F_GETFD, F_DUPFD_CLOEXEC],

@@ -7,6 +7,7 @@
 mod guards;
 mod handles;
 mod legacy;
+mod owner;
 mod read;
 mod resolve;
 mod scratch;
@@ -80,11 +81,11 @@ impl Server {
                 let (found, fd) = self.open(at, access, truncate)?;
                 Reply::with(found, [fd])
             }
-            Request::Create { at, access, mode } => {
-                let (found, fd) = self.create(at, access, mode)?;
+            Request::Create { at, access, new } => {
+                let (found, fd) = self.create(at, access, new)?;
                 Reply::with(found, [fd])
             }
-            Request::Make { at, node, mode } => Reply::of(self.make(at, node, mode)?),
+            Request::Make { at, node, new } => Reply::of(self.make(at, node, new)?),
             Request::Link { from, to } => Reply::of(self.link(from, to)?),
             Request::Remove { at, directory } => Reply::of(self.remove(at, directory)?),
             Request::Rename { from, to, how } => Reply::of(self.rename(from, to, how)?),

@@ -12,7 +12,7 @@ use rustix::io::{Errno, Result};
 use super::Server;
 use super::guards::Guards;
 use crate::protocol::{At, Id};
-use crate::{Grant, Rights, Stat};
+use crate::{Custody, Grant, Rights, Stat};
 
 /// Names a file without opening it, and a symlink without following it.
 pub const LOCATE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
@@ -22,6 +22,7 @@ const NAME_MAX: usize = 255;
 pub struct Root {
     pub path: PathBuf,
     rights: Rights,
+    custody: Custody,
     guards: Rc<Guards>,
     fd: Result<Rc<OwnedFd>>,
 }
@@ -32,6 +33,7 @@ pub struct Place {
     pub grant: usize,
     pub path: PathBuf,
     pub rights: Rights,
+    pub custody: Custody,
     pub guards: Rc<Guards>,
     /// A directory that shows as empty.
     pub opaque: bool,
@@ -48,7 +50,7 @@ impl Root {
     pub fn open(grant: &Grant) -> Self {
         let fd = rustix::fs::open(&grant.path, LOCATE, Mode::empty()).map(Rc::new);
         let guards = Rc::new(Guards::new(grant));
-        Self { path: grant.path.clone(), rights: grant.rights, guards, fd }
+        Self { path: grant.path.clone(), rights: grant.rights, custody: grant.custody, guards, fd }
     }
 }
 
@@ -107,9 +109,10 @@ impl Located {
 
 impl Server {
     pub(super) fn root(&self, grant: usize) -> Result<Located> {
-        let Root { path, rights, guards, fd } = self.roots.get(grant).ok_or(Errno::BADF)?;
-        let (path, rights, guards) = (path.clone(), *rights, guards.clone());
-        Place { grant, path, rights, guards, opaque: false }.admit(fd.clone()?, None)
+        let Root { path, rights, custody, guards, fd } =
+            self.roots.get(grant).ok_or(Errno::BADF)?;
+        let (path, rights, custody, guards) = (path.clone(), *rights, *custody, guards.clone());
+        Place { grant, path, rights, custody, guards, opaque: false }.admit(fd.clone()?, None)
     }
 
     /// The file that `at` names, with its present attributes.

@@ -1,7 +1,8 @@
 //! Requests that change the host.
 //!
-//! Nothing that a guest leaves behind may give anyone privilege: no device node, and no set-uid
-//! bit, set-gid bit or file capability on contents that it could write.
+//! No device node is ever made or changed. Among the caller's files, nothing else that a guest leaves
+//! behind may give privilege either: no set-uid bit, set-gid bit or file capability on contents that
+//! it could write.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -14,16 +15,25 @@ use super::read::{access_flags, check_regular, open_directory};
 use super::resolve::{Located, Place};
 use super::{Server, path_of, reopen};
 use crate::protocol::{At, Found, Id};
-use crate::{Access, Attributes, NewNode, Rename, Stat, Time};
+use crate::{Access, Attributes, Creation, Custody, NewNode, Rename, Stat, Time};
 
-const SET_ID: Mode = Mode::SUID.union(Mode::SGID);
+pub const SET_ID: Mode = Mode::SUID.union(Mode::SGID);
 
 impl Server {
-    pub(super) fn create(&mut self, at: At, access: Access, mode: u32) -> Result<(Found, OwnedFd)> {
-        let (directory, path) = self.changeable_entry(at)?;
+    pub(super) fn create(
+        &mut self,
+        at: At,
+        access: Access,
+        new: Creation,
+    ) -> Result<(Found, OwnedFd)> {
+        let ((directory, path), name, how) = match at.name {
+            b"" => (self.changeable_directory(at.handle)?, &b"."[..], OFlags::TMPFILE),
+            name => (self.changeable_entry(at)?, name, OFlags::CREATE | OFlags::EXCL),
+        };
         self.handles.check_room()?;
-        let flags = access_flags(access) | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let fd = fs::openat(&directory.fd, at.name, flags, Mode::from_raw_mode(mode) - SET_ID)?;
+        let flags = access_flags(access) | how | OFlags::CLOEXEC;
+        let fd =
+            directory.place.make_as(new, |mode| fs::openat(&directory.fd, name, flags, mode))?;
         let file = Located {
             place: Place { path, ..directory.place },
             stat: fs::fstat(&fd)?.into(),
@@ -32,16 +42,16 @@ impl Server {
         Ok((self.opened(file)?, fd))
     }
 
-    pub(super) fn make(&mut self, at: At, node: NewNode, mode: u32) -> Result<Found> {
+    pub(super) fn make(&mut self, at: At, node: NewNode, new: Creation) -> Result<Found> {
         let (directory, _) = self.changeable_entry(at)?;
         self.handles.check_room()?;
-        let (fd, mode) = (&directory.fd, Mode::from_raw_mode(mode) - SET_ID);
-        match node {
+        let fd = &directory.fd;
+        directory.place.make_as(new, |mode| match node {
             NewNode::Directory => fs::mkdirat(fd, at.name, mode),
             NewNode::Symlink(target) => fs::symlinkat(target, fd, at.name),
             NewNode::Fifo => fs::mknodat(fd, at.name, FileType::Fifo, mode, 0),
             NewNode::Socket => fs::mknodat(fd, at.name, FileType::Socket, mode, 0),
-        }?;
+        })?;
         let file = directory.child(at.name)?;
         self.found(file)
     }
@@ -53,7 +63,8 @@ impl Server {
         if file.place.grant != directory.place.grant || file.place.check_writable().is_err() {
             return Err(Errno::XDEV);
         }
-        if is_device(&file.stat) || is_set_id(&file.stat) {
+        if is_device(&file.stat) || (is_set_id(&file.stat) && file.place.custody == Custody::Caller)
+        {
             return Err(Errno::PERM);
         }
         fs::linkat(CWD, path_of(&file.fd), &directory.fd, to.name, AtFlags::SYMLINK_FOLLOW)?;
@@ -120,7 +131,8 @@ impl Server {
             if file.stat.is_symlink() {
                 return Err(Errno::OPNOTSUPP);
             }
-            let mode = if file.stat.is_directory() { mode } else { mode - SET_ID };
+            let keeps_all = file.stat.is_directory() || file.place.custody == Custody::Container;
+            let mode = if keeps_all { mode } else { mode - SET_ID };
             fs::chmod(path_of(&file.fd), mode)?;
         }
         if new.atime.is_some() || new.mtime.is_some() {
@@ -138,6 +150,13 @@ impl Server {
             Ok(()) => flush(open_directory(&file)?),
             Err(_) => Ok(()),
         }
+    }
+
+    /// A directory in which a file without a name may be made, and its path.
+    fn changeable_directory(&mut self, id: Id) -> Result<(Located, PathBuf)> {
+        let directory = self.listable(id)?;
+        let path = directory.place.path.clone();
+        directory.place.check_writable().and(Ok((directory, path)))
     }
 
     /// The directory and the path of an entry that may be made or replaced.
@@ -171,7 +190,7 @@ pub fn open_to_change(file: &Located, flags: OFlags) -> Result<OwnedFd> {
     // Linux takes privilege from a file on `write`, but not on a store to a shared mapping. A
     // `chown` that changes nothing takes it too.
     let has_capabilities = || fs::fgetxattr(&fd, c"security.capability", &mut [0u8; 0]).is_ok();
-    if is_set_id(&file.stat) || has_capabilities() {
+    if file.place.custody == Custody::Caller && (is_set_id(&file.stat) || has_capabilities()) {
         fs::fchown(&fd, None, None)?;
     }
     Ok(fd)

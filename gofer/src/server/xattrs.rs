@@ -1,7 +1,8 @@
 //! Extended attributes.
 //!
 //! Those that give privilege or that steer the host (labels, access lists, an overlay's marks)
-//! cannot be changed. Of them, only a program's capabilities can be read.
+//! cannot be changed. Of them, only a program's capabilities can be read, and in a container's
+//! grant also set.
 
 use std::os::fd::OwnedFd;
 
@@ -10,11 +11,13 @@ use rustix::io::{Errno, Result};
 
 use super::resolve::Located;
 use super::{Server, reopen};
-use crate::Rights;
 use crate::protocol::{At, MAX_XATTR};
+use crate::{Custody, Rights};
 
-/// Whether an attribute with this name can be changed through the gofer.
-pub fn is_changeable(name: &[u8]) -> bool {
+const CAPABILITY: &[u8] = b"security.capability";
+
+/// Whether an attribute with this name can be changed in any writable grant.
+fn is_changeable(name: &[u8]) -> bool {
     let steer_host: [&[u8]; 4] =
         [b"overlay.", b"fuseoverlayfs.", b"containers.", b"rootlesscontainers"];
     name.strip_prefix(b"user.")
@@ -23,7 +26,7 @@ pub fn is_changeable(name: &[u8]) -> bool {
 
 /// Whether it can be seen.
 pub fn is_shown(name: &[u8]) -> bool {
-    is_changeable(name) || name == b"security.capability"
+    is_changeable(name) || name == CAPABILITY
 }
 
 /// Only files and directories have such attributes, and nothing else is safe to open.
@@ -68,8 +71,12 @@ impl Server {
     ) -> Result<()> {
         let file = self.locate(at)?;
         file.place.check_writable()?;
+        let is_allowed = match file.place.custody {
+            Custody::Caller => is_changeable(name),
+            Custody::Container => is_shown(name),
+        };
         match value {
-            _ if !is_changeable(name) => Err(Errno::OPNOTSUPP),
+            _ if !is_allowed => Err(Errno::OPNOTSUPP),
             Some(value) => {
                 fs::fsetxattr(open(&file)?, name, value, XattrFlags::from_bits_truncate(flags))
             }

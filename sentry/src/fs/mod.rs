@@ -9,7 +9,7 @@ mod kinds;
 mod tmpfs;
 
 pub(crate) use host::Host;
-pub use host::host;
+pub use host::{host, volume};
 pub use kinds::{KINDS, Kind, Options};
 pub(crate) use tmpfs::Space;
 pub use tmpfs::{memfd, overlay, tmpfs, tmpfs_with};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use oci_spec::runtime::{self as oci, LinuxDevice, LinuxDeviceType};
 use ravelin_abi::fs::{DeviceId, FileType, MountFlags as F};
-use ravelin_gofer::{Grant, Rights};
+use ravelin_gofer::{Custody, Grant, Rights};
 
 use super::{Config, ignored, invalid};
 use crate::failure::Result;
@@ -277,7 +277,7 @@ fn is_known(device: DeviceId) -> bool {
 
 fn volume(host: &Path, flags: F) -> Source {
     let rights = if flags.contains(F::RDONLY) { Rights::Read } else { Rights::Write };
-    Source::Volume(Grant::new(host, rights), flags)
+    Source::Volume(Grant { custody: Custody::Container, ..Grant::new(host, rights) }, flags)
 }
 
 fn paths(field: &str, listed: &Option<Vec<String>>, source: fn() -> Source) -> Result<Vec<Mount>> {

@@ -1,7 +1,7 @@
 //! What is cached of one host directory: its own attributes, its names and theirs.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use ravelin_abi::{Errno, Result, raw};
@@ -24,6 +24,7 @@ pub struct Directory {
     /// Counts the changes of names. With [`WATCHED`] set, this is the version of the names.
     version: AtomicU64,
     cache: Mutex<Cache, { rank::HOST_DIRECTORY }>,
+    is_on_overlay: OnceLock<bool>,
     pub(super) relay: Relay,
 }
 
@@ -71,11 +72,17 @@ impl Directory {
     /// `own` is the directory's status as of `epoch`.
     pub fn new(handle: Handle, own: Stat, epoch: u64) -> Arc<Self> {
         let cache = Mutex::new(Cache { epoch, own: Some(own), ..Cache::default() });
-        Arc::new(Self { handle, version: AtomicU64::new(0), cache, relay: Relay::default() })
+        let (version, is_on_overlay, relay) = Default::default();
+        Arc::new(Self { handle, version, cache, is_on_overlay, relay })
     }
 
     pub fn handle(&self) -> &Handle {
         &self.handle
+    }
+
+    pub fn is_on_overlay(&self, host: &Host) -> bool {
+        let magic = || host.gofer().stat_fs(&self.handle).map(|it| it.magic);
+        *self.is_on_overlay.get_or_init(|| magic() == Ok(raw::OVERLAYFS_SUPER_MAGIC.into()))
     }
 
     fn is_watched(&self) -> bool {
@@ -173,7 +180,14 @@ impl Directory {
         match host.gofer().lookup(&self.handle, name) {
             Ok(Entry { stat, handle, target }) => {
                 let file = Found { stat, target: target.map(Name::from) };
-                cache.names.insert(name.into(), Known::Present { file: file.clone(), epoch });
+                let known = Known::Present { file: file.clone(), epoch };
+                // An overlay can give a file a new number without an event.
+                if let Some(Known::Present { file: old, .. }) =
+                    cache.names.insert(name.into(), known)
+                    && old.stat.identity() != stat.identity()
+                {
+                    self.version.fetch_add(1, Ordering::AcqRel);
+                }
                 Ok((file, handle))
             }
             Err(Errno::ENOENT) => {
@@ -233,6 +247,12 @@ impl Directory {
         cache.names_changed();
         cache.echoes.remove(name);
         cache.note_absence(name, Known::Changed);
+    }
+
+    /// The same, where the VFS has yet to learn that the name may stand for another file.
+    pub fn replaced(&self, name: &[u8]) {
+        self.name_changed(name);
+        self.version.fetch_add(1, Ordering::AcqRel);
     }
 
     /// Makes or removes `name` by a request that returns what the name then stands for, and spares

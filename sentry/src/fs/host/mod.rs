@@ -18,22 +18,38 @@ use directory::Directory;
 pub(super) use node::Node;
 use ravelin_abi::fs::{DeviceId, FileType, Mode};
 use ravelin_abi::{Gid, Result, Uid};
-use ravelin_gofer::Stat;
+use ravelin_gofer::{Custody, Stat};
 
 use super::inode_table::InodeTable;
 use crate::CurrentTask;
 use crate::sync::{Mutex, rank};
-use crate::vfs::{Attributes, FileSystem, Inode};
+use crate::vfs::{Attributes, FileSystem, Inode, Name};
 
 /// The folder or file that the gofer grants under this index. The caller's files appear as those
 /// of `owner`. Mount it `RDONLY` unless the grant is writable.
 pub fn host(task: &CurrentTask, grant: u32, owner: (Uid, Gid)) -> Result<Arc<Inode>> {
+    attach(task, grant, Custody::Caller, owner)
+}
+
+/// The same for a container's root or volume, whose owners are the guest's users as they are.
+pub fn volume(task: &CurrentTask, grant: u32) -> Result<Arc<Inode>> {
+    let (uid, gid) = task.kernel().vfs().gofer().owner();
+    attach(task, grant, Custody::Container, (Uid(uid), Gid(gid)))
+}
+
+fn attach(
+    task: &CurrentTask,
+    grant: u32,
+    custody: Custody,
+    owner: (Uid, Gid),
+) -> Result<Arc<Inode>> {
     let vfs = task.kernel().vfs();
     let root = vfs.gofer().attach(grant)?;
     let volume = Arc::new(Volume {
         // `statfs` reports the host's own type.
         fs: vfs.new_host_file_system("hostfs", 0),
         host: vfs.host.clone(),
+        custody,
         host_owner: vfs.gofer().owner(),
         owner,
         root_device: root.stat.dev,
@@ -48,13 +64,28 @@ pub fn host(task: &CurrentTask, grant: u32, owner: (Uid, Gid)) -> Result<Arc<Ino
 struct Volume {
     fs: Arc<FileSystem>,
     host: Arc<Host>,
+    custody: Custody,
     host_owner: (u32, u32),
     owner: (Uid, Gid),
     root_device: u64,
     /// Those of the host's mounts below the root.
     other_devices: Mutex<Vec<u64>>,
-    inodes: Mutex<InodeTable<(u64, u64)>, { rank::FILE_SYSTEM }>,
+    inodes: Mutex<InodeTable<Key>, { rank::FILE_SYSTEM }>,
     discovering: Mutex<(), { rank::HOST_DISCOVERY }>,
+}
+
+/// Which file an inode stands for.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+struct Key {
+    identity: (u64, u64),
+    /// The directory and the name, if each name of the file has an inode of its own.
+    link: Option<((u64, u64), Name)>,
+}
+
+impl Key {
+    fn of(stat: &Stat) -> Self {
+        Self { identity: stat.identity(), link: None }
+    }
 }
 
 impl Volume {

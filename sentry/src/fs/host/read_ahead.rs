@@ -2,12 +2,14 @@
 //! its listing, as `grep -r` and `tar` do.
 //!
 //! An open descriptor keeps its inode number from being reused. So one that has a file's identity
-//! is that file, whatever has happened to its name, and nothing here is ever out of date.
+//! is that file, whatever has happened to its name. If the file has changed since, an overlay may have
+//! copied it, and the descriptor is not used.
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use ravelin_abi::fs::FileType;
+use ravelin_gofer::Stat;
 
 use super::{Directory, Host};
 use crate::vfs::{DirEntry, Name};
@@ -24,14 +26,15 @@ const MAX_SKIPPED: usize = 4;
 #[derive(Default)]
 pub struct ReadAhead {
     /// Oldest first.
-    waiting: VecDeque<((u64, u64), OwnedFd)>,
+    waiting: VecDeque<(Stat, OwnedFd)>,
     /// How many opens in a row have followed a listing. A guess that is wrong costs no more than that.
     streak: usize,
 }
 
 impl ReadAhead {
-    fn take(&mut self, identity: (u64, u64)) -> Option<OwnedFd> {
-        let index = self.waiting.iter().position(|(waiting, _)| *waiting == identity)?;
+    fn take(&mut self, file: &Stat) -> Option<OwnedFd> {
+        let is_same = |it: &Stat| it.identity() == file.identity() && it.ctime == file.ctime;
+        let index = self.waiting.iter().position(|(waiting, _)| is_same(waiting))?;
         self.waiting.remove(index).map(|(_, fd)| fd)
     }
 }
@@ -53,15 +56,15 @@ pub fn follow(
 }
 
 impl Host {
-    /// A read-only descriptor of the file that has `identity` and this name, if reading ahead has one.
+    /// A read-only descriptor of `file`, which has this name, if reading ahead has one.
     pub(super) fn open_ahead(
         &self,
         directory: &Directory,
         name: &[u8],
-        identity: (u64, u64),
+        file: &Stat,
     ) -> Option<OwnedFd> {
         let mut state = self.read_ahead.lock();
-        let ready = state.take(identity);
+        let ready = state.take(file);
         let count = if ready.is_some() { 0 } else { (state.streak / 2).min(BATCH) };
         drop(state);
         let names = directory.follow_listing(name, count);
@@ -75,10 +78,10 @@ impl Host {
         };
         let mut state = self.read_ahead.lock();
         state.streak = if follows { state.streak + 1 } else { 0 };
-        state.waiting.extend(opened.into_iter().map(|it| (it.stat.identity(), it.fd)));
+        state.waiting.extend(opened.into_iter().map(|it| (it.stat, it.fd)));
         let excess = state.waiting.len().saturating_sub(WAITING);
         state.waiting.drain(..excess);
-        ready.or_else(|| state.take(identity))
+        ready.or_else(|| state.take(file))
     }
 }
 

@@ -2,21 +2,25 @@
 //!
 //! The gofer has handles for directories only, so any other file is reached by one of its names.
 //! Whether that name still stands for it is checked at each use.
+//!
+//! A container's root is usually an overlay, where a change through one of a file's hard links gives
+//! that name a copy of its own. So there each link gets an inode, which follows its name.
 
+mod create;
 mod ops;
+mod reader;
 
 use std::sync::{Arc, Weak};
 
 use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, Result};
-use ravelin_gofer::{self as gofer, Access, Entry, Handle, Opened, Stat};
+use ravelin_gofer::{self as gofer, Access, Custody, Entry, Handle, Opened, Stat};
 use ravelin_platform::HostFile;
 
 use super::directory::Found;
 use super::file::Writer;
 use super::relay::OwnEdit;
-use super::{Directory, Host, Volume, host_of, kind};
-use crate::CurrentTask;
+use super::{Directory, Host, Key, Volume, kind};
 use crate::fs::host_io;
 use crate::sync::{Mutex, rank};
 use crate::vfs::{Attributes, Inode, Name};
@@ -34,6 +38,8 @@ enum Reach {
     /// A file that is granted on its own.
     Handle(Handle),
     ByName,
+    /// One hard link on an overlay.
+    Link,
 }
 
 struct State {
@@ -43,6 +49,8 @@ struct State {
     last: Found,
     /// One descriptor serves everyone who only reads.
     reader: Weak<HostFile>,
+    /// The time of the file's last change when that was opened.
+    reader_since: Timespec,
     writers: Vec<Weak<Writer>>,
     /// The descriptor that made the file, on its way to `open`. Its mode may allow no other.
     first_writer: Option<Arc<Writer>>,
@@ -80,7 +88,13 @@ impl State {
         Ok(Stat { uid: self.last.stat.uid, gid: self.last.stat.gid, ..host_io::stat(file)? })
     }
 
-    fn attributes_changed(&self) {
+    fn add_writer(&mut self, writer: &Arc<Writer>) {
+        self.writers.retain(|it| it.strong_count() > 0 && it.as_ptr() != Arc::as_ptr(writer));
+        self.writers.push(Arc::downgrade(writer));
+    }
+
+    fn attributes_changed(&mut self) {
+        self.capabilities = None;
         self.homes.iter().for_each(|Home(directory, name)| directory.attributes_changed(name));
     }
 }
@@ -97,11 +111,12 @@ impl Node {
 
     fn inode(volume: &Arc<Volume>, last: Found, reach: Reach) -> Arc<Inode> {
         let stat = last.stat;
-        let (homes, reader, writers) = Default::default();
+        let (homes, reader, reader_since, writers) = Default::default();
         let state = Mutex::new(State {
             homes,
             last,
             reader,
+            reader_since,
             writers,
             first_writer: None,
             capabilities: None,
@@ -132,8 +147,8 @@ impl Node {
         let (parent, stat) = (self.directory()?, file.stat);
         // If two walks each made an inode, the later would replace the one that the earlier is in.
         let _discovering = stat.is_directory().then(|| self.volume.discovering.lock());
-        let known = self.volume.inodes.lock().get(&stat.identity());
         let inode = if stat.is_directory() {
+            let known = self.volume.inodes.lock().get(&Key::of(&stat));
             // A directory has one name. One that the host has moved starts a new life.
             let is_here =
                 |node: &Self| node.state.lock().homes.iter().any(|it| it.is(parent, name));
@@ -142,20 +157,36 @@ impl Node {
                 None => self.new_directory(host, name, file.clone(), handle)?,
             }
         } else {
-            let mut inodes = self.volume.inodes.lock();
-            inodes.get(&stat.identity()).filter(|it| it.kind() == kind(&stat)).unwrap_or_else(
-                || {
-                    let inode = Self::inode(&self.volume, file.clone(), Reach::ByName);
-                    inodes.insert(stat.identity(), &inode);
-                    inode
-                },
-            )
+            self.file_inode(host, name, &file)?
         };
         let mut state = Self::of(&inode)?.state.lock();
         state.last = file;
         state.add_home(parent, name);
         drop(state);
         Ok(inode)
+    }
+
+    fn file_inode(&self, host: &Host, name: &[u8], file: &Found) -> Result<Arc<Inode>> {
+        let may_part = self.volume.custody == Custody::Container
+            && file.stat.is_regular()
+            && file.stat.nlink > 1
+            && self.directory()?.is_on_overlay(host);
+        let mut inodes = self.volume.inodes.lock();
+        let find = |key: &Key| inodes.get(key).filter(|it| it.kind() == kind(&file.stat));
+        let whole = Key::of(&file.stat);
+        let link = may_part.then(|| Key { link: Some((self.identity, name.into())), ..whole });
+        // Links that have been made since the file was first seen are to a copy, and stay together.
+        if let Some(known) = link.as_ref().and_then(find).or_else(|| find(&whole)) {
+            return Ok(known);
+        }
+        let reach = if may_part { Reach::Link } else { Reach::ByName };
+        let inode = Self::inode(&self.volume, file.clone(), reach);
+        inodes.insert(link.unwrap_or(whole), &inode);
+        Ok(inode)
+    }
+
+    fn is_link(&self) -> bool {
+        matches!(self.reach, Reach::Link)
     }
 
     fn new_directory(
@@ -175,7 +206,7 @@ impl Node {
         };
         let reach = Reach::Directory(Directory::new(handle, stat, epoch));
         let inode = Self::inode(&self.volume, Found { stat, ..file }, reach);
-        self.volume.inodes.lock().insert(stat.identity(), &inode);
+        self.volume.inodes.lock().insert(Key::of(&stat), &inode);
         Ok(inode)
     }
 
@@ -196,7 +227,7 @@ impl Node {
     fn home(&self, host: &Host, state: &mut State) -> Result<Home> {
         while let Some(Home(directory, name)) = state.homes.last() {
             match directory.stat_entry(host, name) {
-                Ok(file) if file.stat.identity() == self.identity => {
+                Ok(file) if file.stat.identity() == self.identity || self.is_link() => {
                     state.last = file;
                     return Ok(Home(directory.clone(), name.clone()));
                 }
@@ -217,10 +248,14 @@ impl Node {
         match &self.reach {
             Reach::Directory(directory) => request(directory.handle(), b""),
             Reach::Handle(handle) => request(handle, b""),
-            Reach::ByName => match state.writer().as_ref().and_then(|it| it.handle.as_ref()) {
-                Some(handle) => request(handle, b""),
-                None => self.home(host, state).and_then(|home| request(home.0.handle(), &home.1)),
-            },
+            Reach::ByName | Reach::Link => {
+                match state.writer().as_ref().and_then(|it| it.handle.as_ref()) {
+                    Some(handle) => request(handle, b""),
+                    None => {
+                        self.home(host, state).and_then(|home| request(home.0.handle(), &home.1))
+                    }
+                }
+            }
         }
     }
 
@@ -228,7 +263,7 @@ impl Node {
         match &self.reach {
             Reach::Directory(directory) => return directory.stat(host),
             Reach::Handle(handle) => return host.gofer().stat(handle, b""),
-            Reach::ByName => {}
+            Reach::ByName | Reach::Link => {}
         }
         let mut state = self.state.lock();
         if let Some(writer) = state.writer() {
@@ -257,24 +292,14 @@ impl Node {
             }
             opened => opened,
         }?;
-        if opened.stat.identity() == self.identity { Ok(opened) } else { Err(Errno::ESTALE) }
-    }
-
-    /// A read-only descriptor of this regular file.
-    pub fn reader(&self, task: &CurrentTask) -> Result<Arc<HostFile>> {
-        let (host, mut state) = (host_of(task), self.state.lock());
-        if let Some(reader) = state.reader.upgrade() {
-            return Ok(reader);
+        if opened.stat.identity() != self.identity {
+            state.homes.iter().for_each(|Home(directory, name)| directory.replaced(name));
+            if !self.is_link() || access != Access::Read {
+                return Err(Errno::ESTALE);
+            }
         }
-        let home = state.homes.last();
-        let fd = match home.and_then(|home| host.open_ahead(&home.0, &home.1, self.identity)) {
-            Some(fd) => fd,
-            None => self.open_on_host(host, &mut state, Access::Read, false)?.fd,
-        };
-        let reader = Arc::new(HostFile::new(fd));
-        state.reader = Arc::downgrade(&reader);
-        host.keep(reader.clone());
-        Ok(reader)
+        state.last.stat = opened.stat;
+        Ok(opened)
     }
 
     /// This file's attributes, from a descriptor of it.
@@ -288,9 +313,17 @@ impl Node {
         state.last.stat = self
             .request(host, &mut state, |at, name| host.gofer().set_attributes(at, name, new))
             .map_err(gone)?;
-        state.attributes_changed();
+        self.changed(&mut state);
         self.directory().iter().for_each(|directory| directory.attributes_changed(b""));
         Ok(())
+    }
+
+    /// Records a change of this file's attributes.
+    fn changed(&self, state: &mut State) {
+        state.attributes_changed();
+        if self.is_link() {
+            state.homes.iter().for_each(|Home(directory, name)| directory.replaced(name));
+        }
     }
 
     /// Records that this file has lost a name.

@@ -4,15 +4,14 @@
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::{FileType, OpenFlags, StatFs, XattrFlags};
+use ravelin_abi::fs::{Mode, OpenFlags, StatFs, XattrFlags};
 use ravelin_abi::{Errno, Result};
-use ravelin_gofer::{self as gofer, Access, Client, Entry, NewNode, Time};
+use ravelin_gofer::{self as gofer, Access, Client, Custody, Time};
 
 use super::{Node, gone};
 use crate::CurrentTask;
-use crate::fs::host::directory::Found;
 use crate::fs::host::file::{OpenFile, Writer};
-use crate::fs::host::{Host, host_of};
+use crate::fs::host::host_of;
 use crate::fs::host_io;
 use crate::vfs::{
     Attributes, CAPABILITY, Change, Dentry, DirEntry, FileOps, Inode, InodeOps, Link, Name,
@@ -42,6 +41,12 @@ impl InodeOps for Node {
             mtime: change.modified.map(time),
         };
         self.set_attributes(host_of(task), new)
+    }
+
+    /// The host clears these on a write, but not when the gofer truncates for a container.
+    fn may_be_privileged(&self) -> bool {
+        self.volume.custody == Custody::Container
+            && Mode::new(self.state.lock().last.stat.mode).intersects(Mode::SET_UID | Mode::SET_GID)
     }
 
     fn usage(&self, task: &CurrentTask) -> Result<StatFs> {
@@ -83,11 +88,13 @@ impl InodeOps for Node {
             Some(writer) => writer,
             None => {
                 let access = if flags.can_read() { Access::ReadWrite } else { Access::Write };
-                Writer::new(self.open_on_host(host, &mut state, access, truncate)?)
+                let opened = self.open_on_host(host, &mut state, access, truncate)?;
+                // On an overlay, that has copied the file up.
+                state.attributes_changed();
+                Writer::new(opened)
             }
         };
-        state.writers.retain(|writer| writer.strong_count() > 0);
-        state.writers.push(Arc::downgrade(&writer));
+        state.add_writer(&writer);
         Ok(Box::new(OpenFile::writing(writer, this)))
     }
 
@@ -155,7 +162,7 @@ impl InodeOps for Node {
             host.gofer().set_xattr(at, file, name, value, flags.bits())
         })
         .map_err(gone)?;
-        state.attributes_changed();
+        self.changed(&mut state);
         Ok(())
     }
 
@@ -190,16 +197,17 @@ impl InodeOps for Node {
     ) -> Result<Arc<Inode>> {
         let host = host_of(task);
         let _own = self.own_edit(&[name]);
-        let inode = self.make(host, name, new)?;
-        // The host gives a new file to the caller. Where it lets the gofer, pass it on to its maker.
-        let made = Self::of(&inode)?;
-        let stat = made.state.lock().last.stat;
-        let uid = Some(self.volume.host_uid(new.uid)).filter(|&uid| uid != stat.uid);
-        let gid = Some(self.volume.host_gid(new.gid)).filter(|&gid| gid != stat.gid);
-        if uid.is_some() || gid.is_some() {
-            let _ = made.set_attributes(host, gofer::Attributes { uid, gid, ..Default::default() });
-        }
-        Ok(inode)
+        Self::hand_to_maker(host, self.make(host, name, new)?, new)
+    }
+
+    fn create_unnamed(
+        &self,
+        task: &CurrentTask,
+        _: &Arc<Inode>,
+        new: &NewFile,
+    ) -> Result<Arc<Inode>> {
+        let host = host_of(task);
+        Self::hand_to_maker(host, self.make_unnamed(host, new)?, new)
     }
 
     fn link(
@@ -218,7 +226,7 @@ impl InodeOps for Node {
         .map_err(gone)?;
         directory.name_changed(name);
         state.add_home(directory, name);
-        state.attributes_changed();
+        file.changed(&mut state);
         Ok(())
     }
 
@@ -260,35 +268,5 @@ impl InodeOps for Node {
             None => {}
         }
         Ok(())
-    }
-}
-
-impl Node {
-    fn make(&self, host: &Host, name: &[u8], new: &NewFile) -> Result<Arc<Inode>> {
-        let (directory, mode) = (self.directory()?, new.mode.bits());
-        let node = match new.kind {
-            FileType::Regular => {
-                let (file, opened) = directory.edit(host, name, |at| {
-                    let opened = host.gofer().create(at, name, Access::ReadWrite, mode)?;
-                    let file = Found { stat: opened.stat, target: None };
-                    Ok((Some(file.clone()), (file, opened)))
-                })?;
-                let inode = self.child(host, name, file, None)?;
-                Self::of(&inode)?.state.lock().first_writer =
-                    new.flags.map(|_| Writer::new(opened));
-                return Ok(inode);
-            }
-            FileType::Directory => NewNode::Directory,
-            FileType::Symlink => NewNode::Symlink(new.target),
-            FileType::Fifo => NewNode::Fifo,
-            FileType::Socket => NewNode::Socket,
-            _ => return Err(Errno::EPERM),
-        };
-        let (file, handle) = directory.edit(host, name, |at| {
-            let Entry { stat, handle, target } = host.gofer().make(at, name, node, mode)?;
-            let file = Found { stat, target: target.map(Name::from) };
-            Ok((Some(file.clone()), (file, handle)))
-        })?;
-        self.child(host, name, file, handle)
     }
 }

@@ -1,0 +1,82 @@
+//! Making files on the host.
+
+use std::sync::Arc;
+
+use ravelin_abi::fs::FileType;
+use ravelin_abi::{Errno, Result};
+use ravelin_gofer::{self as gofer, Access, Creation, Entry, NewNode, Opened};
+
+use super::{Node, Reach};
+use crate::fs::host::directory::Found;
+use crate::fs::host::file::Writer;
+use crate::fs::host::{Host, Key};
+use crate::vfs::{Inode, Name, NewFile};
+
+impl Node {
+    pub(super) fn make(&self, host: &Host, name: &[u8], new: &NewFile) -> Result<Arc<Inode>> {
+        let (directory, creation) = (self.directory()?, self.creation(new));
+        let node = match new.kind {
+            FileType::Regular => {
+                let (file, opened) = directory.edit(host, name, |at| {
+                    let opened = host.gofer().create(at, name, Access::ReadWrite, creation)?;
+                    let file = Found { stat: opened.stat, target: None };
+                    Ok((Some(file.clone()), (file, opened)))
+                })?;
+                let inode = self.child(host, name, file, None)?;
+                if new.flags.is_some() {
+                    Self::of(&inode)?.keep_for_open(opened);
+                }
+                return Ok(inode);
+            }
+            FileType::Directory => NewNode::Directory,
+            FileType::Symlink => NewNode::Symlink(new.target),
+            FileType::Fifo => NewNode::Fifo,
+            FileType::Socket => NewNode::Socket,
+            _ => return Err(Errno::EPERM),
+        };
+        let (file, handle) = directory.edit(host, name, |at| {
+            let Entry { stat, handle, target } = host.gofer().make(at, name, node, creation)?;
+            let file = Found { stat, target: target.map(Name::from) };
+            Ok((Some(file.clone()), (file, handle)))
+        })?;
+        self.child(host, name, file, handle)
+    }
+
+    pub(super) fn make_unnamed(&self, host: &Host, new: &NewFile) -> Result<Arc<Inode>> {
+        let at = self.directory()?.handle();
+        let opened = host.gofer().create(at, b"", Access::ReadWrite, self.creation(new))?;
+        let file = Found { stat: opened.stat, target: None };
+        let inode = Self::inode(&self.volume, file, Reach::ByName);
+        self.volume.inodes.lock().insert(Key::of(&opened.stat), &inode);
+        Self::of(&inode)?.keep_for_open(opened);
+        Ok(inode)
+    }
+
+    /// Outside a container the host gives a new file to the caller. Where it lets the gofer, this
+    /// passes the file on.
+    pub(super) fn hand_to_maker(
+        host: &Host,
+        inode: Arc<Inode>,
+        new: &NewFile,
+    ) -> Result<Arc<Inode>> {
+        let made = Self::of(&inode)?;
+        let stat = made.state.lock().last.stat;
+        let uid = Some(made.volume.host_uid(new.uid)).filter(|&uid| uid != stat.uid);
+        let gid = Some(made.volume.host_gid(new.gid)).filter(|&gid| gid != stat.gid);
+        if uid.is_some() || gid.is_some() {
+            let _ = made.set_attributes(host, gofer::Attributes { uid, gid, ..Default::default() });
+        }
+        Ok(inode)
+    }
+
+    fn creation(&self, new: &NewFile) -> Creation {
+        let owner = (self.volume.host_uid(new.uid), self.volume.host_gid(new.gid));
+        Creation { mode: new.mode.bits(), owner: Some(owner) }
+    }
+
+    fn keep_for_open(&self, opened: Opened) {
+        let (writer, mut state) = (Writer::new(opened), self.state.lock());
+        state.add_writer(&writer);
+        state.first_writer = Some(writer);
+    }
+}
