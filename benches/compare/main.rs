@@ -7,6 +7,7 @@
 //! The targets take turns within each round, so that a change in the machine's load hits all of
 //! them alike. Only the ratios carry over to another machine.
 
+mod container;
 mod report;
 mod target;
 mod throughput;
@@ -50,7 +51,7 @@ struct Options {
     #[arg(long, default_value_t = 5)]
     rounds: usize,
     /// Run only these rows: read, pread, stat, open, pipe, tcp, mmap, thread, fork, exec,
-    /// iperf3, start
+    /// iperf3, start, container
     filters: Vec<String>,
     /// Passed by `cargo bench`, but not by `cargo test`
     #[arg(long, hide = true)]
@@ -88,7 +89,8 @@ fn main() -> ExitCode {
 
 fn compare(options: &Options) -> io::Result<()> {
     let is_row = |name: &str| {
-        ["iperf3", "start"].contains(&name) || SYSCALL_ROWS.iter().any(|row| row.0 == name)
+        ["iperf3", "start", "container"].contains(&name)
+            || SYSCALL_ROWS.iter().any(|row| row.0 == name)
     };
     if let Some(name) = options.filters.iter().find(|name| !is_row(name)) {
         return Err(io::Error::other(format!("no row is named {name}; --help lists them")));
@@ -128,6 +130,16 @@ fn compare(options: &Options) -> io::Result<()> {
         });
         let mut table = Table::new("Start-up, ms", &targets);
         table.row("Run true, start to exit", &samples);
+        table.finish();
+    }
+
+    if options.wants("container") {
+        let targets = options.targets(Target::Runc)?;
+        container::prepare(folder)?;
+        let rounds = options.rounds * STARTS_PER_ROUND;
+        let samples = alternate(&targets, rounds, |target| container::measure(target, folder));
+        let mut table = Table::new("An OCI container, ms", &targets);
+        table.row("`run` of true, start to exit", &samples);
         table.finish();
     }
     Ok(())

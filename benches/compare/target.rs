@@ -18,6 +18,8 @@ pub enum Target {
     Native,
     /// New namespaces and nothing else: the least that starting any sandbox costs.
     Bwrap,
+    /// Only for containers.
+    Runc,
     /// On the platform of this name.
     Ravelin(&'static str),
     Runsc(PathBuf),
@@ -33,6 +35,7 @@ impl Target {
         match self {
             Self::Native => "native",
             Self::Bwrap => "bwrap",
+            Self::Runc => "runc",
             Self::Ravelin(platform) => platform,
             Self::Runsc(_) => "runsc",
         }
@@ -40,27 +43,14 @@ impl Target {
 
     /// Runs `args` in `folder`. Anything but a clean exit is an error.
     pub fn run(&self, folder: &Path, args: &[&str]) -> io::Result<Run> {
-        // Files rather than pipes, which the remains of a crashed sandbox could hold open.
-        let (output, errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
-        let mut command = self.command(folder, &[], args);
-        command.current_dir(folder).process_group(0);
-        command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(errors.try_clone()?);
-        let start = Instant::now();
-        let child = command.spawn().map_err(crate::about(command.get_program().display()))?;
-        let (status, end) = wait(child)?;
-        if !status.success() {
-            let errors = contents(errors)?;
-            let cause = errors.lines().next().unwrap_or("no message");
-            return Err(io::Error::other(format!("{status}: {cause}")));
-        }
-        Ok(Run { elapsed: end - start, output: contents(output)? })
+        time(self.command(folder, &[], args), folder)
     }
 
     /// `options` are for Ravelin alone.
     pub fn command(&self, folder: &Path, options: &[&str], args: &[&str]) -> Command {
         let mut command;
         match self {
-            Self::Native => command = Command::new("env"),
+            Self::Native | Self::Runc => command = Command::new("env"),
             Self::Bwrap => {
                 command = Command::new("bwrap");
                 command.args(["--unshare-all", "--ro-bind", "/", "/"]);
@@ -80,6 +70,22 @@ impl Target {
         command.args(args);
         command
     }
+}
+
+pub fn time(mut command: Command, folder: &Path) -> io::Result<Run> {
+    // Files rather than pipes, which the remains of a crashed sandbox could hold open.
+    let (output, errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
+    command.current_dir(folder).process_group(0);
+    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(errors.try_clone()?);
+    let start = Instant::now();
+    let child = command.spawn().map_err(crate::about(command.get_program().display()))?;
+    let (status, end) = wait(child)?;
+    if !status.success() {
+        let errors = contents(errors)?;
+        let cause = errors.lines().next().unwrap_or("no message");
+        return Err(io::Error::other(format!("{status}: {cause}")));
+    }
+    Ok(Run { elapsed: end - start, output: contents(output)? })
 }
 
 /// Waits for `child`, killing its process group if it hangs. Returns how and when it ended.
