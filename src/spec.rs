@@ -78,10 +78,15 @@ pub struct Capabilities {
     pub ambient: u64,
 }
 
-#[derive(Debug, Default)]
-pub struct Network {
-    pub policy: net::Policy,
-    pub published: Vec<Publication>,
+#[derive(Debug)]
+pub enum Network {
+    /// A loopback of its own, and these ways out and in.
+    Guarded { policy: net::Policy, published: Vec<Publication> },
+    /// The launcher's network namespace, as it is.
+    Shared {
+        /// Whether any of the guest's processes could have `CAP_NET_BIND_SERVICE`.
+        binds_low_ports: bool,
+    },
 }
 
 /// A TCP port of the host that leads to one of the sandbox.

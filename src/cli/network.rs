@@ -34,7 +34,7 @@ enum Reach {
 impl From<NetworkOptions> for Network {
     fn from(options: NetworkOptions) -> Self {
         let policy = Policy { is_open: options.net == Reach::Open, rules: options.allow_net };
-        Self { policy, published: options.publish }
+        Self::Guarded { policy, published: options.publish }
     }
 }
 

@@ -64,8 +64,9 @@ impl DoOptions {
         let network = Network::from(self.network);
         // With no resolver, a query to loopback is still sent, so that its refusal can name it. The
         // C library sends it there too if the file is missing.
-        let source =
-            if network.policy.allows_nothing() { Source::Replacement } else { Source::Text };
+        let is_closed =
+            matches!(&network, Network::Guarded { policy, .. } if policy.allows_nothing());
+        let source = if is_closed { Source::Replacement } else { Source::Text };
         layout.edit("/etc/resolv.conf", source(format!("nameserver {RESOLVER_IP}\n")));
         // Programs such as git look the machine's own name up, which must not count as a refusal.
         layout.edit("/etc/hosts", Source::Addition(format!("\n127.0.1.1 {HOSTNAME}\n")));

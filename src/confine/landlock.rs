@@ -34,15 +34,21 @@ pub fn gofer(policy: &Policy) -> io::Result<()> {
     });
     let rules = grants.chain(policy.spill.as_deref().map(|folder| (folder, spill)));
     let ruleset = deny_all().and_then(|ruleset| ruleset.add_rules(rules.filter_map(rule)));
-    ruleset.and_then(RulesetCreated::restrict_self).map(drop).map_err(io::Error::other)
+    restrict(ruleset)
 }
 
 /// Denies everything but connecting.
 pub fn network_gofer() -> io::Result<()> {
-    deny(AccessNet::BindTcp.into())
-        .and_then(RulesetCreated::restrict_self)
-        .map(drop)
-        .map_err(io::Error::other)
+    restrict(deny(AccessNet::BindTcp.into()))
+}
+
+/// Denies everything but the network.
+pub fn shared_network_gofer() -> io::Result<()> {
+    restrict(deny_files().and_then(Ruleset::create))
+}
+
+fn restrict(ruleset: Result<RulesetCreated, RulesetError>) -> io::Result<()> {
+    ruleset.and_then(RulesetCreated::restrict_self).map(drop).map_err(io::Error::other)
 }
 
 fn deny_all() -> Result<RulesetCreated, RulesetError> {
@@ -50,11 +56,12 @@ fn deny_all() -> Result<RulesetCreated, RulesetError> {
 }
 
 fn deny(network: BitFlags<AccessNet>) -> Result<RulesetCreated, RulesetError> {
-    Ruleset::default()
-        .handle_access(AccessFs::from_all(VERSION))?
-        .handle_access(network)?
-        .scope(Scope::from_all(VERSION))?
-        .create()
+    deny_files()?.handle_access(network)?.create()
+}
+
+/// And signals and abstract sockets beyond the domain.
+fn deny_files() -> Result<Ruleset, RulesetError> {
+    Ruleset::default().handle_access(AccessFs::from_all(VERSION))?.scope(Scope::from_all(VERSION))
 }
 
 /// A path that cannot be opened gets no rule. The Sentry reports it when it attaches the grant.

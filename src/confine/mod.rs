@@ -7,7 +7,8 @@
 //! | [`landlock`] | No file, no port, no process but its stubs | Its grants and nothing else |
 //! | [`seccomp`] | No call that takes a path or makes a socket | File calls only |
 //!
-//! The network gofer has no capability and no file, and can make only TCP and UDP clients.
+//! The network gofer has no capability and no file, and can make only TCP and UDP clients. That
+//! of a container can make servers too, and keeps `CAP_NET_BIND_SERVICE` if its guest may have that.
 
 mod landlock;
 pub mod namespaces;
@@ -66,6 +67,14 @@ pub fn network_gofer() -> Result<()> {
     keep_capabilities(CapabilitySet::empty())?;
     landlock::network_gofer().to("confine the network gofer with Landlock")?;
     seccomp::network_gofer().install()
+}
+
+pub fn shared_network_gofer(binds_low_ports: bool) -> Result<()> {
+    keep_capabilities(
+        binds_low_ports.then_some(CapabilitySet::NET_BIND_SERVICE).into_iter().collect(),
+    )?;
+    landlock::shared_network_gofer().to("confine the network gofer with Landlock")?;
+    seccomp::shared_network_gofer().install()
 }
 
 /// Gives up all other capabilities, and every way to get them back.

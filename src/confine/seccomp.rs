@@ -118,6 +118,19 @@ const NETWORK_GOFER: &[c_long] = &[
     SYS_socketpair,
 ];
 
+/// Clients and servers, and a file for what netlink has answered.
+const SHARED_NETWORK_GOFER: &[c_long] = &[
+    SYS_bind,
+    SYS_connect,
+    SYS_getsockname,
+    SYS_listen,
+    SYS_memfd_create,
+    SYS_read,
+    SYS_recvfrom,
+    SYS_sendmsg,
+    SYS_setsockopt,
+];
+
 /// What the Sentry may set on a host socket. None bears on where packets go.
 const SOCKET_OPTIONS: [(c_int, c_int); 6] = [
     (SOL_SOCKET, SO_KEEPALIVE),
@@ -171,18 +184,37 @@ pub fn network_gofer() -> Allowlist {
         .with_values(SYS_ioctl, 1, [FIONBIO as c_int])
 }
 
+pub fn shared_network_gofer() -> Allowlist {
+    let style = SeccompCmpOp::MaskedEq((!(SOCK_CLOEXEC | SOCK_NONBLOCK)).cast_unsigned().into());
+    let kinds = [(AF_INET, IPPROTO_ICMP), (AF_INET6, IPPROTO_ICMPV6)].map(|(family, icmp)| {
+        [(SOCK_STREAM, 0), (SOCK_DGRAM, 0), (SOCK_DGRAM, icmp)].map(|(kind, protocol)| {
+            let equals = |index, value| (index, SeccompCmpOp::Eq, value);
+            rule([equals(0, family), (1, style.clone(), kind), equals(2, protocol)])
+        })
+    });
+    Allowlist::new(&[SHARED_NETWORK_GOFER])
+        .with_rules(SYS_socket, kinds.into_iter().flatten())
+        .with_values(SYS_fcntl, 1, [F_GETFD, F_DUPFD_CLOEXEC])
+}
+
 impl Allowlist {
-    /// Adds what the Sentry needs to move bytes on host sockets, and to take them from `listeners`.
-    /// No call here takes an address.
-    pub fn with_sockets(self, listeners: impl IntoIterator<Item = RawFd>) -> Self {
+    /// Adds what the Sentry needs to move bytes on host sockets. No call here takes an address.
+    pub fn with_sockets(self) -> Self {
         let option =
             |(level, name)| rule([(1, SeccompCmpOp::Eq, level), (2, SeccompCmpOp::Eq, name)]);
-        self.with_rules(SYS_ppoll, [])
-            .with_rules(SYS_recvfrom, [])
-            .with_values(SYS_accept4, 0, listeners)
-            .with_values(SYS_shutdown, 1, [SHUT_WR])
+        self.with_values(SYS_shutdown, 1, [SHUT_WR])
             .with_rules(SYS_getsockopt, [option((SOL_SOCKET, SO_ERROR))])
             .with_rules(SYS_setsockopt, SOCKET_OPTIONS.map(option))
+    }
+
+    /// Adds what it needs to wait for callers of published ports, and to take them.
+    pub fn with_listeners(self, listeners: impl IntoIterator<Item = RawFd>) -> Self {
+        self.with_rules(SYS_ppoll, []).with_values(SYS_accept4, 0, listeners)
+    }
+
+    /// Adds what it needs to take callers from the listeners that a container's gofer makes.
+    pub fn with_any_listener(self) -> Self {
+        self.with_rules(SYS_accept4, []).with_rules(SYS_getsockname, [])
     }
 
     fn new(lists: &[&[c_long]]) -> Self {
@@ -277,7 +309,7 @@ mod tests {
 
     #[test]
     fn the_sentry_cannot_aim_a_host_socket() {
-        let filter = || sentry(&[], Some(-2)).with_sockets([]);
+        let filter = || sentry(&[], Some(-2)).with_sockets().with_listeners([]);
         let aiming = [SYS_connect, SYS_bind, SYS_listen, SYS_sendto, SYS_sendmsg, SYS_sendmmsg];
         let renumbering = [SYS_dup2, SYS_dup3];
         for call in aiming.into_iter().chain(renumbering).chain([SYS_socket, SYS_accept4]) {
@@ -287,6 +319,37 @@ mod tests {
             assert!(stops(filter(), SYS_setsockopt, [-1, level, name]), "{level} {name}");
         }
         assert!(!stops(filter(), SYS_setsockopt, [-1, SOL_TCP, TCP_NODELAY]));
+    }
+
+    #[test]
+    fn the_sentry_of_a_container_takes_callers_but_cannot_aim_a_socket_either() {
+        let filter = || sentry(&[], Some(-2)).with_sockets().with_any_listener();
+        let aiming = [SYS_connect, SYS_bind, SYS_listen, SYS_sendto, SYS_sendmsg, SYS_sendmmsg];
+        for call in aiming.into_iter().chain([SYS_socket, SYS_setsockopt, SYS_dup2, SYS_dup3]) {
+            assert!(stops(filter(), call, [-1; 3]), "{call}");
+        }
+        for call in [SYS_accept4, SYS_getsockname] {
+            assert!(!stops(filter(), call, [-1; 3]), "{call}");
+        }
+    }
+
+    #[test]
+    fn the_network_gofer_of_a_container_makes_only_ordinary_internet_sockets() {
+        for call in [SYS_openat, SYS_execve, SYS_accept4, SYS_clone, SYS_ioctl, SYS_setns] {
+            assert!(stops(shared_network_gofer(), call, [-1; 3]), "{call}");
+        }
+        for call in [SYS_bind, SYS_listen, SYS_connect] {
+            assert!(!stops(shared_network_gofer(), call, [-1; 3]), "{call}");
+        }
+        for kind in [
+            [AF_UNIX, SOCK_STREAM, -1],
+            [AF_NETLINK, SOCK_DGRAM, -1],
+            [AF_INET, SOCK_RAW, 0],
+            [AF_INET, SOCK_STREAM, IPPROTO_ICMP],
+            [AF_INET, SOCK_DGRAM, IPPROTO_ICMPV6],
+        ] {
+            assert!(stops(shared_network_gofer(), SYS_socket, kind), "{kind:?}");
+        }
     }
 
     #[test]

@@ -3,13 +3,14 @@
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
-use ravelin_gofer::net::{Client, Notices};
-use ravelin_sentry::net::{Outside, Published};
+use ravelin_gofer::net::{Client, Notices, shared};
+use ravelin_sentry::net::{Gofer, Outside, Published};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, getrlimit};
 
 use super::channel;
 use super::process::Child;
+use crate::confine::seccomp::Allowlist;
 use crate::failure::{Attempt, Result};
 use crate::roles;
 use crate::spec::{Network, Publication};
@@ -19,6 +20,7 @@ const MAX_HOST_SOCKETS: u64 = 65_536;
 /// What the Sentry gets.
 pub struct Sockets {
     gofer: Option<OwnedFd>,
+    is_shared: bool,
     published: Vec<Published>,
     notices: Notices,
     limit: usize,
@@ -30,17 +32,20 @@ pub fn open(
     network: &Network,
     reports: impl Iterator<Item = RawFd>,
 ) -> Result<(Sockets, Option<Child>)> {
-    let published = network.published.iter().map(publish).collect::<Result<_>>()?;
     // The rest of the Sentry's descriptors are for files.
     let share = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4 * 3;
     let (limit, notices) = (share.min(MAX_HOST_SOCKETS) as usize, Notices::on_standard_error());
-    let sockets = Sockets { gofer: None, published, notices, limit };
-    if network.policy.allows_nothing() {
-        return Ok((sockets, None));
+    let is_shared = matches!(network, Network::Shared { .. });
+    let mut sockets = Sockets { gofer: None, is_shared, published: Vec::new(), notices, limit };
+    if let Network::Guarded { policy, published } = network {
+        sockets.published = published.iter().map(publish).collect::<Result<_>>()?;
+        if policy.allows_nothing() {
+            return Ok((sockets, None));
+        }
     }
     let (socket, served) = channel::socket_pair()?;
     let keep = reports.chain([served.as_raw_fd()]).collect();
-    let gofer = Child::spawn(&[], keep, |_| roles::gofer::run_network(&network.policy, served));
+    let gofer = Child::spawn(&[], keep, |_| roles::gofer::run_network(network, served));
     Ok((Sockets { gofer: Some(socket), ..sockets }, Some(gofer.to("start the network gofer")?)))
 }
 
@@ -66,15 +71,25 @@ impl Sockets {
         self.gofer.iter().map(AsRawFd::as_raw_fd).chain(self.listeners())
     }
 
-    pub fn listeners(&self) -> impl Iterator<Item = RawFd> {
+    fn listeners(&self) -> impl Iterator<Item = RawFd> {
         self.published.iter().map(|it| it.listener.as_raw_fd())
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.descriptors().next().is_none()
+    /// Adds what the Sentry needs to use these.
+    pub fn widen(&self, filter: Allowlist) -> Allowlist {
+        match (&self.gofer, &self.published[..]) {
+            _ if self.is_shared => filter.with_sockets().with_any_listener(),
+            (None, []) => filter,
+            (Some(_), []) => filter.with_sockets(),
+            _ => filter.with_sockets().with_listeners(self.listeners()),
+        }
     }
 
     pub fn into_parts(self) -> (Arc<Outside>, Vec<Published>) {
-        (Outside::new(self.gofer.map(Client::new), self.notices, self.limit), self.published)
+        let gofer = self.gofer.map(|socket| match self.is_shared {
+            true => Gofer::Shared(shared::Client::new(socket).into()),
+            false => Gofer::Guarded(Client::new(socket)),
+        });
+        (Outside::new(gofer, self.notices, self.limit), self.published)
     }
 }

@@ -85,6 +85,14 @@ pub fn adopt_names(spec: &mut SandboxSpec) {
     }
 }
 
+/// The Sentry starts from the settings of the network namespace, which in a pod another container has
+/// made.
+pub fn adopt_settings(spec: &mut SandboxSpec) {
+    let found = ["net/core/somaxconn", "net/ipv4/ip_unprivileged_port_start"]
+        .map(|path| Some((path.into(), fs::read_to_string(format!("/proc/sys/{path}")).ok()?)));
+    spec.settings.splice(..0, found.into_iter().flatten());
+}
+
 fn become_root() -> nix::Result<()> {
     let (user, group) = (Uid::from_raw(0), Gid::from_raw(0));
     // An ordinary user's namespace forbids this, and may have no root.

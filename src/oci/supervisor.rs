@@ -100,6 +100,7 @@ fn build(
     step(creator, &Step::HasNamespaces)?;
     Point::CreateContainer.run(config, record)?;
     isolate::adopt_names(&mut spec);
+    isolate::adopt_settings(&mut spec);
     let volumes = mount_points::settle(&mut spec)?;
     let (view, title) = (View::of(config, volumes, options.no_pivot), spec.command.args.clone());
 

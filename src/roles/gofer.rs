@@ -1,11 +1,12 @@
 //! The gofers' processes.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use ravelin_gofer::net::{self, Broker, HostNames, Notices};
+use ravelin_gofer::net::{Broker, HostNames, Notices, shared};
 use ravelin_gofer::{Policy, Server};
 
-use crate::failure::Attempt;
+use crate::failure::{Attempt, Result};
+use crate::spec::Network;
 use crate::{confine, launch};
 
 /// Serves the Sentry until it hangs up, and gives the exit status.
@@ -19,11 +20,25 @@ pub fn run(policy: &Policy, socket: OwnedFd) -> u8 {
 }
 
 /// The same for the network gofer.
-pub fn run_network(policy: &net::Policy, socket: OwnedFd) -> u8 {
+pub fn run_network(network: &Network, socket: OwnedFd) -> u8 {
     let _ = rustix::thread::set_name(c"ravelin-network");
     launch::wipe_environment();
-    let broker = Broker::new(policy.clone(), HostNames::read(), Notices::on_standard_error());
-    confine::network_gofer()
-        .and_then(|()| broker.serve(socket.as_fd()).to("serve the Sentry"))
-        .map_or_else(crate::report, |()| 0)
+    serve_network(network, socket.as_fd()).map_or_else(crate::report, |()| 0)
+}
+
+fn serve_network(network: &Network, socket: BorrowedFd) -> Result<()> {
+    match network {
+        Network::Guarded { policy, .. } => {
+            let notices = Notices::on_standard_error();
+            let broker = Broker::new(policy.clone(), HostNames::read(), notices);
+            confine::network_gofer()?;
+            broker.serve(socket)
+        }
+        &Network::Shared { binds_low_ports } => {
+            let mut server = shared::Server::new().to("open a netlink socket")?;
+            confine::shared_network_gofer(binds_low_ports)?;
+            server.serve(socket)
+        }
+    }
+    .to("serve the Sentry")
 }

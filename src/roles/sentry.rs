@@ -56,7 +56,7 @@ fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
     let platform = ravelin_platform::start(spec.platform, Arc::new(meter)).map_err(Failure::new)?;
     tracing::info!(platform = %platform.kind(), "started the platform");
     let filter = confine::seccomp::sentry(&platform.host_syscalls(), platform.handover_socket());
-    if sockets.is_empty() { filter } else { filter.with_sockets(sockets.listeners()) }.install()?;
+    sockets.widen(filter).install()?;
 
     let (syscalls, hostname) = (ravelin_syscalls::dispatch, spec.hostname.clone().into());
     let is_command_init = spec.manner == Manner::Container { is_init: true };

@@ -17,7 +17,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::inspect::Inspector;
 use super::policy::{Resolved, Terms};
-use super::protocol::{Granted, RESOLVER, Request};
+use super::protocol::{Granted, MAX_MESSAGE, RESOLVER, Request};
 use super::rule::Name;
 use super::{HostNames, Notices, Policy, Refusal, Transport, address, relay, resolver};
 use crate::client::lock;
@@ -53,7 +53,7 @@ impl Broker {
     /// Answers requests until the Sentry closes its end.
     pub fn serve(self: &Arc<Self>, socket: BorrowedFd) -> io::Result<()> {
         let (relays, all_done) = mpsc::channel();
-        serve(socket, move |bytes| {
+        serve(socket, MAX_MESSAGE, move |bytes| {
             match postcard::from_bytes(bytes).map_err(|_| Errno::PROTO)? {
                 Request::Connect(transport, RESOLVER) => self.open_resolver(transport),
                 Request::Connect(transport, target) => self.connect(transport, target, &relays),

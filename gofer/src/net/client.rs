@@ -6,6 +6,8 @@ use std::sync::Mutex;
 
 use ravelin_abi::{Errno, Result};
 use rustix::io::retry_on_intr;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::protocol::{Granted, MAX_MESSAGE, Request, Transport};
 use crate::client::{lock, receive};
@@ -43,12 +45,20 @@ impl Client {
     }
 
     fn call(&self, request: Request) -> Result<(Granted, Option<OwnedFd>)> {
-        let (socket, mut buffer) = (lock(&self.0), [0; MAX_MESSAGE]);
-        let bytes = postcard::to_slice(&request, &mut buffer).map_err(|_| Errno::EIO)?;
-        retry_on_intr(|| rustix::io::write(&*socket, bytes)).map_err(|_| Errno::ENETDOWN)?;
-        let (len, mut fds) = receive(&socket, &mut buffer)?;
-        let reply: Result<_, i32> =
-            postcard::from_bytes(&buffer[..len]).map_err(|_| Errno::ENETDOWN)?;
-        Ok((reply.map_err(Errno::from_raw)?, fds.pop()))
+        exchange(&self.0, &request, &mut [0; MAX_MESSAGE])
     }
+}
+
+/// Sends a request, and takes its reply into `buffer`.
+pub(super) fn exchange<T: DeserializeOwned>(
+    socket: &Mutex<OwnedFd>,
+    request: &impl Serialize,
+    buffer: &mut [u8],
+) -> Result<(T, Option<OwnedFd>)> {
+    let (bytes, socket) = (postcard::to_stdvec(request).map_err(|_| Errno::EIO)?, lock(socket));
+    retry_on_intr(|| rustix::io::write(&*socket, &bytes)).map_err(|_| Errno::ENETDOWN)?;
+    let (len, mut fds) = receive(&socket, buffer)?;
+    let reply: Result<_, i32> =
+        postcard::from_bytes(&buffer[..len]).map_err(|_| Errno::ENETDOWN)?;
+    Ok((reply.map_err(Errno::from_raw)?, fds.pop()))
 }

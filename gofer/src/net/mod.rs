@@ -8,6 +8,8 @@
 //! | Allowed as such | The host socket, which it cannot aim elsewhere |
 //! | Allowed only by name | A Unix socket to a thread that checks and relays the bytes |
 //! | [`RESOLVER`] | A Unix socket to a thread that answers for allowed names |
+//!
+//! A container has another gofer in its place: see [`shared`].
 
 mod address;
 mod broker;
@@ -19,6 +21,7 @@ mod refusal;
 mod relay;
 mod resolver;
 mod rule;
+pub mod shared;
 mod upstream;
 
 pub use broker::Broker;

@@ -57,7 +57,7 @@ impl Server {
 
     /// Answers requests until the Sentry closes its end.
     pub fn serve(&mut self, socket: BorrowedFd) -> std::io::Result<()> {
-        serve(socket, |bytes| self.answer(bytes))
+        serve(socket, MAX_MESSAGE, |bytes| self.answer(bytes))
     }
 
     fn answer(&mut self, bytes: &[u8]) -> Result<Reply> {
@@ -110,9 +110,10 @@ impl Server {
 /// Sends one reply to each message, until the Sentry closes its end.
 pub(crate) fn serve(
     socket: BorrowedFd,
+    max_len: usize,
     mut answer: impl FnMut(&[u8]) -> Result<Reply>,
 ) -> std::io::Result<()> {
-    let mut buffer = vec![0; MAX_MESSAGE];
+    let mut buffer = vec![0; max_len];
     loop {
         // With no room for control messages, descriptors sent to the gofer are discarded.
         let received =

@@ -29,6 +29,8 @@ pub struct Interface {
 #[derive(Clone, Copy)]
 pub struct Prefix(pub IpAddr, pub u8);
 
+pub const LOOPBACK_INDEX: u32 = 1;
+
 pub const LOOPBACK: Interface = Interface {
     index: 1,
     name: "lo",

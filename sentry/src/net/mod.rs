@@ -34,8 +34,8 @@ pub use budget::Traffic;
 pub use census::Summary;
 pub use control::Ancillary;
 pub use inet::Published;
-pub use interface::{Interface, LOOPBACK, Prefix};
-pub use outside::Outside;
+pub use interface::{Interface, LOOPBACK, LOOPBACK_INDEX, Prefix};
+pub use outside::{Gofer, Outside};
 pub use protocol::Address;
 use ravelin_abi::fs::OpenFlags;
 use ravelin_abi::socket::SocketType;
@@ -56,6 +56,7 @@ pub struct Network {
     in_flight: Arc<rights::InFlight>,
     tcp_ports: Arc<inet::Ports>,
     udp_ports: Arc<inet::Ports>,
+    ping_ports: Arc<inet::Ports>,
     outside: Arc<Outside>,
 }
 
@@ -69,6 +70,7 @@ impl Network {
             in_flight: Arc::default(),
             tcp_ports: Arc::default(),
             udp_ports: Arc::default(),
+            ping_ports: Arc::default(),
             outside,
         }
     }
@@ -89,6 +91,12 @@ impl Kind {
 
     pub fn is_tcp(self) -> bool {
         self.is_internet() && self.style == SocketType::Stream
+    }
+
+    pub fn is_ping(self) -> bool {
+        let icmp =
+            if self.family == net::AF_INET { net::IPPROTO_ICMP as u32 } else { net::IPPROTO_ICMPV6 };
+        self.is_internet() && self.protocol == icmp
     }
 }
 

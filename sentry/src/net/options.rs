@@ -12,7 +12,7 @@ use super::endpoint::Endpoint;
 use crate::CurrentTask;
 
 /// Linux's `wmem_default`, `wmem_max` and their like for receiving.
-const USUAL_BUFFER: usize = 212_992;
+pub const USUAL_BUFFER: usize = 212_992;
 /// The most that `SO_SNDBUFFORCE` and `SO_RCVBUFFORCE` can ask for.
 const MAX_FORCED_BUFFER: usize = 1 << 20;
 const MIN_SEND_BUFFER: usize = 4608;

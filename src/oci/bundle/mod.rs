@@ -13,6 +13,7 @@ use std::sync::LazyLock;
 use std::{fs, io};
 
 use oci_spec::runtime::{Linux, LinuxNamespaceType as Kind, LinuxPersonalityDomain, Process, Spec};
+use ravelin_abi::process::Caps;
 use serde::de::DeserializeOwned;
 
 pub use self::mounts::mount_options;
@@ -118,6 +119,9 @@ impl Config {
         let process = self.process()?;
         let mut command = self.job(process)?;
         command.shows_console = process.terminal() == Some(true);
+        let binds_low_ports = command.capabilities.is_none_or(|it| {
+            Caps::from_bits_retain(it.bounding | it.permitted).contains(Caps::NET_BIND_SERVICE)
+        });
         Ok(SandboxSpec {
             platform: runtime.isolation.platform(),
             command,
@@ -127,7 +131,7 @@ impl Config {
             settings: self.settings()?,
             mounts: self.mounts()?,
             spill: spill_folder(),
-            network: Network::default(),
+            network: Network::Shared { binds_low_ports },
             strace: false,
             allow_weak_confinement: runtime.isolation.allow_weak_confinement,
         })

@@ -79,6 +79,8 @@ pub struct Backlog {
     /// TCP connections that wait for a place among the pending.
     pub overflow: VecDeque<Arc<Endpoint>>,
     pub limit: usize,
+    /// In a container, the host's listener, where callers from outside the sandbox wait.
+    pub door: Option<Arc<Link>>,
 }
 
 impl Backlog {

@@ -1,4 +1,4 @@
-//! TCP and UDP over IPv4 and IPv6: ip(7) and ipv6(7). The only interface is loopback.
+//! TCP and UDP over IPv4 and IPv6: ip(7) and ipv6(7).
 //!
 //! Inside the kernel an IPv4 address is always an IPv4 address, whichever family of socket has it.
 
@@ -7,6 +7,7 @@ mod options;
 mod packet;
 mod ports;
 mod publish;
+mod shared;
 mod tcp;
 mod udp;
 
@@ -21,7 +22,8 @@ use ravelin_abi::socket::SocketType;
 use ravelin_abi::{Errno, Result, net};
 
 use super::endpoint::Endpoint;
-use super::{Address, Kind, Socket};
+use super::outside::Port;
+use super::{Address, Kind, Outside, Socket};
 use crate::CurrentTask;
 use options::Settings;
 use ports::{Binding, Lease};
@@ -34,6 +36,11 @@ pub fn open(task: &CurrentTask, kind: Kind) -> Result<Socket> {
         (_, protocol) if protocol >= net::IPPROTO_MAX as u32 => Err(Errno::EINVAL),
         (SocketType::Stream, 0 | TCP) => Ok(tcp::open(task, Kind { protocol: TCP, ..kind })),
         (SocketType::Datagram, 0 | UDP) => Ok(udp::open(task, Kind { protocol: UDP, ..kind })),
+        (SocketType::Datagram, _)
+            if kind.is_ping() && task.kernel().network().outside.is_shared() =>
+        {
+            Ok(udp::open(task, kind))
+        }
         (SocketType::SeqPacket, _) => Err(Errno::ESOCKTNOSUPPORT),
         (SocketType::Raw, 1..) => Err(Errno::EPERM),
         _ => Err(Errno::EPROTONOSUPPORT),
@@ -45,9 +52,12 @@ pub fn open(task: &CurrentTask, kind: Kind) -> Result<Socket> {
 struct Addressing {
     family: u32,
     ports: Arc<Ports>,
+    outside: Arc<Outside>,
     settings: Settings,
     /// Accepted connections share their listener's.
     lease: Option<Arc<Lease>>,
+    /// In a container, the same port on the host.
+    port: Option<Arc<Port>>,
     local: SocketAddr,
     remote: Option<SocketAddr>,
     /// What `bind` was given. Only that outlasts a connection.
@@ -55,13 +65,21 @@ struct Addressing {
 }
 
 impl Addressing {
-    fn new(family: u32, ports: &Arc<Ports>) -> Self {
+    fn new(task: &CurrentTask, kind: Kind) -> Self {
+        let (network, family) = (task.kernel().network(), kind.family);
+        let ports = match kind {
+            _ if kind.is_tcp() => &network.tcp_ports,
+            _ if kind.is_ping() => &network.ping_ports,
+            _ => &network.udp_ports,
+        };
         let (local, settings) = (address::unspecified(family), Settings::default());
         Self {
             family,
             ports: ports.clone(),
             settings,
+            outside: network.outside.clone(),
             lease: None,
+            port: None,
             local,
             remote: None,
             chosen: local,
@@ -76,11 +94,12 @@ impl Addressing {
             }
             wanted => wanted?,
         };
-        if !wanted.ip().is_unspecified() && !wanted.ip().is_loopback() {
+        if !wanted.ip().is_unspecified() && !self.could_be_own(wanted.ip()) {
             return Err(Errno::EADDRNOTAVAIL);
         }
         if (1..task.kernel().tunables().ip_unprivileged_port_start.get())
             .contains(&wanted.port().into())
+            && !endpoint.kind.is_ping()
             && !task.credentials().has(Caps::NET_BIND_SERVICE)
         {
             return Err(Errno::EACCES);
@@ -96,6 +115,11 @@ impl Addressing {
         Ok(())
     }
 
+    /// In a container it is for the host to say.
+    fn could_be_own(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || (self.is_shared() && !ip.is_unspecified())
+    }
+
     /// The hold on the socket's port. One that has none gets any.
     fn lease(&mut self, task: &CurrentTask, endpoint: &Arc<Endpoint>) -> Result<Arc<Lease>> {
         self.lease
@@ -104,6 +128,19 @@ impl Addressing {
     }
 
     fn take_port(
+        &mut self,
+        task: &CurrentTask,
+        endpoint: &Arc<Endpoint>,
+        address: SocketAddr,
+    ) -> Result<Arc<Lease>> {
+        match self.is_shared() {
+            true => self.take_shared_port(task, endpoint, address),
+            false => self.take_inner_port(task, endpoint, address),
+        }
+    }
+
+    /// Takes a port in the Sentry's table alone.
+    fn take_inner_port(
         &mut self,
         task: &CurrentTask,
         endpoint: &Arc<Endpoint>,
@@ -129,7 +166,10 @@ impl Addressing {
         let (own, is_v4) = (self.local.ip(), wanted.is_ipv4());
         // A socket that has only loopback for want of a route is free to take another.
         let bound = if self.chosen.ip().is_unspecified() { self.chosen.ip() } else { own };
-        let source = Some(own).filter(|ip| ip.is_loopback() && ip.is_ipv4() == is_v4);
+        let source = Some(own).filter(|&ip| self.could_be_own(ip) && ip.is_ipv4() == is_v4);
+        // What stays in a container comes from the address that it goes to.
+        let source =
+            source.or(Some(wanted.ip()).filter(|&ip| self.could_be_own(ip) && !ip.is_loopback()));
         let source = source.unwrap_or(address::loopback(wanted.ip()));
         let target = match wanted.ip() {
             IpAddr::V6(ip) if ip.is_unspecified() && own.is_ipv4() => address::loopback(own),
@@ -139,9 +179,9 @@ impl Addressing {
         match (own.is_ipv4(), target.is_ipv4()) {
             (true, false) => Err(Errno::EAFNOSUPPORT),
             (false, true) if self.settings.is_v6_only() => Err(Errno::ENETUNREACH),
-            _ if bound.is_loopback() && !target.is_loopback() => Err(Errno::ENETUNREACH),
+            _ if bound.is_loopback() && !self.could_be_own(target) => Err(Errno::ENETUNREACH),
             (true, true) if !is_v4 => {
-                let source = if own.is_loopback() { own } else { target };
+                let source = if self.could_be_own(own) { own } else { target };
                 Ok((source, (target, wanted.port()).into()))
             }
             _ => Ok((source, (target, wanted.port()).into())),
@@ -156,11 +196,14 @@ impl Addressing {
 
     /// Gives up a port that the guest did not choose.
     fn release_port(&mut self) {
-        self.lease.take_if(|_| self.chosen.port() == 0);
+        if self.chosen.port() == 0 {
+            (self.lease, self.port) = (None, None);
+        }
     }
 
     /// Has later binds go by the socket's options as they are now.
     fn follow_options(&self, endpoint: &Endpoint) {
+        self.port.iter().for_each(|port| port.retune(endpoint));
         let shares_address = endpoint.options.lock().reuses_address;
         if let Some(lease) = &self.lease {
             lease.update(|binding| {

@@ -2,13 +2,18 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
+use nix::sys::socket::ControlMessageOwned;
 use ravelin_abi::net::*;
 use ravelin_abi::socket::{Inet4PacketInfo, Inet6PacketInfo};
 use ravelin_abi::{Errno, Result};
+use ravelin_gofer::net::shared::Header;
 
+use super::Addressing;
 use super::options::Settings;
 use crate::net::options::decode;
-use crate::net::{Ancillary, LOOPBACK};
+use crate::net::{Ancillary, LOOPBACK_INDEX};
+
+const USUAL_HOPS: u8 = 64;
 
 #[derive(Clone, Copy)]
 pub struct Packet {
@@ -16,22 +21,66 @@ pub struct Packet {
     target: IpAddr,
     hops: u8,
     class: u8,
+    /// Whether the sender has named the source.
+    has_chosen_source: bool,
+    /// The address to answer from, which is not the target of a broadcast.
+    local: IpAddr,
+    interface: u32,
 }
 
 impl Packet {
+    fn plain(source: IpAddr, target: IpAddr) -> Self {
+        let (hops, local, interface) = (USUAL_HOPS, target, LOOPBACK_INDEX);
+        Self { source, target, hops, class: 0, has_chosen_source: false, local, interface }
+    }
+
+    /// The header that the host's control messages tell of.
+    pub(super) fn received(source: IpAddr, notes: &[ControlMessageOwned]) -> Self {
+        let mut packet = Self::plain(source, source);
+        for note in notes {
+            match *note {
+                ControlMessageOwned::Ipv4PacketInfo(info) => {
+                    let ends = [info.ipi_addr, info.ipi_spec_dst];
+                    [packet.target, packet.local] = ends.map(|it| it.s_addr.to_ne_bytes().into());
+                    packet.interface = info.ipi_ifindex as u32;
+                }
+                ControlMessageOwned::Ipv6PacketInfo(info) if source.is_ipv6() => {
+                    packet.target = info.ipi6_addr.s6_addr.into();
+                    packet.interface = info.ipi6_ifindex;
+                }
+                ControlMessageOwned::Ipv4Ttl(hops) | ControlMessageOwned::Ipv6HopLimit(hops) => {
+                    packet.hops = hops as u8;
+                }
+                ControlMessageOwned::Ipv4Tos(class) => packet.class = class,
+                ControlMessageOwned::Ipv6TClass(class) => packet.class = class as u8,
+                _ => {}
+            }
+        }
+        packet
+    }
+
+    /// Where it differs from what the host would send.
+    pub(super) fn header(self) -> Header {
+        Header {
+            source: self.has_chosen_source.then_some(self.source),
+            hops: Some(self.hops).filter(|&hops| hops != USUAL_HOPS),
+            class: Some(self.class).filter(|&class| class != 0),
+        }
+    }
+
     /// The header that a socket's options give, as changed by the control messages of one send.
     pub(super) fn new(
         [source, target]: [IpAddr; 2],
-        settings: &Settings,
+        addressing: &Addressing,
         ancillary: &Ancillary,
     ) -> Result<Self> {
         let (level, hops, class) = match target {
             IpAddr::V4(_) => (SOL_IP, IP_TTL, IP_TOS),
             IpAddr::V6(_) => (SOL_IPV6, IPV6_UNICAST_HOPS, IPV6_TCLASS),
         };
-        let [hops, class] = [(hops, 64), (class, 0)]
-            .map(|(name, default)| settings.value(level, name).unwrap_or(default) as u8);
-        let mut packet = Self { source, target, hops, class };
+        let [hops, class] = [(hops, USUAL_HOPS.into()), (class, 0)]
+            .map(|(name, default)| addressing.settings.value(level, name).unwrap_or(default) as u8);
+        let mut packet = Self { hops, class, ..Self::plain(source, target) };
         for note in &ancillary.notes {
             let byte = || match decode::<i32>(&note.data)? {
                 -1 if note.level == SOL_IPV6 => Ok(None),
@@ -40,11 +89,14 @@ impl Packet {
             match (note.level, note.kind) {
                 (SOL_IPV6, IPV6_PKTINFO) => {
                     let address = decode::<Inet6PacketInfo>(&note.data)?.address;
-                    packet.send_from(Ipv6Addr::from(address).to_canonical())?;
+                    packet.send_from(addressing, Ipv6Addr::from(address).to_canonical())?;
                 }
                 _ if note.level != level => {}
                 (SOL_IP, IP_PKTINFO) => {
-                    packet.send_from(decode::<Inet4PacketInfo>(&note.data)?.local.into())?;
+                    packet.send_from(
+                        addressing,
+                        decode::<Inet4PacketInfo>(&note.data)?.local.into(),
+                    )?;
                 }
                 (SOL_IP, IP_TOS) if note.data.len() == 1 => packet.class = note.data[0],
                 (SOL_IP, IP_TOS) | (SOL_IPV6, IPV6_TCLASS) => {
@@ -63,14 +115,14 @@ impl Packet {
     pub(super) fn answer(self) -> Self {
         const NETWORK_CONTROL: u8 = 0xc0;
         let class = if self.target.is_ipv4() { self.class & 0x1e | NETWORK_CONTROL } else { 0 };
-        Self { source: self.target, target: self.source, hops: 64, class }
+        Self { class, ..Self::plain(self.target, self.source) }
     }
 
-    fn send_from(&mut self, source: IpAddr) -> Result<()> {
+    fn send_from(&mut self, addressing: &Addressing, source: IpAddr) -> Result<()> {
         match source {
             _ if source.is_unspecified() => {}
-            _ if source.is_loopback() && source.is_ipv4() == self.target.is_ipv4() => {
-                self.source = source
+            _ if addressing.could_be_own(source) && source.is_ipv4() == self.target.is_ipv4() => {
+                (self.source, self.has_chosen_source) = (source, true);
             }
             IpAddr::V4(_) => return Err(Errno::ENETUNREACH),
             IpAddr::V6(_) => return Err(Errno::EINVAL),
@@ -80,7 +132,7 @@ impl Packet {
 
     /// Adds the control messages that a receiver with these settings has asked for.
     pub(super) fn describe(self, settings: &Settings, out: &mut Ancillary) {
-        let (interface, hops) = (LOOPBACK.index, i32::from(self.hops));
+        let (interface, hops) = (self.interface, i32::from(self.hops));
         let address = match self.target {
             IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
             IpAddr::V6(ip) => ip.octets(),
@@ -88,9 +140,9 @@ impl Packet {
         if settings.is_on(SOL_IPV6, IPV6_RECVPKTINFO) {
             out.note(SOL_IPV6, IPV6_PKTINFO, Inet6PacketInfo { address, interface });
         }
-        if let IpAddr::V4(ip) = self.target {
+        if let (IpAddr::V4(local), IpAddr::V4(target)) = (self.local, self.target) {
             if settings.is_on(SOL_IP, IP_PKTINFO) {
-                let (local, target) = (ip.octets(), ip.octets());
+                let (local, target) = (local.octets(), target.octets());
                 out.note(SOL_IP, IP_PKTINFO, Inet4PacketInfo { interface, local, target });
             }
             if settings.is_on(SOL_IP, IP_RECVTTL) {

@@ -94,16 +94,13 @@ impl Ports {
     }
 
     /// The socket that gets what goes from `source` to `target`, among those that are `listening`
-    /// or those that are not.
+    /// or those that are not, if `target` is an address of the sandbox.
     pub fn find(
         &self,
         source: SocketAddr,
         target: SocketAddr,
         listening: bool,
     ) -> Option<Arc<Endpoint>> {
-        if !target.ip().is_loopback() {
-            return None;
-        }
         let table = self.0.lock();
         let takers = table.at(target.port()).filter(|(_, it)| {
             it.is_listening == listening

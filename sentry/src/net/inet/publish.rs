@@ -12,10 +12,11 @@ use std::{io, thread};
 use ravelin_abi::poll::Events;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{self, SocketFlags, sockopt};
+use rustix::net::sockopt;
 
 use super::Ports;
 use crate::net::endpoint::{Endpoint, State};
+use crate::net::outside::next_caller;
 use crate::net::{Network, Outside};
 
 /// How long callers are left in the host's backlog when the sandbox can take no more.
@@ -45,15 +46,6 @@ impl Network {
     }
 }
 
-impl Published {
-    fn next_caller(&self) -> Result<Caller, Errno> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let (socket, origin) = net::acceptfrom_with(&self.listener, flags)?;
-        let origin = SocketAddr::try_from(origin.ok_or(Errno::CONNABORTED)?)?;
-        Ok((socket, SocketAddr::new(origin.ip().to_canonical(), origin.port())))
-    }
-}
-
 impl Doorman {
     fn serve(&self, all: &[Published]) {
         let mut ready: Vec<_> =
@@ -80,7 +72,8 @@ impl Doorman {
         if !self.outside.has_room_for_caller() {
             return Err(Errno::NOBUFS);
         }
-        let (socket, origin) = waiting.take().map_or_else(|| published.next_caller(), Ok)?;
+        let (socket, origin) =
+            waiting.take().map_or_else(|| next_caller(&published.listener), Ok)?;
         let Some((listener, ends)) = self.find(origin, published.port) else {
             return sockopt::set_socket_linger(&socket, Some(Duration::ZERO));
         };

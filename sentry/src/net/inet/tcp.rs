@@ -37,6 +37,8 @@ struct Tcp {
 struct Setup {
     addressing: Addressing,
     call: Call,
+    /// Whether a listener's next caller should be from outside, so that neither kind is starved.
+    favours_outside: bool,
 }
 
 /// How far `connect` has got, as the guest knows it. The connection itself may be further on.
@@ -52,8 +54,8 @@ enum Call {
 pub fn open(task: &CurrentTask, kind: Kind) -> Socket {
     let mut options = Options::default();
     (options.send_buffer, options.receive_buffer) = (SEND_BUFFER, RECEIVE_BUFFER);
-    let addressing = Addressing::new(kind.family, &task.kernel().network().tcp_ports);
-    let setup = Mutex::new(Setup { addressing, call: Call::None });
+    let addressing = Addressing::new(task, kind);
+    let setup = Mutex::new(Setup { addressing, call: Call::None, favours_outside: false });
     Socket::new(Tcp { endpoint: Endpoint::new(kind, options, State::default()), setup })
 }
 
@@ -75,6 +77,8 @@ impl Tcp {
             state.error = if has_peer(&old) { Some(Errno::ECONNRESET) } else { old.error };
             old
         });
+        // A host socket cannot stop listening, but by being closed.
+        setup.addressing.port.take_if(|_| remains.backlog.is_some());
         self.abort(remains, &setup.addressing);
         setup.addressing.forget_peer();
     }
@@ -133,26 +137,30 @@ impl Protocol for Tcp {
             return Err(Errno::EINVAL);
         }
         let lease = setup.addressing.lease(task, &self.endpoint)?;
+        let door = self.listen_outside(&mut setup.addressing, limit)?;
         let mut state = self.endpoint.lock();
         if state.backlog.is_none() {
             lease.listen(&self.endpoint)?;
         }
-        state.backlog.get_or_insert_default().limit = limit;
+        let backlog = state.backlog.get_or_insert_default();
+        (backlog.limit, backlog.door) = (limit, door);
         drop(state);
         admit(&self.endpoint);
         Ok(())
     }
 
     fn accept(&self) -> Result<Socket> {
-        let listener = self.setup.lock();
-        let next = self.endpoint.lock().backlog.as_mut().ok_or(Errno::EINVAL)?.pending.pop_front();
-        let endpoint = next.ok_or(Errno::EAGAIN)?;
-        admit(&self.endpoint);
+        let mut listener = self.setup.lock();
+        listener.favours_outside ^= true;
+        let endpoint = match listener.favours_outside {
+            true => self.accept_outside().or_else(|error| self.accept_inside().or(Err(error))),
+            false => self.accept_inside().or_else(|_| self.accept_outside()),
+        }?;
         let (local, remote) = endpoint.lock().ends.take().ok_or(Errno::ECONNABORTED)?;
         let mut addressing =
-            Addressing { local, remote: Some(remote), ..listener.addressing.clone() };
+            Addressing { local, remote: Some(remote), port: None, ..listener.addressing.clone() };
         addressing.chosen.set_port(0);
-        let setup = Mutex::new(Setup { addressing, call: Call::Succeeded });
+        let setup = Mutex::new(Setup { addressing, call: Call::Succeeded, favours_outside: false });
         drop(listener);
         let accepted = Self { endpoint, setup };
         accepted.retune();
@@ -235,7 +243,12 @@ impl Protocol for Tcp {
         let state = self.endpoint.lock();
         let mut ready = state.readiness();
         if let Some(backlog) = &state.backlog {
-            return if backlog.pending.is_empty() { Events::empty() } else { Events::READABLE };
+            let has_callers = !backlog.pending.is_empty()
+                || backlog
+                    .door
+                    .as_ref()
+                    .is_some_and(|it| it.readiness().contains(Events::READABLE));
+            return if has_callers { Events::READABLE } else { Events::empty() };
         }
         if state.is_connecting {
             return ready;

@@ -1,7 +1,10 @@
 //! UDP: udp(7). A send never waits: a datagram that finds no room is lost.
+//!
+//! A container's ping sockets, of icmp(7), are the same but that all they send goes by the host.
 
 mod errors;
 mod outside;
+mod shared;
 
 use std::borrow::Cow;
 use std::net::SocketAddr;
@@ -45,7 +48,7 @@ struct Corked {
 }
 
 pub fn open(task: &CurrentTask, kind: Kind) -> Socket {
-    let addressing = Mutex::new(Addressing::new(kind.family, &task.kernel().network().udp_ports));
+    let addressing = Mutex::new(Addressing::new(task, kind));
     Socket::new(Udp {
         endpoint: Endpoint::new(kind, Options::default(), State::default()),
         addressing,
@@ -81,14 +84,14 @@ impl Udp {
             }
             _ => self.destination(to),
         }?;
-        if wanted.port() == 0 {
+        if wanted.port() == 0 && !self.endpoint.kind.is_ping() {
             return Err(Errno::EINVAL);
         }
         let (source, target) = addressing.route(wanted)?;
         if is_urgent && target.is_ipv4() {
             return Err(Errno::EOPNOTSUPP);
         }
-        Ok((target, Packet::new([source, target.ip()], &addressing.settings, ancillary)?))
+        Ok((target, Packet::new([source, target.ip()], addressing, ancillary)?))
     }
 
     fn transmit(
@@ -99,10 +102,18 @@ impl Udp {
         bytes: &[u8],
     ) -> Result<()> {
         let source = SocketAddr::new(packet.source, addressing.local.port());
-        if let Some(receiver) = addressing.ports.find(source, target, false) {
+        // Only the host knows whether a source that a container's sender names is its own.
+        let is_in_doubt = packet.header().source.is_some_and(|ip| !ip.is_loopback());
+        let may_stay = !is_in_doubt && !self.endpoint.kind.is_ping();
+        if let Some(receiver) =
+            may_stay.then(|| addressing.find_inside(source, target, false)).flatten()
+        {
             let stamped = Envelope::stamped(task, &receiver);
             deliver(&receiver, source, Envelope { packet: Some(packet.into()), ..stamped }, bytes);
             return Ok(());
+        }
+        if let Some(port) = &addressing.port {
+            return Self::send_shared(port, addressing, (target, packet), bytes);
         }
         let sent = self.send_outside(task, &mut self.peers.lock_nested(), target, bytes);
         if sent == Err(Errno::ECONNREFUSED) {
@@ -126,6 +137,7 @@ impl Protocol for Udp {
         let mut addressing = self.addressing.lock();
         if address::family_of(address)? == net::AF_UNSPEC {
             addressing.forget_peer();
+            addressing.port.as_ref().map(|port| port.connect(None)).transpose()?;
             let port = addressing.chosen.port();
             addressing.local.set_port(port);
         } else {
@@ -134,7 +146,9 @@ impl Protocol for Udp {
                 return Err(Errno::EAFNOSUPPORT);
             }
             let (mut source, target) = addressing.route(self.destination(address)?)?;
-            if !target.ip().is_loopback() {
+            if let Some(port) = &addressing.port {
+                source = port.connect(Some(target))?.ip();
+            } else if !target.ip().is_loopback() {
                 source = task.kernel().network().outside.route(target)?;
             }
             addressing.local.set_ip(source);

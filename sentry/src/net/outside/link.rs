@@ -1,20 +1,27 @@
-//! One connected host socket. Nothing here waits.
+//! One host socket. Nothing here waits.
 
-use std::os::fd::OwnedFd;
+use std::io::IoSliceMut;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use nix::poll::PollTimeout;
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg};
 use ravelin_abi::poll::Events;
 use ravelin_abi::{Errno, Result};
 use ravelin_platform::HostFile;
 use rustix::buffer::spare_capacity;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::net::{self, RecvFlags, Shutdown, sockopt};
+use rustix::net::{self, RecvFlags, Shutdown, SocketFlags, sockopt};
 
-use super::{Outside, errno};
+use super::{Outside, canonical, errno};
+use crate::dev::poll_host;
 use crate::sync::Mutex;
 use crate::wait::WaitQueue;
+
+/// Room for all the control messages of a datagram.
+const CONTROL_LEN: usize = 256;
 
 pub struct Link {
     socket: HostFile,
@@ -64,12 +71,7 @@ impl Link {
 
     pub fn readiness(&self) -> Events {
         let interest = Events::READABLE | Events::WRITABLE | Events::RDHUP;
-        let interest = PollFlags::from_bits_retain(interest.bits() as u16);
-        let mut fds = [PollFd::new(&self.socket, interest)];
-        match rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Default::default()))) {
-            Ok(_) => Events::from_bits_truncate(fds[0].revents().bits().into()),
-            Err(_) => Events::ERR,
-        }
+        poll_host(&self.socket, interest, PollTimeout::ZERO)
     }
 
     /// Whether the gofer has closed its end, which it does early only to pass on a reset.
@@ -82,11 +84,47 @@ impl Link {
     }
 
     pub fn receive(&self, limit: usize, peek: bool) -> Result<Vec<u8>> {
+        if peek {
+            let (mut bytes, control) = (vec![0; limit], &mut Default::default());
+            let parts = &mut [IoSliceMut::new(&mut bytes)];
+            let seen =
+                net::recvmsg(&self.socket, parts, control, RecvFlags::PEEK).map_err(errno)?;
+            bytes.truncate(seen.bytes);
+            return Ok(bytes);
+        }
         // The standard library promises exactly this capacity.
         let mut bytes = Vec::with_capacity(limit);
-        let flags = if peek { RecvFlags::PEEK } else { RecvFlags::empty() };
-        net::recv(&self.socket, spare_capacity(&mut bytes), flags).map_err(errno)?;
+        rustix::io::read(&self.socket, spare_capacity(&mut bytes)).map_err(errno)?;
         Ok(bytes)
+    }
+
+    /// Gives the sender, the bytes and the control messages.
+    pub fn receive_datagram(
+        &self,
+        limit: usize,
+    ) -> Result<(SocketAddr, Vec<u8>, Vec<ControlMessageOwned>)> {
+        let (mut bytes, mut control) = (vec![0; limit], [0; CONTROL_LEN]);
+        let (socket, parts) = (self.socket.file().as_raw_fd(), &mut [IoSliceMut::new(&mut bytes)]);
+        let received =
+            recvmsg::<SockaddrStorage>(socket, parts, Some(&mut control), MsgFlags::empty())?;
+        let source = received.address.and_then(|it| {
+            let v4 = it.as_sockaddr_in().map(|it| SocketAddr::from(*it));
+            v4.or(it.as_sockaddr_in6().map(|it| SocketAddr::from(*it)))
+        });
+        let (len, notes) = (received.bytes, received.cmsgs()?.collect());
+        bytes.truncate(len);
+        Ok((canonical(source.ok_or(Errno::EAGAIN)?), bytes, notes))
+    }
+
+    /// Takes a listener's next connection, whose events go to `waiters`, with its local and remote
+    /// address.
+    pub fn accept(&self, waiters: &WaitQueue) -> Result<(Self, (SocketAddr, SocketAddr))> {
+        if !self.outside.has_room_for_caller() {
+            return Err(if self.readiness().is_empty() { Errno::EAGAIN } else { Errno::ENOBUFS });
+        }
+        let (socket, remote) = next_caller(&self.socket).map_err(errno)?;
+        let local = net::getsockname(&socket).and_then(SocketAddr::try_from).map_err(errno)?;
+        Ok((self.outside.adopt(socket, waiters)?, (canonical(local), remote)))
     }
 
     pub fn read(&self, buffer: &mut [u8]) -> Result<usize> {
@@ -116,6 +154,13 @@ impl Link {
             let _ = sockopt::set_tcp_keepcnt(socket, count);
         }
     }
+}
+
+/// A listener's next connection, and where it comes from.
+pub fn next_caller(listener: impl AsFd) -> rustix::io::Result<(OwnedFd, SocketAddr)> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let (socket, origin) = net::acceptfrom_with(listener, flags)?;
+    Ok((socket, canonical(origin.ok_or(rustix::io::Errno::CONNABORTED)?.try_into()?)))
 }
 
 impl Drop for Link {

@@ -3,22 +3,31 @@
 //! The Sentry decides nothing here. It asks for an address, and moves bytes on what it is given.
 
 mod link;
+mod port;
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-pub use link::{Link, Tuning};
+pub use link::{Link, Tuning, next_caller};
+pub use port::Port;
 use ravelin_abi::{Errno, Result};
-use ravelin_gofer::net::{Client, Connection, Notices, RESOLVER, Refusal, Transport};
+use ravelin_gofer::net::{Client, Connection, Notices, RESOLVER, Refusal, Transport, shared};
 
 use crate::dev::Poller;
 use crate::wait::WaitQueue;
 
+pub enum Gofer {
+    /// It makes the connections that its policy allows.
+    Guarded(Client),
+    /// It lends the network namespace of a container.
+    Shared(Arc<shared::Client>),
+}
+
 pub struct Outside {
     /// There is none if nothing is allowed.
-    gofer: Option<Client>,
+    gofer: Option<Gofer>,
     /// For the refusals that there is no gofer to tell of.
     notices: Notices,
     poller: Arc<Poller>,
@@ -28,7 +37,7 @@ pub struct Outside {
 
 impl Outside {
     /// `max_links` is the most host sockets that the guest may have at a time.
-    pub fn new(gofer: Option<Client>, notices: Notices, max_links: usize) -> Arc<Self> {
+    pub fn new(gofer: Option<Gofer>, notices: Notices, max_links: usize) -> Arc<Self> {
         Arc::new(Self { gofer, notices, poller: Arc::default(), max_links, links: 0.into() })
     }
 
@@ -40,25 +49,52 @@ impl Outside {
         waiters: &WaitQueue,
     ) -> Result<(Link, IpAddr)> {
         let gofer = self.gofer_for(target)?;
-        if self.links.load(Ordering::Relaxed) >= self.max_links {
-            return Err(Errno::ENOBUFS);
-        }
+        self.check_room()?;
         let Connection { socket, source, is_relayed } = gofer.connect(transport, target)?;
         Ok((Link::new(self, socket, is_relayed, waiters)?, source))
     }
 
-    /// Takes over a connection that has come to a published port.
+    /// The same for TCP in a container, where the port is true as well.
+    pub(super) fn dial(
+        self: &Arc<Self>,
+        target: SocketAddr,
+        waiters: &WaitQueue,
+    ) -> Result<(Link, SocketAddr)> {
+        self.check_room()?;
+        let (source, socket) = self.shared()?.dial(target)?;
+        Ok((self.adopt(socket, waiters)?, source))
+    }
+
+    /// Takes over a host socket, such as a connection that has come to a listener.
     pub(super) fn adopt(self: &Arc<Self>, socket: OwnedFd, waiters: &WaitQueue) -> Result<Link> {
         Link::new(self, socket, false, waiters)
     }
 
     /// The address from which `target` would be reached.
     pub(super) fn route(&self, target: SocketAddr) -> Result<IpAddr> {
-        self.gofer_for(target)?.route(target)
+        match self.shared() {
+            Ok(gofer) => gofer.route(target),
+            Err(_) => self.gofer_for(target)?.route(target),
+        }
     }
 
     pub(super) fn has_resolver(&self) -> bool {
-        self.gofer.is_some()
+        matches!(self.gofer, Some(Gofer::Guarded(_)))
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.shared().is_ok()
+    }
+
+    pub(super) fn shared(&self) -> Result<&Arc<shared::Client>> {
+        match &self.gofer {
+            Some(Gofer::Shared(gofer)) => Ok(gofer),
+            _ => Err(Errno::ENETDOWN),
+        }
+    }
+
+    fn check_room(&self) -> Result<()> {
+        (self.links.load(Ordering::Relaxed) < self.max_links).then_some(()).ok_or(Errno::ENOBUFS)
     }
 
     /// An eighth of the links is kept from callers, so that they cannot cut off the way out.
@@ -78,19 +114,25 @@ impl Outside {
     }
 
     fn gofer_for(&self, target: SocketAddr) -> Result<&Client> {
-        self.gofer.as_ref().ok_or_else(|| {
-            if target.port() == RESOLVER.port() {
-                self.notices.tell(&Refusal::AnyLookup);
-            } else if !target.ip().is_loopback() {
-                self.notices.tell(&Refusal::Address(target));
-            }
-            unreachable(target)
-        })
+        if let Some(Gofer::Guarded(gofer)) = &self.gofer {
+            return Ok(gofer);
+        }
+        if target.port() == RESOLVER.port() {
+            self.notices.tell(&Refusal::AnyLookup);
+        } else if !target.ip().is_loopback() {
+            self.notices.tell(&Refusal::Address(target));
+        }
+        Err(unreachable(target))
     }
 }
 
 fn unreachable(target: SocketAddr) -> Errno {
     if target.ip().is_loopback() { Errno::ECONNREFUSED } else { Errno::ENETUNREACH }
+}
+
+/// With an IPv4 address as such, however the host has spelt it.
+fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
 pub fn errno(error: rustix::io::Errno) -> Errno {

@@ -20,18 +20,26 @@ impl Tcp {
     ) -> Result<()> {
         let (source, target) = addressing.route(address::parse(addressing.family, to)?)?;
         let was_bound = addressing.lease.is_some();
-        addressing.lease(task, &self.endpoint).map_err(|_| Errno::EADDRNOTAVAIL)?;
+        // The host need not know of a port that nobody has chosen, and nobody can call.
+        let is_anonymous = !was_bound && addressing.chosen.ip().is_unspecified();
+        match is_anonymous {
+            true => {
+                addressing.take_inner_port(task, &self.endpoint, (addressing.local.ip(), 0).into())
+            }
+            false => addressing.lease(task, &self.endpoint),
+        }
+        .map_err(|_| Errno::EADDRNOTAVAIL)?;
         self.endpoint.lock().error = None;
         let mut source = SocketAddr::new(source, addressing.local.port());
-        let listener = addressing.ports.find(source, target, true);
+        let listener = addressing.find_inside(source, target, true);
         let joined = listener.map(|listener| self.join_backlog(task, &listener, source, target));
         let is_joined = joined.transpose()? == Some(true);
-        if !is_joined && source == target && was_bound {
+        if !is_joined && source == target && was_bound && !addressing.is_shared() {
             // A socket that calls its own address answers itself: a simultaneous open.
             self.endpoint.update(|state| state.peer = Some(self.endpoint.clone()));
         } else if !is_joined {
-            match self.call_outside(task, target) {
-                Ok(ip) => source.set_ip(ip),
+            match self.call_outside(task, addressing, target) {
+                Ok(address) => source = address,
                 Err(error @ Errno::ECONNREFUSED) => self.endpoint.update(|it| break_off(it, error)),
                 Err(error) => return Err(error),
             }
@@ -65,6 +73,12 @@ impl Tcp {
         drop(state);
         admit(listener);
         Ok(true)
+    }
+
+    /// The next caller that is in the sandbox, or has come to a published port.
+    pub(super) fn accept_inside(&self) -> Result<Arc<Endpoint>> {
+        let next = self.endpoint.lock().backlog.as_mut().ok_or(Errno::EINVAL)?.pending.pop_front();
+        next.ok_or(Errno::EAGAIN).inspect(|_| admit(&self.endpoint))
     }
 
     pub(super) fn finish_call(&self, setup: &mut Setup, has_waited: bool) -> Result<()> {

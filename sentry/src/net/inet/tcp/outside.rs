@@ -3,7 +3,7 @@
 //! Such an endpoint has a [`Link`] in place of a peer, and its bytes wait in the host's buffers
 //! rather than in its queue. Once the connection has failed it has neither, like any other.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ravelin_abi::net::*;
@@ -15,7 +15,7 @@ use ravelin_gofer::net::Transport;
 use super::peer::break_off;
 use super::{Addressing, Tcp};
 use crate::CurrentTask;
-use crate::net::endpoint::State;
+use crate::net::endpoint::{Endpoint, State};
 use crate::net::options::decode;
 use crate::net::outside::{Link, Tuning};
 use crate::net::queue::{Delivery, Request};
@@ -23,13 +23,52 @@ use crate::vfs::CHUNK;
 
 impl Tcp {
     /// Starts to connect, and gives the address that the connection comes from.
-    pub(super) fn call_outside(&self, task: &CurrentTask, target: SocketAddr) -> Result<IpAddr> {
-        let outside = &task.kernel().network().outside;
-        let (link, source) = outside.connect(Transport::Tcp, target, &self.endpoint.waiters)?;
+    pub(super) fn call_outside(
+        &self,
+        task: &CurrentTask,
+        addressing: &mut Addressing,
+        target: SocketAddr,
+    ) -> Result<SocketAddr> {
+        let (outside, waiters) = (&task.kernel().network().outside, &self.endpoint.waiters);
+        let (link, source) = if !outside.is_shared() {
+            let (link, ip) = outside.connect(Transport::Tcp, target, waiters)?;
+            (Arc::new(link), SocketAddr::new(ip, addressing.local.port()))
+        } else if addressing.port.is_some() || addressing.chosen.port() != 0 {
+            let port = addressing.shared_port(&self.endpoint)?;
+            let source = port.connect(Some(target))?;
+            // The gofer's copy would keep the connection open.
+            addressing.port = None;
+            (port.link.clone(), source)
+        } else {
+            let (link, source) = outside.dial(target, waiters)?;
+            // The host may use one port for several peers, and then the one that we chose will do.
+            let _ = addressing.take_inner_port(task, &self.endpoint, source);
+            (Arc::new(link), source)
+        };
         let mut state = State::default();
-        (state.link, state.is_connecting) = (Some(Arc::new(link)), true);
+        (state.link, state.is_connecting) = (Some(link), true);
         self.endpoint.update(|old| *old = state);
         Ok(source)
+    }
+
+    /// In a container, has the host listen too, and gives its listener.
+    pub(super) fn listen_outside(
+        &self,
+        addressing: &mut Addressing,
+        limit: usize,
+    ) -> Result<Option<Arc<Link>>> {
+        let port = addressing.is_shared().then(|| addressing.shared_port(&self.endpoint));
+        port.transpose()?.map(|port| port.listen(limit).map(|()| port.link.clone())).transpose()
+    }
+
+    /// The next caller that waits in the host's backlog.
+    pub(super) fn accept_outside(&self) -> Result<Arc<Endpoint>> {
+        let door = self.endpoint.lock().backlog.as_ref().ok_or(Errno::EINVAL)?.door.clone();
+        let (door, options) = (door.ok_or(Errno::EAGAIN)?, *self.endpoint.options.lock());
+        let accepted = Endpoint::new(self.endpoint.kind, options, State::default());
+        let (link, ends) = door.accept(&accepted.waiters)?;
+        accepted.update(|state| (state.link, state.ends) = (Some(Arc::new(link)), Some(ends)));
+        Ok(accepted)
     }
 
     /// The link of a connection that has been made. It learns here how connecting has ended.

@@ -58,6 +58,9 @@ impl Udp {
     /// If the queue is empty, moves a datagram to it from each peer that has sent one.
     pub(super) fn collect(&self) {
         let addressing = self.addressing.lock();
+        if let Some(port) = &addressing.port {
+            return self.collect_shared(port);
+        }
         let mut peers = self.peers.lock_nested();
         if peers.is_empty() || !self.endpoint.lock().queue.is_empty() {
             return;

@@ -1,0 +1,70 @@
+//! Ports in a container, which shares them with all else in its network namespace.
+//!
+//! A socket that could be called has its port twice: in the namespace, and in the Sentry's own table,
+//! through which the sandbox's sockets find each other without the host.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ravelin_abi::{Errno, Result};
+
+use super::ports::Lease;
+use super::{Addressing, address};
+use crate::CurrentTask;
+use crate::net::endpoint::Endpoint;
+use crate::net::outside::Port;
+
+/// How often the host is asked for a free port. It knows nothing of those that connections within
+/// the sandbox come from.
+const ATTEMPTS: usize = 64;
+
+impl Addressing {
+    pub(super) fn is_shared(&self) -> bool {
+        self.outside.is_shared()
+    }
+
+    pub(super) fn take_shared_port(
+        &mut self,
+        task: &CurrentTask,
+        endpoint: &Arc<Endpoint>,
+        address: SocketAddr,
+    ) -> Result<Arc<Lease>> {
+        for _ in 0..if address.port() == 0 { ATTEMPTS } else { 1 } {
+            let port = Port::bind(&self.outside, endpoint, address, self.settings.is_v6_only())?;
+            if let Ok(lease) = self.take_inner_port(task, endpoint, port.address) {
+                self.port = Some(Arc::new(port));
+                return Ok(lease);
+            }
+        }
+        Err(Errno::EADDRINUSE)
+    }
+
+    /// The host socket of one that has a lease. It is bound anew if a connection has used it up.
+    pub(super) fn shared_port(&mut self, endpoint: &Endpoint) -> Result<Arc<Port>> {
+        if let Some(port) = &self.port {
+            return Ok(port.clone());
+        }
+        let address = SocketAddr::new(self.chosen.ip(), self.local.port());
+        let port = Port::bind(&self.outside, endpoint, address, self.settings.is_v6_only())?;
+        Ok(self.port.insert(Arc::new(port)).clone())
+    }
+
+    /// The socket in the sandbox that gets what goes from `source` to `target`, among those that are
+    /// `listening` or those that are not.
+    pub(super) fn find_inside(
+        &self,
+        source: SocketAddr,
+        target: SocketAddr,
+        listening: bool,
+    ) -> Option<Arc<Endpoint>> {
+        self.ports.find(source, target, listening).filter(|_| self.is_inside(target))
+    }
+
+    /// A container's own addresses are those that the host would send to from themselves. The rest of
+    /// 127.0.0.0/8 is not, which leaves it to the firewall that leads to Docker's resolver.
+    fn is_inside(&self, target: SocketAddr) -> bool {
+        let is_own =
+            |ip: IpAddr| ip == address::loopback(ip) || self.outside.route(target) == Ok(ip);
+        if self.is_shared() { is_own(target.ip()) } else { target.ip().is_loopback() }
+    }
+}
