@@ -9,6 +9,7 @@ use ravelin_abi::{Errno, Fd, GuestAddr, Plain, Result, net};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::CurrentTask;
+use crate::namespace::View;
 use crate::task::Ids;
 use crate::vfs::File;
 
@@ -75,14 +76,21 @@ impl Ancillary {
             [ids.real, ids.effective, ids.saved].contains(&id)
         }
         let claim = PeerCredentials::read_from_bytes(data).map_err(|_| Errno::EINVAL)?;
-        if claim.uid.0 == u32::MAX || claim.gid.0 == u32::MAX {
+        let (view, who) = (task.view(), task.credentials());
+        let (uid, gid) = (view.resolve(claim.uid)?, view.resolve(claim.gid)?);
+        if uid.0 == u32::MAX || gid.0 == u32::MAX {
             return Err(Errno::EINVAL);
         }
-        let (who, mut needed) = (task.credentials(), Caps::empty());
-        needed.set(Caps::SYS_ADMIN, claim.pid != task.process().pid());
-        needed.set(Caps::SETUID, !is_among(claim.uid, who.uid));
-        needed.set(Caps::SETGID, !is_among(claim.gid, who.gid));
-        who.require(needed)?;
+        let is_own = claim.pid == view.show(task.process().pid());
+        let may_name =
+            is_own || view.pids.header.owner().is_some_and(|it| who.has_in(it, Caps::SYS_ADMIN));
+        let mut needed = Caps::empty();
+        needed.set(Caps::SETUID, !is_among(uid, who.uid));
+        needed.set(Caps::SETGID, !is_among(gid, who.gid));
+        if !may_name || !needed.iter().all(|it| who.has_in(&view.users, it)) {
+            return Err(Errno::EPERM);
+        }
+        let claim = PeerCredentials { pid: view.resolve(claim.pid)?, uid, gid };
         task.kernel().tasks().process(claim.pid).ok_or(Errno::ESRCH)?;
         self.credentials = Some(claim);
         Ok(())
@@ -104,7 +112,11 @@ impl Ancillary {
         let mut out = Writer { bytes: Vec::new(), room, is_cut: false };
         self.notes.iter().for_each(|note| out.put(note.level, note.kind, &note.data));
         if let Some(credentials) = self.credentials {
-            out.put(net::SOL_SOCKET, net::SCM_CREDENTIALS, credentials.as_bytes());
+            out.put(
+                net::SOL_SOCKET,
+                net::SCM_CREDENTIALS,
+                show(&task.view(), credentials).as_bytes(),
+            );
         }
         let (count, table) = (self.files.len(), task.files());
         let fitting = self.files.into_iter().take(out.data_room().unwrap_or(0) / size_of::<Fd>());
@@ -116,6 +128,13 @@ impl Ancillary {
         task.write_bytes(addr, &out.bytes)?;
         Ok((out.bytes.len(), out.is_cut || fds.len() < count))
     }
+}
+
+pub(super) fn show(
+    view: &View,
+    PeerCredentials { pid, uid, gid }: PeerCredentials,
+) -> PeerCredentials {
+    PeerCredentials { pid: view.show(pid), uid: view.show(uid), gid: view.show(gid) }
 }
 
 struct Writer {

@@ -30,11 +30,10 @@ mod urgent;
 
 use std::sync::Arc;
 
-pub use budget::Traffic;
 pub use census::Summary;
 pub use control::Ancillary;
 pub use inet::Published;
-pub use interface::{Interface, LOOPBACK, LOOPBACK_INDEX, Prefix};
+pub use interface::{Interface, LOOPBACK_INDEX, Prefix};
 pub use outside::{Gofer, Outside};
 pub use protocol::Address;
 use ravelin_abi::fs::OpenFlags;
@@ -94,8 +93,11 @@ impl Kind {
     }
 
     pub fn is_ping(self) -> bool {
-        let icmp =
-            if self.family == net::AF_INET { net::IPPROTO_ICMP as u32 } else { net::IPPROTO_ICMPV6 };
+        let icmp = if self.family == net::AF_INET {
+            net::IPPROTO_ICMP as u32
+        } else {
+            net::IPPROTO_ICMPV6
+        };
         self.is_internet() && self.protocol == icmp
     }
 }

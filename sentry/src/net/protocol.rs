@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ravelin_abi::poll::Events;
 use ravelin_abi::socket::{MessageFlags, Shutdown};
-use ravelin_abi::{Errno, Result};
+use ravelin_abi::{Errno, Result, net};
 
 use super::endpoint::Endpoint;
 use super::queue::{Delivery, Envelope, Request};
@@ -96,6 +96,11 @@ pub trait Protocol: Send + Sync + 'static {
 
     /// Gets the options that are not the same for all sockets.
     fn option(&self, level: u32, name: u32) -> Result<Vec<u8>>;
+
+    /// Gets `SO_PEERCRED`, `SO_PEERGROUPS` or `SO_PEERPIDFD`, which depend on who asks.
+    fn peer_option(&self, task: &CurrentTask, name: u32) -> Result<Vec<u8>> {
+        self.option(net::SOL_SOCKET, name)
+    }
 
     fn set_option(&self, task: &CurrentTask, level: u32, name: u32, value: &[u8]) -> Result<()>;
 }

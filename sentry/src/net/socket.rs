@@ -105,7 +105,12 @@ impl Socket {
         self.protocol.peer_address()
     }
 
-    pub fn option(&self, level: u32, name: u32) -> Result<Vec<u8>> {
+    pub fn option(&self, task: &CurrentTask, level: u32, name: u32) -> Result<Vec<u8>> {
+        if let (net::SOL_SOCKET, net::SO_PEERCRED | net::SO_PEERGROUPS | net::SO_PEERPIDFD) =
+            (level, name)
+        {
+            return self.protocol.peer_option(task, name);
+        }
         self.protocol.catch_up();
         if (level, name) == (net::SOL_TCP, net::TCP_INFO) && self.endpoint().kind.is_tcp() {
             return Ok(encode(self.summary().tcp_info()));

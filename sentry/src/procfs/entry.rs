@@ -22,6 +22,8 @@ pub struct Entry {
     /// Whether a poll of it tells of changes to its task's mounts.
     pub follows_mounts: bool,
     pub ioctl: Ioctl,
+    /// What the entries of a [`Numbered`] are called, if not by their numbers.
+    pub names: Option<Names>,
 }
 
 #[derive(Clone, Copy)]
@@ -48,6 +50,8 @@ pub type LinkText = fn(&CurrentTask, &Scope) -> Result<String>;
 
 pub type Ioctl = fn(&Subject, u32, GuestAddr) -> Result<u64>;
 
+pub type Names = fn(&CurrentTask) -> Result<Vec<(i32, String)>>;
+
 /// Takes the bytes of one `write`.
 pub type Store = fn(&Subject, &[u8]) -> Result<()>;
 
@@ -71,6 +75,8 @@ pub struct Scope {
     pub is_thread: bool,
     pub fd: Option<Fd>,
     pub cpu: usize,
+    /// The index of a network interface.
+    pub interface: u32,
     /// The position of `fd` when a file about it was opened. A `read` holds the lock on its own
     /// position, so it cannot ask for another.
     pub position: u64,
@@ -91,6 +97,7 @@ impl Entry {
             kind,
             is_private: false,
             follows_mounts: false,
+            names: None,
             owner: |_| Uid::ROOT,
             ioctl: |_, _, _| Err(Errno::ENOTTY),
         }
@@ -154,6 +161,10 @@ impl Entry {
         Self { ioctl, ..self }
     }
 
+    pub const fn named(self, names: Names) -> Self {
+        Self { names: Some(names), ..self }
+    }
+
     pub const fn owned_by(self, owner: fn(&CurrentTask) -> Uid) -> Self {
         Self { owner, ..self }
     }
@@ -170,7 +181,16 @@ impl Entry {
 impl Scope {
     pub fn root(mounter: &CurrentTask) -> Self {
         let (pids, opener) = (mounter.view().pids, mounter.credentials());
-        Self { pids, opener, task: None, is_thread: false, fd: None, cpu: 0, position: 0 }
+        Self {
+            pids,
+            opener,
+            task: None,
+            is_thread: false,
+            fd: None,
+            cpu: 0,
+            interface: 0,
+            position: 0,
+        }
     }
 
     /// How ids are shown in a file.

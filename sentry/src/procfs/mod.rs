@@ -8,6 +8,7 @@ mod cgroup;
 mod config;
 mod descriptors;
 mod entry;
+mod interfaces;
 mod keys;
 mod machine;
 mod maps;

@@ -1,15 +1,15 @@
-//! `/proc/net`, `/proc/sys/net` and `/sys/class/net`: proc_net(5).
+//! `/proc/net`: proc_net(5).
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
-use ravelin_abi::netlink::LinkFlags;
 use ravelin_abi::socket::TcpState;
 use ravelin_abi::{Result, net};
 
 use super::entry::Entry;
+use super::interfaces::{addresses6, devices, routes, routes6};
 use super::text::Text;
 use crate::Kernel;
-use crate::net::{Interface, LOOPBACK, Prefix, Summary, Traffic};
+use crate::net::{Prefix, Summary};
 
 pub const NET: Entry = Entry::folder(
     "net",
@@ -34,100 +34,6 @@ pub const NET: Entry = Entry::folder(
 
 const ARP_HEADING: &str =
     "IP address       HW type     Flags       HW address            Mask     Device\n";
-
-/// The folder of an interface in `/sys/class/net`.
-macro_rules! interface_folder {
-    ($name:literal, $it:expr) => {
-        Entry::folder(
-            $name,
-            &[
-                Entry::number("addr_len", 6),
-                Entry::fixed("address", "00:00:00:00:00:00\n"),
-                Entry::number("carrier", 1),
-                Entry::global("flags", |_, out| flags(&$it, out)),
-                Entry::number("ifindex", $it.index as u64),
-                Entry::number("iflink", $it.index as u64),
-                Entry::number("mtu", $it.mtu as u64),
-                Entry::fixed("operstate", "unknown\n"),
-                Entry::folder(
-                    "statistics",
-                    &[
-                        Entry::global("rx_bytes", |it, out| count(it, &$it, out, |it| it.bytes)),
-                        Entry::global("rx_packets", |it, out| {
-                            count(it, &$it, out, |it| it.packets)
-                        }),
-                        Entry::global("tx_bytes", |it, out| count(it, &$it, out, |it| it.bytes)),
-                        Entry::global("tx_packets", |it, out| {
-                            count(it, &$it, out, |it| it.packets)
-                        }),
-                    ],
-                ),
-                Entry::number("tx_queue_len", Interface::QUEUE_LEN as u64),
-                Entry::number("type", $it.hardware as u64),
-            ],
-        )
-    };
-}
-
-pub const CLASS: Entry = Entry::folder("net", &[interface_folder!("lo", LOOPBACK)]);
-
-/// Without those that tell whether it works.
-fn flags(interface: &Interface, out: &mut Text) -> Result<()> {
-    writeln!(out, "{:#x}", interface.flags - LinkFlags::RUNNING - LinkFlags::LOWER_UP);
-    Ok(())
-}
-
-fn count(kernel: &Kernel, of: &Interface, out: &mut Text, part: fn(Traffic) -> u64) -> Result<()> {
-    writeln!(out, "{}", part(kernel.network().traffic(of)));
-    Ok(())
-}
-
-fn devices(kernel: &Kernel, out: &mut Text) -> Result<()> {
-    writeln!(out, "Inter-|   Receive{:48}|  Transmit", "");
-    write!(out, " face |bytes    packets errs drop fifo frame compressed multicast");
-    writeln!(out, "|bytes    packets errs drop fifo colls carrier compressed");
-    for interface in kernel.network().interfaces() {
-        let (name, Traffic { bytes, packets }) =
-            (interface.name, kernel.network().traffic(interface));
-        write!(out, "{name:>6}: {bytes:7} {packets:7}    0    0    0     0          0         0 ");
-        writeln!(out, "{bytes:8} {packets:7}    0    0    0     0       0          0");
-    }
-    Ok(())
-}
-
-/// Each IPv6 address, with its interface and its spelling in hexadecimal.
-fn each_address6(kernel: &Kernel, mut each: impl FnMut(&Interface, String, u8)) -> Result<()> {
-    for interface in kernel.network().interfaces() {
-        for &Prefix(address, len) in interface.addresses {
-            if let IpAddr::V6(address) = address {
-                each(interface, format!("{:032x}", address.to_bits()), len);
-            }
-        }
-    }
-    Ok(())
-}
-
-fn addresses6(kernel: &Kernel, out: &mut Text) -> Result<()> {
-    each_address6(kernel, |on, address, len| {
-        let scope = if on.is_loopback() { 0x10 } else { 0 };
-        writeln!(out, "{address} {:02x} {len:02x} {scope:02x} 80 {:>8}", on.index, on.name);
-    })
-}
-
-fn routes6(kernel: &Kernel, out: &mut Text) -> Result<()> {
-    each_address6(kernel, |on, address, len| {
-        write!(out, "{address} {len:02x} {0:032x} 00 {0:032x} ", 0);
-        writeln!(out, "00000000 00000001 00000000 80200001 {:>8}", on.name);
-    })
-}
-
-/// The main table, in which loopback has no entry.
-fn routes(_: &Kernel, out: &mut Text) -> Result<()> {
-    let heading =
-        "Iface\tDestination\tGateway \tFlags\tRefCnt\tUse\tMetric\tMask\t\tMTU\tWindow\tIRTT";
-    writeln!(out, "{heading:127}");
-    Ok(())
-}
 
 fn totals(kernel: &Kernel, out: &mut Text) -> Result<()> {
     let all = kernel.network().survey(net::AF_INET);
@@ -158,7 +64,9 @@ fn connections(kernel: &Kernel, out: &mut Text) -> Result<()> {
 }
 
 fn listed(all: &[Summary], is_tcp: bool) -> impl Iterator<Item = (&Summary, [SocketAddr; 2])> {
-    let wanted = all.iter().filter(move |it| it.kind.is_tcp() == is_tcp && !it.is_idle());
+    let wanted = all
+        .iter()
+        .filter(move |it| it.kind.is_tcp() == is_tcp && !it.kind.is_ping() && !it.is_idle());
     wanted.filter_map(|it| Some((it, it.ends()?)))
 }
 

@@ -91,6 +91,10 @@ impl Node {
             return Some((entry, self.scope.clone()));
         }
         let Numbered { find, each, .. } = numbered?;
+        if let Some(names) = each.names {
+            let (number, _) = names(reader).ok()?.into_iter().find(|(_, it)| it == name)?;
+            return Some((each, find(reader, &self.scope, number)?));
+        }
         let digits = name.strip_prefix(each.name)?;
         let is_plain = digits == "0" || digits.starts_with(|it| ('1'..='9').contains(&it));
         let number = digits.parse().ok().filter(|_| is_plain)?;
@@ -187,7 +191,9 @@ impl InodeOps for Node {
         };
         let (entries, numbered) = self.children();
         let mut listed: Vec<_> = entries.iter().map(|entry| describe(entry, entry.name)).collect();
-        if let Some(Numbered { list, each, .. }) = numbered {
+        if let Some((each, names)) = numbered.and_then(|it| Some((&it.each, it.each.names?))) {
+            listed.extend(names(task)?.iter().map(|(_, name)| describe(each, name)));
+        } else if let Some(Numbered { list, each, .. }) = numbered {
             let numbers = list(task, &self.scope)?.into_iter();
             listed.extend(numbers.map(|number| describe(each, &format!("{}{number}", each.name))));
         }

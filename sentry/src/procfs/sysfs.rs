@@ -11,7 +11,7 @@ use crate::{CurrentTask, Kernel};
 pub static ROOT: Entry = Entry::folder(
     "",
     &[
-        Entry::folder("class", &[super::network::CLASS]),
+        Entry::folder("class", &[super::interfaces::CLASS]),
         Entry::folder("devices", &[Entry::folder("system", &[CPU, NODE])]),
         Entry::folder("fs", &[Entry::folder("cgroup", &[])]),
     ],

@@ -91,7 +91,7 @@ pub fn getsockopt(
 ) -> Result<()> {
     let file = task.files().get(fd)?;
     let (socket, room) = (Socket::of(&file)?, length(task.read(len)?)?);
-    let value = socket.option(level, name)?;
+    let value = socket.option(task, level, name)?;
     // Most values are cut to fit. A list tells the caller how much room it needs.
     if (level, name) == (SOL_SOCKET, SO_PEERGROUPS) && value.len() > room {
         return task.write(len, &(value.len() as i32)).and(Err(Errno::ERANGE));

@@ -41,16 +41,24 @@ impl<'a> Request<'a> {
 
     /// The kinds and values of the attributes that follow a `T`.
     pub fn attributes<T>(self) -> impl Iterator<Item = (u16, &'a [u8])> {
-        let mut bytes = self.body.get(size_of::<T>()..).unwrap_or_default();
-        iter::from_fn(move || {
-            let (AttributeHeader { len, kind }, _) = FromBytes::read_from_prefix(bytes).ok()?;
-            Some((kind, take(&mut bytes, ATTRIBUTE_HEADER_LEN, len.into())?))
-        })
+        attributes::<T>(self.body)
     }
 
     pub fn attribute<T>(self, wanted: u16) -> Option<&'a [u8]> {
-        self.attributes::<T>().find(|&(kind, _)| kind == wanted).map(|(_, value)| value)
+        attribute::<T>(self.body, wanted)
     }
+}
+
+fn attributes<T>(body: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    let mut bytes = body.get(size_of::<T>()..).unwrap_or_default();
+    iter::from_fn(move || {
+        let (AttributeHeader { len, kind }, _) = FromBytes::read_from_prefix(bytes).ok()?;
+        Some((kind, take(&mut bytes, ATTRIBUTE_HEADER_LEN, len.into())?))
+    })
+}
+
+fn attribute<T>(body: &[u8], wanted: u16) -> Option<&[u8]> {
+    attributes::<T>(body).find(|&(kind, _)| kind == wanted).map(|(_, value)| value)
 }
 
 /// Takes a record of `len` bytes and its padding off the front, and gives what follows its header.
@@ -63,9 +71,25 @@ fn take<'a>(bytes: &mut &'a [u8], header_len: usize, len: usize) -> Option<&'a [
 /// What follows the header of a message.
 pub struct Body(Vec<u8>);
 
+impl From<&[u8]> for Body {
+    fn from(bytes: &[u8]) -> Self {
+        Self(bytes.into())
+    }
+}
+
 impl Body {
     pub fn new(fixed: impl Plain) -> Self {
         Self(fixed.as_bytes().into())
+    }
+
+    /// What it starts with.
+    pub fn fixed<T: Plain>(&self) -> Option<T> {
+        T::read_from_prefix(&self.0).map(|(fixed, _)| fixed).ok()
+    }
+
+    /// The value of an attribute, among those that follow a `T`.
+    pub fn attribute<T>(&self, wanted: u16) -> Option<&[u8]> {
+        attribute::<T>(&self.0, wanted)
     }
 
     pub fn with(

@@ -1,5 +1,5 @@
 //! Netlink sockets: netlink(7). They talk only to the kernel, which answers within the send.
-//! The network never changes, so the groups that a socket joins have nothing to tell.
+//! The groups that a socket joins are told nothing, not even of changes to a container's network.
 
 mod diag;
 mod message;
@@ -22,7 +22,8 @@ use super::queue::{Envelope, Segment};
 use super::{Address, Ancillary, Kind, Socket};
 use crate::CurrentTask;
 use crate::sync::{Mutex, rank};
-use message::{Reply, Request};
+use message::Reply;
+pub use message::{Body, Request};
 
 const SWITCHES: [u32; 6] = [
     NETLINK_PKTINFO,
@@ -67,18 +68,14 @@ pub fn open(task: &CurrentTask, kind: Kind) -> Result<Socket> {
 impl Netlink {
     /// Binds to `wanted`, or else to the id of the process, or else to a negative number.
     fn take_port(&self, task: &CurrentTask, wanted: u32) -> Result<Setup> {
-        let mut setup = self.setup.lock();
+        let (pid, mut setup) = (task.view().show(task.process().pid()), self.setup.lock());
         if setup.port != 0 {
             return if [0, setup.port].contains(&wanted) { Ok(*setup) } else { Err(Errno::EINVAL) };
         }
         let mut taken = self.ports.0.lock();
         let mut take = |port: &u32| taken.insert((self.endpoint.kind.protocol, *port));
         let port = match wanted {
-            0 => [task.process().pid().0]
-                .into_iter()
-                .chain((i32::MIN..-4096).rev())
-                .map(|it| it as u32)
-                .find(take),
+            0 => [pid.0].into_iter().chain((i32::MIN..-4096).rev()).map(|it| it as u32).find(take),
             _ => Some(wanted).filter(&mut take),
         };
         setup.port = port.ok_or(Errno::EADDRINUSE)?;

@@ -4,14 +4,15 @@
 mod names;
 mod send;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 pub use names::AbstractNames;
+use ravelin_abi::fs::{FdFlags, OpenFlags};
 use ravelin_abi::poll::Events;
 use ravelin_abi::socket::{PeerCredentials, Shutdown, SocketType};
 use ravelin_abi::{Errno, Pid, Result, net};
-use zerocopy::IntoBytes;
 
+use super::control::show;
 use super::endpoint::{CAN_SEND, Endpoint, State};
 use super::options::{Options, encode};
 use super::protocol::{Outgoing, Protocol};
@@ -20,17 +21,24 @@ use super::rights::InFlight;
 use super::{Address, Kind, Socket};
 use crate::CurrentTask;
 use crate::sync::{Mutex, rank};
-use crate::task::Credentials;
+use crate::task::{Credentials, PidFd, Task};
 use crate::vfs::{self, Path};
 use names::{Claim, Name};
 
 /// Who made one end of a connection.
 #[derive(Clone)]
-pub struct Identity(Pid, Arc<Credentials>);
+pub struct Identity {
+    pid: Pid,
+    who: Arc<Credentials>,
+    /// The first thread of the process, for a pidfd.
+    first: Weak<Task>,
+}
 
 impl Identity {
     fn of(task: &CurrentTask) -> Self {
-        Self(task.process().pid(), task.credentials())
+        let pid = task.process().pid();
+        let first = task.kernel().tasks().task(pid).as_ref().map_or(Weak::new(), Arc::downgrade);
+        Self { pid, who: task.credentials(), first }
     }
 }
 
@@ -269,20 +277,28 @@ impl Protocol for Unix {
         ready
     }
 
-    fn option(&self, level: u32, name: u32) -> Result<Vec<u8>> {
-        match (level, name, self.peer_identity()) {
-            (net::SOL_SOCKET, net::SO_PEERCRED, None) => Ok(encode(PeerCredentials::NONE)),
-            (net::SOL_SOCKET, net::SO_PEERCRED, Some(Identity(pid, who))) => {
+    fn peer_option(&self, task: &CurrentTask, name: u32) -> Result<Vec<u8>> {
+        let view = task.view();
+        match (name, self.peer_identity()) {
+            (net::SO_PEERCRED, None) => Ok(encode(PeerCredentials::NONE)),
+            (_, None) => Err(Errno::ENODATA),
+            (net::SO_PEERCRED, Some(Identity { pid, who, .. })) => {
                 let (uid, gid) = (who.uid.effective, who.gid.effective);
-                Ok(encode(PeerCredentials { pid, uid, gid }))
+                Ok(encode(show(&view, PeerCredentials { pid, uid, gid })))
             }
-            (net::SOL_SOCKET, net::SO_PEERGROUPS, None) => Err(Errno::ENODATA),
-            (net::SOL_SOCKET, net::SO_PEERGROUPS, Some(Identity(_, who))) => {
-                Ok(who.groups.as_bytes().to_vec())
+            (net::SO_PEERGROUPS, Some(Identity { who, .. })) => {
+                Ok(who.groups.iter().flat_map(|&group| encode(view.show(group))).collect())
             }
-            (net::SOL_SOCKET, ..) => Err(Errno::ENOPROTOOPT),
-            _ => Err(Errno::EOPNOTSUPP),
+            (_, Some(Identity { first, .. })) => {
+                let peer = first.upgrade().ok_or(Errno::ESRCH)?;
+                let pidfd = PidFd::open(task, &peer, false, OpenFlags::empty());
+                task.files().install(task, pidfd, FdFlags::CLOEXEC).map(encode)
+            }
         }
+    }
+
+    fn option(&self, level: u32, _name: u32) -> Result<Vec<u8>> {
+        Err(if level == net::SOL_SOCKET { Errno::ENOPROTOOPT } else { Errno::EOPNOTSUPP })
     }
 
     fn set_option(&self, _: &CurrentTask, _level: u32, _name: u32, _value: &[u8]) -> Result<()> {

@@ -1,0 +1,50 @@
+//! Addresses with the length of their network's part.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use ravelin_abi::{Errno, Result, net};
+
+use crate::net::options::decode;
+
+/// An address, and how many of its bits name its network.
+#[derive(Clone, Copy)]
+pub struct Prefix(pub IpAddr, pub u8);
+
+impl Prefix {
+    /// Just this address.
+    pub fn host(address: IpAddr) -> Self {
+        Self(address, if address.is_ipv4() { 32 } else { 128 })
+    }
+
+    /// Decodes the address in a netlink attribute.
+    pub fn address_in(family: u8, bytes: &[u8]) -> Result<IpAddr> {
+        match family.into() {
+            net::AF_INET => decode::<[u8; 4]>(bytes).map(IpAddr::from),
+            net::AF_INET6 => decode::<[u8; 16]>(bytes).map(IpAddr::from),
+            _ => Err(Errno::EOPNOTSUPP),
+        }
+    }
+
+    pub fn family(self) -> u32 {
+        if self.0.is_ipv4() { net::AF_INET } else { net::AF_INET6 }
+    }
+
+    pub fn octets(self) -> Vec<u8> {
+        match self.0 {
+            IpAddr::V4(ip) => ip.octets().into(),
+            IpAddr::V6(ip) => ip.octets().into(),
+        }
+    }
+
+    pub fn mask(self) -> Ipv4Addr {
+        Ipv4Addr::from_bits(!u32::MAX.unbounded_shr(self.1.into()))
+    }
+
+    /// The same without the bits of the host. Every IPv6 prefix of loopback is a whole address.
+    pub(super) fn network(self) -> Self {
+        match self.0 {
+            IpAddr::V4(ip) => Self((ip & self.mask()).into(), self.1),
+            IpAddr::V6(_) => self,
+        }
+    }
+}
