@@ -75,14 +75,18 @@ impl Poller {
 
 /// Asks the host which of `interest` a descriptor is ready for, waiting at most `timeout`.
 pub fn poll_host(fd: impl AsFd, interest: Events, timeout: PollTimeout) -> Events {
-    let mut fds = [PollFd::new(fd.as_fd(), PollFlags::from_bits_retain(interest.bits() as i16))];
+    // nix gives no events at all if `POLLRDHUP` is among them, so that one is asked for apart.
+    let mut fds = [interest - Events::RDHUP, interest & Events::RDHUP]
+        .map(|part| PollFd::new(fd.as_fd(), PollFlags::from_bits_retain(part.bits() as i16)));
     loop {
         match poll(&mut fds, timeout).map_err(Errno::from) {
             Err(Errno::EINTR) => continue,
             Err(_) => return Events::ERR,
             Ok(_) => {
                 let ready = fds[0].revents().map_or(0, |ready| ready.bits());
-                return Events::from_bits_truncate(ready as u32);
+                let ended =
+                    if fds[1].revents().is_none() { Events::RDHUP } else { Events::empty() };
+                return Events::from_bits_truncate(ready as u32) | ended;
             }
         }
     }
