@@ -66,7 +66,7 @@ pub fn ps(runtime: &Runtime, id: &str, format: Format, options: &[String]) -> Re
     let container = runtime.store.open(id)?;
     let record = &container.record;
     let pids = match (&record.cgroup, record.supervisor) {
-        (Some(cgroup), _) => cgroup.members()?,
+        (Some(cgroup), _) => cgroup.members(),
         (None, Some(supervisor)) if container.status() != Status::Stopped => supervisor.family(),
         (None, _) => Vec::new(),
     };

@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
-use libcgroups::stats::{BlkioDeviceStat, MemoryData, Stats};
 use oci_spec::runtime::LinuxResources;
 use ravelin_sentry::GroupLimits;
 use serde_json::{Value, json};
@@ -133,24 +132,27 @@ pub(super) fn confine(
     pid: i32,
 ) -> Result<()> {
     let mut resources = without_zeroes(&config.linux().resources().clone().unwrap_or_default());
-    let cgroup = container.record.require_cgroup("confine")?.clone();
-    // No host device is ever opened for a guest, whatever the rules allow.
-    resources.set_devices(None);
-    match cgroup.add(pid) {
+    let mut cgroup = container.record.require_cgroup("confine")?.clone();
+    let made = cgroup.make(pid, runtime.is_rootless);
+    container.record.cgroup = Some(cgroup.clone());
+    if runtime.is_rootless {
+        resources.set_devices(None);
+    }
+    match made {
         Err(failure) if runtime.is_rootless && resources == LinuxResources::default() => {
             tracing::info!("{}", failure.message);
             container.record.cgroup = None;
             return container.save();
         }
-        added => added?,
+        made => made?,
     }
     container.record.limits = shown(GroupLimits::default(), &resources);
-    cgroup.limit(&resources)
+    container.save()?;
+    cgroup.limit(&resources).and_then(|()| cgroup.limit_devices(&resources))
 }
 
 pub fn update(runtime: &Runtime, options: &UpdateOptions) -> Result<u8> {
-    let mut resources = without_zeroes(&options.resources()?);
-    resources.set_devices(None);
+    let resources = without_zeroes(&options.resources()?);
     let mut container = runtime.store.lock(&options.id)?;
     container.expect("update", &[Status::Created, Status::Running, Status::Paused])?;
     container.record.require_cgroup("update")?.limit(&resources)?;
@@ -181,7 +183,7 @@ pub fn events(runtime: &Runtime, id: &str, interval: Option<Duration>) -> Result
     let emit = |event: Value| print(format!("{event}\n").as_bytes());
     let mut kills = cgroup.memory_kills();
     loop {
-        emit(json!({"type": "stats", "id": id, "data": statistics(&cgroup.statistics()?)}))?;
+        emit(json!({"type": "stats", "id": id, "data": cgroup.statistics()}))?;
         let (Some(interval), Some(supervisor)) = (interval, &supervisor) else { return Ok(0) };
         let has_ended = supervisor.ends_within(interval);
         let before = std::mem::replace(&mut kills, cgroup.memory_kills());
@@ -192,32 +194,4 @@ pub fn events(runtime: &Runtime, id: &str, interval: Option<Duration>) -> Result
             return Ok(0);
         }
     }
-}
-
-/// With runc's names.
-fn statistics(Stats { cpu, pids, blkio, memory, .. }: &Stats) -> Value {
-    let amount = |it: &MemoryData| json!({"limit": it.limit, "usage": it.usage, "max": it.max_usage, "failcnt": it.fail_count});
-    let disk = |it: &BlkioDeviceStat| json!({"major": it.major, "minor": it.minor, "op": it.op_type, "value": it.value});
-    let (usage, throttling) = (&cpu.usage, &cpu.throttling);
-    json!({
-        "cpu": {
-            "usage": {
-                "total": usage.usage_total, "percpu": usage.per_core_usage_total,
-                "kernel": usage.usage_kernel, "user": usage.usage_user,
-            },
-            "throttling": {
-                "periods": throttling.periods, "throttledPeriods": throttling.throttled_periods,
-                "throttledTime": throttling.throttled_time,
-            },
-        },
-        "memory": {
-            "cache": memory.cache, "usage": amount(&memory.memory), "swap": amount(&memory.memswap),
-            "kernel": amount(&memory.kernel), "kernelTCP": amount(&memory.kernel_tcp), "raw": memory.stats,
-        },
-        "pids": {"current": pids.current, "limit": pids.limit},
-        "blkio": {
-            "ioServiceBytesRecursive": blkio.service_bytes.iter().map(disk).collect::<Value>(),
-            "ioServicedRecursive": blkio.serviced.iter().map(disk).collect::<Value>(),
-        },
-    })
 }
