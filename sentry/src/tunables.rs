@@ -56,6 +56,7 @@ tunables! {
         inotify_max_queued_events: 16384, 0..=16384;
         inotify_max_user_instances: 128, 0..=256;
         inotify_max_user_watches: 1 << 17, 0..=1 << 20;
+        ip_forward: 0, 0..=1;
         ip_unprivileged_port_start: 1024, 0..=65535;
         keys_maxbytes: 20_000, 1..=INT_MAX;
         keys_maxkeys: 200, 1..=INT_MAX;

@@ -148,7 +148,7 @@ const NET: &[Entry] = &[
     Entry::folder(
         "ipv4",
         &[
-            Entry::number("ip_forward", 0),
+            tunable!("ip_forward", ip_forward),
             Entry::fixed("ip_local_port_range", "32768\t60999\n"),
             tunable!("ip_unprivileged_port_start", ip_unprivileged_port_start),
         ],
