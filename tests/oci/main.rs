@@ -7,5 +7,10 @@ mod harness;
 
 mod bad_input;
 mod bundle;
+mod cgroups;
+mod containerd;
+mod cri;
 mod lifecycle;
+mod node;
 mod settings;
+mod validation;

@@ -1,0 +1,10 @@
+# A pod with `runtimeClassName: ravelin` runs on Ravelin, on a node that has the label below.
+apiVersion: node.k8s.io/v1
+kind: RuntimeClass
+metadata:
+  name: ravelin
+# The name under `runtimes` in containerd.toml.
+handler: ravelin
+scheduling:
+  nodeSelector:
+    ravelin: "true"
