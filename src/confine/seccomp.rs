@@ -335,11 +335,13 @@ mod tests {
 
     #[test]
     fn the_network_gofer_of_a_container_makes_only_ordinary_internet_sockets() {
+        // It has no threads, but the test has.
+        let filter = || shared_network_gofer().with_rules(SYS_futex, []).with_rules(SYS_exit, []);
         for call in [SYS_openat, SYS_execve, SYS_accept4, SYS_clone, SYS_ioctl, SYS_setns] {
-            assert!(stops(shared_network_gofer(), call, [-1; 3]), "{call}");
+            assert!(stops(filter(), call, [-1; 3]), "{call}");
         }
         for call in [SYS_bind, SYS_listen, SYS_connect] {
-            assert!(!stops(shared_network_gofer(), call, [-1; 3]), "{call}");
+            assert!(!stops(filter(), call, [-1; 3]), "{call}");
         }
         for kind in [
             [AF_UNIX, SOCK_STREAM, -1],
@@ -348,7 +350,7 @@ mod tests {
             [AF_INET, SOCK_STREAM, IPPROTO_ICMP],
             [AF_INET, SOCK_DGRAM, IPPROTO_ICMPV6],
         ] {
-            assert!(stops(shared_network_gofer(), SYS_socket, kind), "{kind:?}");
+            assert!(stops(filter(), SYS_socket, kind), "{kind:?}");
         }
     }
 

@@ -11,6 +11,7 @@ mod cgroups;
 mod containerd;
 mod cri;
 mod lifecycle;
+mod network;
 mod node;
 mod settings;
 mod validation;
