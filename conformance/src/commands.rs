@@ -204,7 +204,8 @@ fn coverage(ravelin: &Path) -> Result<bool> {
 }
 
 fn publish(report: &Report, options: &RunOptions) -> Result<bool> {
-    let formats: [(_, fn(&Report) -> String); 3] = [
+    type Render = fn(&Report) -> String;
+    let formats: [(_, Render); 3] = [
         (&options.json, report::json),
         (&options.junit, report::junit),
         (&options.html, report::html),

@@ -10,6 +10,7 @@
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
+#include <time.h>
 
 #define LOAD(field) BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, field))
 #define RETURN(action) BPF_STMT(BPF_RET | BPF_K, action)
@@ -68,6 +69,15 @@ TEST(the_most_drastic_and_then_the_newest_filter_wins) {
 TEST(filters_last_through_fork_and_exec) {
     CHECK_OK(guard(SECCOMP_RET_KILL_PROCESS, 0));
     CHECK_KILLED(IN_CHILD(execl("/bin/sh", "sh", "-c", "exit $PPID", NULL)), SIGSYS);
+}
+
+TEST(a_filter_does_not_see_the_clocks_of_the_vdso) {
+    CHECK_OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    CHECK_OK(INSTALL(0, LOAD(nr), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_clock_gettime, 0, 1),
+                     RETURN(SECCOMP_RET_ERRNO | EDOM), RETURN(SECCOMP_RET_ALLOW)));
+    struct timespec now;
+    for (int i = 0; i < 3; i++, usleep(600000)) CHECK_OK(clock_gettime(CLOCK_MONOTONIC_COARSE, &now));
+    CHECK_ERRNO(syscall(SYS_clock_gettime, CLOCK_MONOTONIC, &now), EDOM);
 }
 
 static siginfo_t trapped;

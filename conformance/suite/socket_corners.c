@@ -257,3 +257,11 @@ TEST(the_unspecified_address_means_the_senders_own) {
     CHECK_ERRNO(set_option(fd, SOL_IP, IP_TTL, 0), EINVAL);
     CHECK_ERRNO(getsockopt(fd, SOL_TCP, 1, &(int){0}, &(socklen_t){4}), EOPNOTSUPP);
 }
+
+TEST(a_connect_to_no_name_gives_the_socket_none) {
+    int own = CHECK_OK(socket(AF_UNIX, SOCK_DGRAM, 0));
+    struct sockaddr_un address = {AF_UNIX, "name"};
+    CHECK_OK(setsockopt(own, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)));
+    CHECK_ERRNO(connect(own, (void *)&address, sizeof address.sun_family), EINVAL);
+    CHECK_OK(bind(own, (void *)&address, sizeof address));
+}

@@ -124,12 +124,15 @@ impl CurrentTask {
         let user = self.credentials().uid.real;
         let session =
             session.or_else(|| Some(self.kernel().keys.user_rings.lock().get(&user)?[1].clone()));
-        [thread, process, session].into_iter().flatten().fold(Err(Errno::ENOKEY), |found, key| {
-            found.or_else(|earlier| {
-                let found = Handle { key, is_possessed: true }.search(self, &is_wanted);
-                found.map_err(|errno| if errno == Errno::ENOKEY { earlier } else { errno })
-            })
-        })
+        let mut error = Errno::ENOKEY;
+        for key in [thread, process, session].into_iter().flatten() {
+            match (Handle { key, is_possessed: true }).search(self, &is_wanted) {
+                Err(Errno::ENOKEY) => {}
+                Err(other) => error = other,
+                found => return found,
+            }
+        }
+        Err(error)
     }
 
     fn new_ring(&self, name: &[u8], permissions: u32) -> Result<Arc<Key>> {

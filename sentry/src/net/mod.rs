@@ -60,6 +60,11 @@ pub struct Network {
 }
 
 impl Network {
+    /// Closes the Unix sockets that nothing holds any more but each other's queues.
+    pub(crate) fn close_forgotten(&self) {
+        self.in_flight.collect_cycles();
+    }
+
     pub(crate) fn new(outside: Arc<Outside>) -> Self {
         Self {
             abstract_names: Arc::default(),

@@ -14,7 +14,8 @@ use ravelin_abi::fs::{FdFlags, OpenFlags};
 use ravelin_abi::process::Caps;
 use ravelin_abi::signal::{SigInfo, Signal};
 use ravelin_abi::trace::{CallData, FilterFlags, Instruction, TraceEvent, TraceOptions};
-use ravelin_abi::{Errno, Result, ptrace};
+use ravelin_abi::{Errno, Result, ptrace, raw};
+use ravelin_platform::VDSO;
 
 use self::listener::{Inbox, Listener};
 use self::program::{Program, Words};
@@ -196,7 +197,29 @@ impl CurrentTask {
     /// Says whether the syscall that this thread is at may be made. If not, its result is set.
     pub(crate) fn passes_filters(&self) -> bool {
         self.task().trace_options().contains(TraceOptions::SUSPEND_SECCOMP)
+            || self.is_renewing_vdso()
             || self.filter_call(false)
+    }
+
+    /// Our vDSO makes a syscall now and then where Linux's makes none, and filters count on that.
+    fn is_renewing_vdso(&self) -> bool {
+        const IN_VDSO: [u32; 7] = [
+            raw::CLOCK_REALTIME,
+            raw::CLOCK_MONOTONIC,
+            raw::CLOCK_MONOTONIC_RAW,
+            raw::CLOCK_REALTIME_COARSE,
+            raw::CLOCK_MONOTONIC_COARSE,
+            raw::CLOCK_BOOTTIME,
+            raw::CLOCK_TAI,
+        ];
+        let registers = self.registers();
+        VDSO.contains(registers.syscall_site())
+            && match Sysno::new(self.call.get() as usize) {
+                Some(Sysno::clock_gettime) => {
+                    IN_VDSO.contains(&(registers.syscall_args()[0] as u32))
+                }
+                call => matches!(call, Some(Sysno::gettimeofday | Sysno::time)),
+            }
     }
 
     fn filter_call(&self, is_past_tracer: bool) -> bool {

@@ -162,7 +162,7 @@ impl Task {
     pub fn peek_signals(&self, shared: bool, skip: usize, most: usize) -> Vec<SigInfo> {
         let signals = self.process().signals.lock();
         let own = self.signals.pending.lock();
-        if shared { &signals.shared } else { &*own }.iter().skip(skip).take(most).collect()
+        if shared { &signals.shared } else { &own }.iter().skip(skip).take(most).collect()
     }
 
     /// For a tracer. The thread looks at its signals again when it is resumed.

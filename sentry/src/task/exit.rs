@@ -51,9 +51,10 @@ impl CurrentTask {
         self.leave_undo_list();
         let (task, vfork) = (self.task().clone(), self.vfork.take());
         // Files are closed before anyone can hear of the exit, and the stub is ended only after.
-        let _context = self.into_context();
+        let (kernel, _context) = (self.kernel().clone(), self.into_context());
         let resources = task.resources.lock().take();
         drop(resources);
+        kernel.network().close_forgotten();
         task.drop_filters();
         let _interrupter = task.interrupter.lock().take();
         if let Some(vfork) = vfork {

@@ -147,11 +147,10 @@ impl Tree {
             (is_of_kind && query.selects(first, node.parent_thread))
                 .then(|| (first, self.event_of_child(query, first)))
         });
-        let tracees = own.tracees.iter().filter_map(|tracee| {
-            query
-                .selects(tracee, tracee.tracer()?.tid())
-                .then(|| (tracee, self.event_of_tracee(tracee)))
-        });
+        let is_selected =
+            |it: &&Arc<Task>| it.tracer().is_some_and(|by| query.selects(it, by.tid()));
+        let tracees =
+            own.tracees.iter().filter(is_selected).map(|it| (it, self.event_of_tracee(it)));
         let mut error = Errno::ECHILD;
         for (task, event) in children.chain(tracees) {
             match event {

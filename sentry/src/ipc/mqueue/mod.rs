@@ -96,7 +96,10 @@ impl Queue {
             let State { messages, senders, receivers, .. } = &mut *state;
             while receivers.serve_one(|()| pop(messages).map(Ok)) {}
             if (messages.len() as u64) < self.max_messages {
-                senders.serve_one(|message| Some(Ok(next = message.take())));
+                senders.serve_one(|message| {
+                    next = message.take();
+                    Some(Ok(()))
+                });
             }
             let Some(message) = next else { break };
             state.push(message);

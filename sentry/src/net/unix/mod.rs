@@ -178,7 +178,8 @@ impl Protocol for Unix {
             self.redirect(None);
             return Ok(());
         }
-        let name = Name::parse(address)?;
+        let name = Some(Name::parse(address)?).filter(|&it| it != Name::Unnamed);
+        let name = name.ok_or(Errno::EINVAL)?;
         self.name_if_needed(task)?;
         let other = name.find(task, self.endpoint.kind.style)?;
         if self.makes_connections() {
