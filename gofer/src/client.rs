@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use crate::protocol::{At, Found, Id, MAX_FDS, MAX_MESSAGE, MAX_WALK, MAX_XATTR, Message, Request};
 use crate::watch::{self, Change, Watch};
-use crate::{Access, Attributes, Creation, Listing, NewNode, Rename, Stat, StatFs};
+use crate::{Access, Attributes, Creation, Listing, Lock, LockKind, NewNode, Rename, Stat, StatFs};
 
 /// The most dropped handles that one message reports.
 const MAX_RELEASED: usize = 4096;
@@ -235,6 +235,28 @@ impl Client {
             return Err(Errno::ENOSPC);
         }
         self.call(Request::SetXattr { at: handle.at(file), name, value, flags })
+    }
+
+    /// A handle that can hold locks on a file or directory of a container's. An exclusive record
+    /// lock needs one `for_writing`. The name may be empty.
+    pub fn open_to_lock(&self, handle: &Handle, name: &[u8], for_writing: bool) -> Result<Handle> {
+        self.call(Request::OpenToLock { at: handle.at(name), for_writing })
+            .map(|id| self.handle(id))
+    }
+
+    /// `flock`, which fails with `EAGAIN` rather than wait.
+    pub fn flock(&self, file: &Handle, kind: Option<LockKind>) -> Result<()> {
+        self.call(Request::Flock(file.id, kind))
+    }
+
+    /// `F_OFD_SETLK`.
+    pub fn lock(&self, file: &Handle, lock: Lock) -> Result<()> {
+        self.call(Request::Lock(file.id, lock))
+    }
+
+    /// `F_OFD_GETLK`.
+    pub fn lock_in_the_way(&self, file: &Handle, lock: Lock) -> Result<Lock> {
+        self.call(Request::LockInTheWay(file.id, lock))
     }
 
     /// `syncfs`, in a writable grant.

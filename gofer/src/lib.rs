@@ -16,7 +16,8 @@ mod watch;
 pub use client::{Client, Entry, Handle, Opened, Scratch, Walk};
 pub use policy::{Custody, Grant, Policy, Rights};
 pub use protocol::{
-    Access, Attributes, Creation, Listed, Listing, NewNode, Rename, Stat, StatFs, Time,
+    Access, Attributes, Creation, Listed, Listing, Lock, LockKind, NewNode, Rename, Stat, StatFs,
+    Time,
 };
 pub use server::Server;
 pub use server::xattrs::is_shown as is_xattr_shown;

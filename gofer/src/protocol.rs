@@ -53,6 +53,10 @@ pub enum Request<'a> {
     Xattr { at: At<'a>, name: &'a [u8] },
     XattrNames(At<'a>),
     SetXattr { at: At<'a>, name: &'a [u8], value: Option<&'a [u8]>, flags: u32 },
+    OpenToLock { at: At<'a>, for_writing: bool },
+    Flock(Id, Option<LockKind>),
+    Lock(Id, Lock),
+    LockInTheWay(Id, Lock),
     Sync(Id),
     SyncAll(Id),
     Memory { name: &'a [u8] },
@@ -215,4 +219,18 @@ pub struct Attributes {
 pub enum Time {
     Now,
     At(#[serde(with = "WireTimespec")] Timespec),
+}
+
+/// A record lock on the bytes from `first` to `last` or, with no kind, the absence of one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lock {
+    pub kind: Option<LockKind>,
+    pub first: u64,
+    pub last: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LockKind {
+    Shared,
+    Exclusive,
 }

@@ -331,6 +331,33 @@ fn no_set_id_file_is_made_or_written() {
 }
 
 #[test]
+fn only_a_containers_grant_keeps_set_id_bits_and_takes_locks() {
+    let host = Host::new();
+    let mut policy = host.policy(Rights::Write);
+    policy.grants[0].custody = Custody::Container;
+    let (client, root) = attach(policy);
+    client.set_attributes(&root, b"file", with_mode(0o4755)).unwrap();
+    client.link(&root, b"file", &root, b"kept").unwrap();
+    client.open(&root, b"file", Access::ReadWrite, false).unwrap();
+    assert_eq!(host.mode("kept"), 0o4755);
+
+    let [first, second] = [(); 2].map(|()| client.open_to_lock(&root, b"file", true).unwrap());
+    let lock = Lock { kind: Some(LockKind::Exclusive), first: 3, last: 5 };
+    client.lock(&first, lock).unwrap();
+    fails(client.lock(&second, lock), Errno::EAGAIN);
+    assert_eq!(client.lock_in_the_way(&second, Lock { first: 0, ..lock }), Ok(lock));
+    fails(client.lock(&second, Lock { last: u64::MAX, ..lock }), Errno::EINVAL);
+
+    let (client, root) = host.serve(Rights::Write);
+    fails(client.open_to_lock(&root, b"file", false), Errno::EOPNOTSUPP);
+    fails(client.lock(&root, lock), Errno::EBADF);
+    let new = Creation { mode: 0o6755, owner: Some((12, 34)) };
+    let unnamed = client.create(&root, b"", Access::Write, new).unwrap().stat;
+    assert_eq!((unnamed.mode & 0o7777, unnamed.uid), (0o755, rustix::process::geteuid().as_raw()));
+    fails(client.set_xattr(&root, b"file", b"security.capability", None, 0), Errno::EOPNOTSUPP);
+}
+
+#[test]
 fn a_large_directory_is_listed_in_parts_and_its_handles_outlive_their_descriptors() {
     let host = Host::new();
     let expected: Vec<_> = (0..5000).map(|number| format!("{number:04}")).collect();

@@ -73,8 +73,10 @@ pub mod rank {
         FD_TABLE,
         /// Held while waiters are woken. Nests as deep as epoll instances do.
         WAIT_QUEUE,
-        /// Nothing is taken while one of these is held.
+        /// Nothing but the next is taken while one of these is held.
         LEAF,
+        /// A pid namespace's numbers, which are looked up wherever an id is shown.
+        PID_NUMBERS,
     }
 }
 

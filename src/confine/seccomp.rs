@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::RawFd;
 
 use libc::*;
-use ravelin_gofer::{Policy, Rights};
+use ravelin_gofer::{Custody, Policy, Rights};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -167,10 +167,16 @@ pub fn sentry(platform: &[c_long], handover: Option<RawFd>) -> Allowlist {
 pub fn gofer(policy: &Policy) -> Allowlist {
     let writes = policy.grants.iter().any(|grant| grant.rights == Rights::Write);
     let owning = if super::writes_for_container(policy) { GOFER_OWNING } else { &[] };
-    Allowlist::new(&[GOFER, if writes { GOFER_WRITING } else { &[] }, owning]).with_values(
+    let locks = policy.grants.iter().any(|grant| grant.custody == Custody::Container);
+    let (flock, records) = if locks {
+        (&[SYS_flock][..], &[F_OFD_GETLK, F_OFD_SETLK][..])
+    } else {
+        Default::default()
+    };
+    Allowlist::new(&[GOFER, if writes { GOFER_WRITING } else { &[] }, owning, flock]).with_values(
         SYS_fcntl,
         1,
-        [F_GETFD, F_DUPFD_CLOEXEC],
+        [&[F_GETFD, F_DUPFD_CLOEXEC], records].concat(),
     )
 }
 

@@ -104,6 +104,8 @@ fn build(
     let volumes = mount_points::settle(&mut spec)?;
     let (view, title) = (View::of(config, volumes, options.no_pivot), spec.command.args.clone());
 
+    // The gofers and the Sentry keep this one.
+    process::take_title(&[b"ravelin".into()]);
     let mut sandbox = launch::start(spec, inheritance)?;
     process::take_title(&title);
     view.map_or(Ok(()), View::enter)?;

@@ -7,7 +7,7 @@ use std::os::unix::fs::{PermissionsExt, lchown};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -69,6 +69,7 @@ pub enum User {
 }
 
 /// Where one test runs: a platform, a user, and a scratch folder that the user owns.
+#[derive(Clone)]
 pub struct Site {
     pub platform: Platform,
     pub user: User,
@@ -76,7 +77,7 @@ pub struct Site {
     pub work: PathBuf,
     /// The binary, where the user can run it.
     pub binary: PathBuf,
-    _scratch: tempfile::TempDir,
+    _scratch: Arc<tempfile::TempDir>,
 }
 
 impl Site {
@@ -90,7 +91,7 @@ impl Site {
         let root = scratch.path().canonicalize().unwrap();
         fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
         let (work, binary) = (root.join("work"), root.join("ravelin"));
-        let site = Self { platform, user, work, binary, _scratch: scratch };
+        let site = Self { platform, user, work, binary, _scratch: Arc::new(scratch) };
         site.make_folder(&site.work);
         // The checkout may lie in a home folder that other users cannot enter.
         share(Path::new(env!("CARGO_BIN_EXE_ravelin")), &site.binary);

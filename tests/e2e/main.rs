@@ -18,3 +18,4 @@ mod servers;
 mod streams;
 mod terminal;
 mod watching;
+mod window;

@@ -1,52 +1,20 @@
 //! Sandboxes that are started on a real terminal.
 
-use std::fs::File;
-use std::io::{Read, Write};
-use std::os::fd::OwnedFd;
-use std::process::Child;
-use std::time::Instant;
-
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{self, LocalModes, Winsize};
-
-use crate::harness::{PATIENCE, Run, Site};
+use crate::harness::Site;
+use crate::window::Window;
 
 const PROMPT: &str = "ready> ";
 const CTRL_C: &str = "\x03";
 const CTRL_D: &str = "\x04";
 const CTRL_Z: &str = "\x1a";
 
-/// A host terminal that controls one command, as a terminal emulator's does.
-struct Window {
-    master: File,
-    slave: OwnedFd,
-    child: Child,
-    /// What has been shown since the last thing that was expected.
-    unseen: String,
-}
-
 impl Window {
     /// Runs a script in the host's shell, in which `sandbox` is `ravelin do --`.
     fn open(site: &Site, script: &str) -> Self {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = pty::openpt(flags).unwrap();
-        pty::unlockpt(&master).unwrap();
-        let slave = pty::ioctl_tiocgptpeer(&master, flags).unwrap();
-        termios::tcsetwinsize(&master, size(24, 80)).unwrap();
-
         let platform = format!("{:?}", site.platform).to_lowercase();
         let script = format!(r#"sandbox() {{ "$0" do --platform {platform} -- "$@"; }}; {script}"#);
         let binary = site.binary.to_str().unwrap();
-        let mut command = site.native(&["setsid", "--wait", "--ctty", "sh", "-c", &script, binary]);
-        let stream = || slave.try_clone().unwrap();
-        command.env("TERM", "xterm").stdin(stream()).stdout(stream()).stderr(stream());
-        Self {
-            master: master.into(),
-            child: command.spawn().unwrap(),
-            slave,
-            unseen: String::new(),
-        }
+        Self::new(site.native(&["setsid", "--wait", "--ctty", "sh", "-c", &script, binary]))
     }
 
     /// An interactive `bash` in a sandbox, at its prompt.
@@ -56,30 +24,6 @@ impl Window {
         window
     }
 
-    fn press(&mut self, keys: &str) -> &mut Self {
-        self.master.write_all(keys.as_bytes()).unwrap();
-        self
-    }
-
-    /// Waits until `text` is shown, and returns what came before it.
-    #[track_caller]
-    fn expect(&mut self, text: &str) -> String {
-        let deadline = Instant::now() + PATIENCE;
-        loop {
-            if let Some((before, after)) = self.unseen.split_once(text) {
-                let before = before.to_owned();
-                self.unseen = after.to_owned();
-                return before;
-            }
-            let left = deadline.saturating_duration_since(Instant::now()).try_into().unwrap();
-            let ready = poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&left)).unwrap();
-            assert!(ready > 0, "{text:?} never came after {:?}", self.unseen);
-            let mut buffer = [0; 4096];
-            let len = self.master.read(&mut buffer).unwrap();
-            self.unseen += &String::from_utf8_lossy(&buffer[..len]);
-        }
-    }
-
     /// Types a command at the prompt, and waits for `output` and then the next prompt.
     #[track_caller]
     fn run(&mut self, command: &str, output: &str) {
@@ -87,19 +31,6 @@ impl Window {
         let shown = self.expect(PROMPT);
         assert!(shown.contains(output), "{command} showed {shown:?}");
     }
-
-    /// Waits for the command to end, and checks that it leaves the terminal as it found it.
-    #[track_caller]
-    fn close(mut self) -> i32 {
-        let status = self.child.outcome().status;
-        let modes = termios::tcgetattr(&self.slave).unwrap().local_modes;
-        assert!(modes.contains(LocalModes::ICANON | LocalModes::ECHO), "left raw");
-        status
-    }
-}
-
-fn size(rows: u16, columns: u16) -> Winsize {
-    Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }
 }
 
 sandbox_tests! {
@@ -147,7 +78,7 @@ sandbox_tests! {
         let script = "trap 'stty size; exit' WINCH; stty size; while :; do sleep 1 & wait; done";
         let mut window = Window::open(site, &format!("sandbox bash -c \"{script}\""));
         window.expect("24 80");
-        termios::tcsetwinsize(&window.master, size(50, 132)).unwrap();
+        window.resize(50, 132);
         window.expect("50 132");
         window.close();
     }
@@ -192,8 +123,7 @@ sandbox_tests! {
         let script = "trap : HUP; sandbox sh -c 'echo started; read line; exit 7'; echo $? > status";
         let mut window = Window::open(site, script);
         window.expect("started");
-        drop(window.master);
-        window.child.outcome();
+        window.hang_up();
         assert_eq!(std::fs::read_to_string(site.work.join("status")).unwrap(), "129\n");
     }
 }

@@ -11,13 +11,13 @@ use crate::node::{Layout, Node};
 /// The bundle's runtime in a node, whose `/run` holds the state.
 struct Runtime<'a> {
     bundle: &'a Bundle,
-    node: &'a Node<'a>,
+    node: &'a Node,
     /// The command up to its subcommand.
     start: String,
 }
 
 impl<'a> Runtime<'a> {
-    fn new(bundle: &'a Bundle, node: &'a Node<'a>, flags: &str) -> Self {
+    fn new(bundle: &'a Bundle, node: &'a Node, flags: &str) -> Self {
         Self { bundle, node, start: format!("{} {flags}", bundle.site.binary.display()) }
     }
 

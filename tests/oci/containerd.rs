@@ -29,7 +29,7 @@ path = "/run/opt"
 
 /// Starts containerd, and gives it the bundle's root as an image.
 fn start_containerd(node: &Node) {
-    let site = node.site;
+    let site = &node.site;
     let deployed = include_str!("../../deploy/containerd.toml");
     let deployed = deployed.replace("/usr/local/bin/ravelin", site.binary.to_str().unwrap());
     site.write("containerd.toml", deployed + NODE_SETTINGS);
@@ -68,7 +68,7 @@ fn assert_nothing_is_left(bundle: &Bundle, node: &Node, name: &str) {
 
 /// A pod on the `ravelin` handler.
 struct Pod<'a> {
-    node: &'a Node<'a>,
+    node: &'a Node,
     id: String,
     config: Message,
 }

@@ -4,14 +4,23 @@
 #[path = "../e2e/harness.rs"]
 #[allow(dead_code, unused_macros, reason = "the rest is for the other end-to-end tests")]
 mod harness;
+#[path = "../e2e/window.rs"]
+#[allow(dead_code, reason = "the rest is for the other end-to-end tests")]
+mod window;
 
 mod bad_input;
 mod bundle;
 mod cgroups;
 mod containerd;
 mod cri;
+mod daemon;
+mod debian;
+mod docker;
+mod images;
 mod lifecycle;
 mod network;
 mod node;
+mod podman;
 mod settings;
 mod validation;
+mod volumes;

@@ -34,6 +34,7 @@ pub struct Node {
     /// As when the handle was made: only the identity and the type still hold.
     pub stat: Stat,
     pub fd: Option<Rc<OwnedFd>>,
+    is_pinned: bool,
 }
 
 impl Handles {
@@ -49,12 +50,20 @@ impl Handles {
         if full { Err(Errno::NFILE) } else { Ok(()) }
     }
 
-    pub fn insert(&mut self, Located { place, stat, fd }: Located) -> Result<Id> {
+    pub fn insert(&mut self, file: Located) -> Result<Id> {
+        let fd = file.fd.clone();
+        self.add(file, false).inspect(|&id| self.keep(id, fd))
+    }
+
+    /// The same for a descriptor that holds locks, and so must stay open.
+    pub fn pin(&mut self, file: Located) -> Result<Id> {
+        self.add(file, true)
+    }
+
+    fn add(&mut self, Located { place, stat, fd }: Located, is_pinned: bool) -> Result<Id> {
         self.check_room()?;
         self.path_bytes += size(&place.path);
-        let id = self.table.insert(Node { place, stat, fd: None }) as Id;
-        self.keep(id, fd);
-        Ok(id)
+        Ok(self.table.insert(Node { place, stat, fd: Some(fd), is_pinned }) as Id)
     }
 
     pub fn get(&self, id: Id) -> Result<&Node> {
@@ -74,6 +83,7 @@ impl Handles {
             && let Some(oldest) = self.cached.pop_front()
             && let Some(node) = self.table.get_mut(oldest as usize)
             && node.stat.is_directory()
+            && !node.is_pinned
         {
             node.fd = None;
         }

@@ -7,6 +7,7 @@
 mod guards;
 mod handles;
 mod legacy;
+mod locks;
 mod owner;
 mod read;
 mod resolve;
@@ -95,6 +96,12 @@ impl Server {
             Request::SetXattr { at, name, value, flags } => {
                 Reply::of(self.set_xattr(at, name, value, flags)?)
             }
+            Request::OpenToLock { at, for_writing } => {
+                Reply::of(self.open_to_lock(at, for_writing)?)
+            }
+            Request::Flock(id, kind) => Reply::of(self.flock(id, kind)?),
+            Request::Lock(id, lock) => Reply::of(self.lock(id, lock)?),
+            Request::LockInTheWay(id, lock) => Reply::of(self.lock_in_the_way(id, lock)?),
             Request::Sync(id) => Reply::of(self.sync(id, fs::fsync)?),
             Request::SyncAll(id) => Reply::of(self.sync(id, fs::syncfs)?),
             Request::Memory { name } => Reply::with((), scratch::memory(name)?),

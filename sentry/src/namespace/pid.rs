@@ -10,14 +10,14 @@ use std::sync::Arc;
 use ravelin_abi::{Errno, Result, Tid};
 
 use super::{Header, Kind, UserNamespace};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, rank};
 use crate::task::Tasks;
 use crate::wait::WaitQueue;
 
 pub struct PidNamespace {
     pub header: Header,
     parent: Option<Arc<Self>>,
-    numbers: Mutex<Numbers>,
+    numbers: Mutex<Numbers, { rank::PID_NUMBERS }>,
     /// Notified when one of its threads is forgotten, once it is closed.
     pub(crate) departures: WaitQueue,
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ravelin_abi::fs::{DeviceId, FileType, Mode, OpenFlags, Seals, StatFs, XattrFlags};
 use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, Gid, Result, Uid};
+use ravelin_gofer::Handle;
 
 use super::{Attributes, Dentry, FileOps, Inode, Location, Name};
 use crate::CurrentTask;
@@ -141,6 +142,16 @@ pub trait InodeOps: Any + Send + Sync {
     /// Makes a directory's entries durable.
     fn sync(&self, task: &CurrentTask) -> Result<()> {
         Ok(())
+    }
+
+    /// Whether processes outside the sandbox take part in its locks.
+    fn shares_locks(&self) -> bool {
+        false
+    }
+
+    /// If so, what the gofer can hold them with.
+    fn open_to_lock(&self, task: &CurrentTask, for_writing: bool) -> Result<Option<Handle>> {
+        Ok(None)
     }
 
     fn read_link(&self, task: &CurrentTask) -> Result<Link> {

@@ -53,8 +53,8 @@ impl Inode {
             last: (last < MAX_OFFSET).then_some(last),
         };
         let mut all: Vec<_> =
-            locks.whole.lock().0.iter().map(|it| describe(it, "FLOCK  ADVISORY ")).collect();
-        all.extend(locks.records.lock().0.iter().map(|it| match it.owner {
+            locks.whole.lock().held.iter().map(|it| describe(it, "FLOCK  ADVISORY ")).collect();
+        all.extend(locks.records.lock().held.iter().map(|it| match it.owner {
             LockOwner::Table(_) => describe(it, "POSIX  ADVISORY "),
             LockOwner::File(_) => describe(it, "OFDLCK ADVISORY "),
         }));

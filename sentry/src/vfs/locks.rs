@@ -1,14 +1,17 @@
 //! Advisory locks: flock(2), and the record locks of fcntl(2).
 //!
-//! They hold between the processes of one sandbox. The host does not see them.
+//! They hold between the processes of one sandbox. Only those on a container's volumes are
+//! [mirrored](super::lock_mirror) on the host.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ravelin_abi::fs::{Flock, MAX_OFFSET, Whence};
 use ravelin_abi::{Errno, Pid, Result, Tid, raw};
 
 use super::lease::Lease;
+use super::lock_mirror::{Family, Mirror};
 use super::{FdTable, File, Inode};
 use crate::CurrentTask;
 use crate::sync::{Mutex, rank};
@@ -19,6 +22,9 @@ const MAX_RECORDS: usize = 1 << 14;
 
 /// How long a chain of waiters is searched for a deadlock, as in Linux.
 const MAX_DEADLOCK_DEPTH: usize = 10;
+
+/// Nothing tells of the end of a lock outside the sandbox, so a waiter tries again this often.
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LockKind {
@@ -79,12 +85,15 @@ impl Record {
 }
 
 /// Locks on ranges, in the order of their first bytes. One owner's never overlap.
-#[derive(Debug, Default)]
-pub(super) struct Records(pub Vec<Record>);
+#[derive(Default)]
+pub(super) struct Records {
+    pub held: Vec<Record>,
+    pub mirror: Option<Mirror>,
+}
 
 impl Records {
     fn conflict(&self, wanted: &Record) -> Option<Record> {
-        self.0.iter().copied().find(|held| {
+        self.held.iter().copied().find(|held| {
             held.owner != wanted.owner
                 && held.overlaps(wanted)
                 && (held.kind == LockKind::Exclusive || wanted.kind == LockKind::Exclusive)
@@ -96,9 +105,11 @@ impl Records {
         if self.conflict(&new).is_some() {
             return Err(Errno::EAGAIN);
         }
-        self.unlock(new.owner, new.first..=new.last)?;
         let (first, last) = (new.first, new.last);
-        self.0.retain(|held| {
+        self.check_room(first, last)?;
+        self.mirror.iter().try_for_each(|mirror| mirror.take(&new))?;
+        self.cut(new.owner, first, last);
+        self.held.retain(|held| {
             let adjoins = held.last + 1 == first || last + 1 == held.first;
             let merges = held.owner == new.owner && held.kind == new.kind && adjoins;
             if merges {
@@ -112,12 +123,21 @@ impl Records {
 
     fn unlock(&mut self, owner: LockOwner, range: RangeInclusive<u64>) -> Result<()> {
         let (first, last) = range.into_inner();
-        if self.0.len() >= MAX_RECORDS && (first, last) != (0, MAX_OFFSET) {
-            return Err(Errno::ENOLCK);
-        }
+        self.check_room(first, last)?;
+        self.cut(owner, first, last);
+        self.mirror.iter().for_each(|mirror| mirror.trim(first, last, &self.held));
+        Ok(())
+    }
+
+    fn check_room(&self, first: u64, last: u64) -> Result<()> {
+        let may_grow = (first, last) != (0, MAX_OFFSET);
+        if may_grow && self.held.len() >= MAX_RECORDS { Err(Errno::ENOLCK) } else { Ok(()) }
+    }
+
+    fn cut(&mut self, owner: LockOwner, first: u64, last: u64) {
         let is_hit =
             |held: &mut Record| held.owner == owner && held.first <= last && first <= held.last;
-        for held in self.0.extract_if(.., is_hit).collect::<Vec<_>>() {
+        for held in self.held.extract_if(.., is_hit).collect::<Vec<_>>() {
             if held.first < first {
                 self.insert(Record { last: first - 1, ..held });
             }
@@ -125,16 +145,20 @@ impl Records {
                 self.insert(Record { first: last + 1, ..held });
             }
         }
-        Ok(())
     }
 
     fn insert(&mut self, record: Record) {
-        self.0.insert(self.0.partition_point(|held| held.first <= record.first), record);
+        self.held.insert(self.held.partition_point(|held| held.first <= record.first), record);
     }
 
     /// Says whether `owner` had any.
     fn release(&mut self, owner: LockOwner) -> bool {
-        self.0.extract_if(.., |held| held.owner == owner).count() > 0
+        let had_any = self.held.extract_if(.., |held| held.owner == owner).count() > 0;
+        if let Some(mirror) = self.mirror.as_ref().filter(|_| had_any) {
+            mirror.trim(0, MAX_OFFSET, &self.held);
+        }
+        self.mirror.take_if(|_| self.held.is_empty());
+        had_any
     }
 }
 
@@ -186,6 +210,26 @@ impl Inode {
         })
     }
 
+    fn try_record(self: &Arc<Self>, task: &CurrentTask, wanted: Record) -> Result<()> {
+        self.mirrored(task, &self.locks(task).records, Family::Records, wanted.kind)?.lock(wanted)
+    }
+
+    fn wait_for_lock(
+        self: &Arc<Self>,
+        task: &CurrentTask,
+        mut attempt: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let (released, clocks) = (&self.locks(task).released, task.kernel().clocks());
+        loop {
+            let retry = self.ops().shares_locks().then(|| clocks.now() + RETRY_INTERVAL);
+            match task.block_on(retry, |it| it.watch(released), &mut attempt) {
+                Err(Errno::ETIMEDOUT) if task.signal_is_due() => return Err(Errno::ERESTARTSYS),
+                Err(Errno::ETIMEDOUT) => {}
+                done => return done,
+            }
+        }
+    }
+
     pub fn release_locks(&self, owner: LockOwner) {
         let Some(locks) = self.locks.get() else { return };
         let had_records = locks.records.lock().release(owner);
@@ -201,7 +245,7 @@ impl File {
     pub fn flock(&self, task: &CurrentTask, kind: Option<LockKind>, wait: bool) -> Result<()> {
         let (locks, owner) = (self.inode().locks(task), self.into());
         let mut whole = locks.whole.lock();
-        if whole.0.iter().any(|held| held.owner == owner && Some(held.kind) == kind) {
+        if whole.held.iter().any(|held| held.owner == owner && Some(held.kind) == kind) {
             return Ok(());
         }
         // Converting a lock is not atomic: the old one goes first.
@@ -212,8 +256,9 @@ impl File {
         }
         let Some(kind) = kind else { return Ok(()) };
         let wanted = Record { owner, pid: task.process().pid(), kind, first: 0, last: MAX_OFFSET };
-        let attempt = || locks.whole.lock().lock(wanted);
-        if wait { task.block_on(None, |it| it.watch(&locks.released), attempt) } else { attempt() }
+        let attempt =
+            || self.inode().mirrored(task, &locks.whole, Family::Whole, kind)?.lock(wanted);
+        if wait { self.inode().wait_for_lock(task, attempt) } else { attempt() }
     }
 
     /// Describes a lock that stands in the way of `request`, as `F_GETLK` does.
@@ -227,11 +272,17 @@ impl File {
             LockKind::decode(request.kind.into())?.ok_or(Errno::EINVAL)?;
         }
         let range = self.record(task, owner, LockKind::Shared, &request)?;
-        let records = self.inode().locks(task).records.lock();
+        let records = &self.inode().locks(task).records;
+        let records = self.inode().mirrored(task, records, Family::Records, LockKind::Shared)?;
         let held = match LockKind::decode(request.kind.into())? {
-            Some(kind) => records.conflict(&Record { kind, ..range }),
+            Some(kind) => {
+                let wanted = Record { kind, ..range };
+                records.conflict(&wanted).or_else(|| records.mirror.as_ref()?.conflict(&wanted))
+            }
             // An open file asks so for its own locks.
-            None => records.0.iter().copied().find(|it| it.owner == owner && it.overlaps(&range)),
+            None => {
+                records.held.iter().copied().find(|it| it.owner == owner && it.overlaps(&range))
+            }
         };
         let Some(held) = held else {
             return Ok(Flock { kind: raw::F_UNLCK as u16, ..request });
@@ -261,7 +312,7 @@ impl File {
             Some(LockKind::Shared) if !self.flags().can_read() => Err(Errno::EBADF),
             Some(LockKind::Exclusive) if !self.flags().can_write() => Err(Errno::EBADF),
             Some(kind) if wait => wait_for_record(task, inode, Record { kind, ..range }),
-            Some(kind) => locks.records.lock().lock(Record { kind, ..range }),
+            Some(kind) => inode.try_record(task, Record { kind, ..range }),
         };
         // Taking a shared lock may give up an exclusive one.
         result.inspect(|()| locks.released.notify_all())
@@ -291,19 +342,15 @@ impl File {
 }
 
 fn wait_for_record(task: &CurrentTask, inode: &Arc<Inode>, wanted: Record) -> Result<()> {
-    let (locks, waiters) = (inode.locks(task), &task.kernel().vfs().lock_waiters);
-    let result = task.block_on(
-        None,
-        |watcher| watcher.watch(&locks.released),
-        || {
-            let result = locks.records.lock().lock(wanted);
-            // An OFD lock's owner is no one thread, so waiting for it proves no deadlock.
-            if result == Err(Errno::EAGAIN) && matches!(wanted.owner, LockOwner::Table(_)) {
-                waiters.enter(task.tid(), inode, wanted)?;
-            }
-            result
-        },
-    );
+    let waiters = &task.kernel().vfs().lock_waiters;
+    let result = inode.wait_for_lock(task, || {
+        let result = inode.try_record(task, wanted);
+        // An OFD lock's owner is no one thread, so waiting for it proves no deadlock.
+        if result == Err(Errno::EAGAIN) && matches!(wanted.owner, LockOwner::Table(_)) {
+            waiters.enter(task.tid(), inode, wanted)?;
+        }
+        result
+    });
     waiters.leave(task.tid());
     result
 }
@@ -337,7 +384,7 @@ mod tests {
         records.lock(record(1, Exclusive, 10, 19)).unwrap();
         let parts =
             [record(1, Shared, 0, 9), record(1, Exclusive, 10, 19), record(1, Shared, 20, 99)];
-        assert_eq!(records.0, parts);
+        assert_eq!(records.held, parts);
     }
 
     #[test]
@@ -346,7 +393,7 @@ mod tests {
         for (first, last) in [(0, 9), (20, MAX_OFFSET), (10, 19)] {
             records.lock(record(1, Shared, first, last)).unwrap();
         }
-        assert_eq!(records.0, [record(1, Shared, 0, MAX_OFFSET)]);
+        assert_eq!(records.held, [record(1, Shared, 0, MAX_OFFSET)]);
     }
 
     #[test]

@@ -33,6 +33,7 @@ mod io_signal;
 mod lease;
 mod location;
 mod lock_list;
+mod lock_mirror;
 mod locks;
 pub mod mount;
 mod names;

@@ -59,7 +59,7 @@ fn mount(task: &CurrentTask, mount: &Mount, grant: u32, owner: Owner) -> Result<
         }
         Source::Proc => (procfs::proc(task), plain | MountFlags::NOEXEC),
         Source::Sys => (procfs::sys(task), plain | MountFlags::NOEXEC | MountFlags::RDONLY),
-        Source::Volume(_, flags) => (fs::volume(task, grant)?, *flags),
+        Source::Volume(_, flags) => (fs::volume(task, grant, *path != *"/")?, *flags),
         Source::FileSystem(wanted) => return mount_file_system(task, path, wanted),
         Source::Node(node) => return add_node(task, path, *node),
         Source::MountedNode(node) => return mount_node(task, path, *node, MountFlags::NOSUID),

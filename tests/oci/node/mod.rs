@@ -1,7 +1,7 @@
 //! A machine within this one, as `start.sh` makes it. All that runs there ends when it is dropped.
 
 use std::io::{BufRead, BufReader};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use crate::bundle::eventually;
@@ -17,8 +17,8 @@ pub enum Layout {
     V2,
 }
 
-pub struct Node<'a> {
-    pub site: &'a Site,
+pub struct Node {
+    pub site: Site,
     keeper: Child,
     /// The host's id for its first process.
     init: String,
@@ -31,12 +31,12 @@ pub fn has_programs(programs: &[&str]) -> bool {
     missing.inspect(|name| cannot_run(&format!("it needs {name}"))).is_none()
 }
 
-impl<'a> Node<'a> {
-    pub fn new(site: &'a Site, layout: Layout) -> Self {
+impl Node {
+    pub fn new(site: &Site, layout: Layout) -> Self {
         Self::start(site, layout, &["sh", "-c", "sleep infinity & wait"])
     }
 
-    pub fn with_systemd(site: &'a Site, layout: Layout) -> Option<Self> {
+    pub fn with_systemd(site: &Site, layout: Layout) -> Option<Self> {
         if !has_programs(&["/lib/systemd/systemd", "dbus-daemon"]) {
             return None;
         }
@@ -45,17 +45,22 @@ impl<'a> Node<'a> {
         Some(node)
     }
 
-    fn start(site: &'a Site, layout: Layout, first: &[&str]) -> Self {
+    fn start(site: &Site, layout: Layout, first: &[&str]) -> Self {
         let layout = match layout {
             Layout::Host => "host",
             Layout::V2 => "v2",
         };
         let mut command = site.native(&[&format!("{SCRIPTS}/start.sh"), layout]);
         command.args(first).stdin(Stdio::piped()).stderr(Stdio::inherit());
-        let mut node = Self { site, keeper: command.spawn().unwrap(), init: String::new() };
+        let mut node =
+            Self { site: site.clone(), keeper: command.spawn().unwrap(), init: String::new() };
         let line = BufReader::new(node.keeper.stdout.take().unwrap()).lines().next();
         node.init = line.expect("the node did not start").unwrap();
         node
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.site.work.join(name)
     }
 
     /// A command in the node, in the site's folder.
@@ -74,7 +79,7 @@ impl<'a> Node<'a> {
     }
 }
 
-impl Drop for Node<'_> {
+impl Drop for Node {
     fn drop(&mut self) {
         // Waiting closes its input.
         let is_clean = self.keeper.wait().is_ok_and(|status| status.success());

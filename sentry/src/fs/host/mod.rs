@@ -28,13 +28,14 @@ use crate::vfs::{Attributes, FileSystem, Inode, Name};
 /// The folder or file that the gofer grants under this index. The caller's files appear as those
 /// of `owner`. Mount it `RDONLY` unless the grant is writable.
 pub fn host(task: &CurrentTask, grant: u32, owner: (Uid, Gid)) -> Result<Arc<Inode>> {
-    attach(task, grant, Custody::Caller, owner)
+    attach(task, grant, Custody::Caller, owner, false)
 }
 
-/// The same for a container's root or volume, whose owners are the guest's users as they are.
-pub fn volume(task: &CurrentTask, grant: u32) -> Result<Arc<Inode>> {
+/// The same for a container's root or volume, whose owners are the guest's users as they are. If it
+/// `is_shared` with other containers, they see its locks.
+pub fn volume(task: &CurrentTask, grant: u32, is_shared: bool) -> Result<Arc<Inode>> {
     let (uid, gid) = task.kernel().vfs().gofer().owner();
-    attach(task, grant, Custody::Container, (Uid(uid), Gid(gid)))
+    attach(task, grant, Custody::Container, (Uid(uid), Gid(gid)), is_shared)
 }
 
 fn attach(
@@ -42,6 +43,7 @@ fn attach(
     grant: u32,
     custody: Custody,
     owner: (Uid, Gid),
+    shares_locks: bool,
 ) -> Result<Arc<Inode>> {
     let vfs = task.kernel().vfs();
     let root = vfs.gofer().attach(grant)?;
@@ -50,6 +52,7 @@ fn attach(
         fs: vfs.new_host_file_system("hostfs", 0),
         host: vfs.host.clone(),
         custody,
+        shares_locks,
         host_owner: vfs.gofer().owner(),
         owner,
         root_device: root.stat.dev,
@@ -65,6 +68,7 @@ struct Volume {
     fs: Arc<FileSystem>,
     host: Arc<Host>,
     custody: Custody,
+    shares_locks: bool,
     host_owner: (u32, u32),
     owner: (Uid, Gid),
     root_device: u64,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::FileType;
+use ravelin_abi::fs::{FileType, OpenFlags};
 use ravelin_abi::{Errno, Result};
 use ravelin_gofer::{self as gofer, Access, Creation, Entry, NewNode, Opened};
 
@@ -48,7 +48,9 @@ impl Node {
         let file = Found { stat: opened.stat, target: None };
         let inode = Self::inode(&self.volume, file, Reach::ByName);
         self.volume.inodes.lock().insert(Key::of(&opened.stat), &inode);
-        Self::of(&inode)?.keep_for_open(opened);
+        let made = Self::of(&inode)?;
+        made.state.lock().stays_unnamed = new.flags.is_some_and(|it| it.contains(OpenFlags::EXCL));
+        made.keep_for_open(opened);
         Ok(inode)
     }
 

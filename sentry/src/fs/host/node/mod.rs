@@ -54,6 +54,8 @@ struct State {
     writers: Vec<Weak<Writer>>,
     /// The descriptor that made the file, on its way to `open`. Its mode may allow no other.
     first_writer: Option<Arc<Writer>>,
+    /// It was made with `O_TMPFILE | O_EXCL`.
+    stays_unnamed: bool,
     /// What every `execve` asks for, and the time of the file's last change when it was fetched.
     capabilities: Option<(Timespec, Result<Vec<u8>>)>,
 }
@@ -119,6 +121,7 @@ impl Node {
             reader_since,
             writers,
             first_writer: None,
+            stays_unnamed: false,
             capabilities: None,
         });
         let node = Self { volume: volume.clone(), identity: stat.identity(), reach, state };

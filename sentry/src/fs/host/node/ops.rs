@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ravelin_abi::fs::{Mode, OpenFlags, StatFs, XattrFlags};
 use ravelin_abi::{Errno, Result};
-use ravelin_gofer::{self as gofer, Access, Client, Custody, Time};
+use ravelin_gofer::{self as gofer, Access, Client, Custody, Handle, Time};
 
 use super::{Node, gone};
 use crate::CurrentTask;
@@ -107,6 +107,23 @@ impl InodeOps for Node {
                 host_of(task),
                 gofer::Attributes { size: Some(size), ..Default::default() },
             ),
+        }
+    }
+
+    fn shares_locks(&self) -> bool {
+        self.volume.shares_locks
+    }
+
+    fn open_to_lock(&self, task: &CurrentTask, for_writing: bool) -> Result<Option<Handle>> {
+        if !self.shares_locks() {
+            return Ok(None);
+        }
+        let host = host_of(task);
+        let open = |at: &Handle, name: &[u8]| host.gofer().open_to_lock(at, name, for_writing);
+        match self.request(host, &mut self.state.lock(), open) {
+            // Nobody outside can reach a file that has no name, or our end of a FIFO.
+            Err(Errno::ESTALE | Errno::ENOENT | Errno::ENOTDIR) => Ok(None),
+            opened => opened.map(Some),
         }
     }
 
@@ -220,6 +237,9 @@ impl InodeOps for Node {
         let (host, directory, file) = (host_of(task), self.directory()?, Self::of(file)?);
         let _own = (self.own_edit(&[name]), file.own_edit(&[]));
         let mut state = file.state.lock();
+        if state.stays_unnamed {
+            return Err(Errno::ENOENT);
+        }
         file.request(host, &mut state, |at, old| {
             host.gofer().link(at, old, directory.handle(), name)
         })
