@@ -92,8 +92,8 @@ impl<'a> Pod<'a> {
         };
         eventually("the image to be known", || image().is_ok_and(is_ready));
         let metadata = message().with(1, "web").with(2, "uid").with(3, "default");
-        let linux =
-            message().with(1, "kubepods-web.slice").with(2, message().with(1, namespaces()));
+        let allows_privileges = message().with(1, namespaces()).with_number(6, 1);
+        let linux = message().with(1, "kubepods-web.slice").with(2, allows_privileges);
         let config = message()
             .with(1, metadata)
             .with(2, "web")
@@ -105,10 +105,14 @@ impl<'a> Pod<'a> {
         Self { node, id, config }
     }
 
-    /// Starts a container with the volume `/shared` and containerd's seccomp profile, and gives its id.
+    /// Starts a container with containerd's seccomp profile, and gives its id.
     fn start(&self, name: &str, script: &str) -> String {
+        self.start_with(name, script, message().with(3, namespaces()).with(15, message()))
+    }
+
+    /// Each has the volume `/shared`.
+    fn start_with(&self, name: &str, script: &str, security: Message) -> String {
         let shared = self.node.site.make_folder("shared");
-        let security = message().with(3, namespaces()).with(15, message());
         let config = message()
             .with(1, message().with(1, name))
             .with(2, message().with(1, IMAGE))
@@ -203,6 +207,11 @@ bundle_tests! {
         assert_eq!(pod.exec(&client, "wget -qO- 127.0.0.1:8080/page"), ("hi\n".into(), "".into(), 0));
         let address = pod.ask("PodSandboxStatus", &pod.id).text(&[1, 5, 1]);
         assert_eq!(node.shell(&format!("curl -sS {address}:8080/page")), "hi\n");
+
+        // A privileged container that asks for the pod's processes runs, but has only its own.
+        let loose = message().with_number(2, 1).with(3, message());
+        let debugger = pod.start_with("debugger", "pidof httpd || exit 5", loose);
+        assert_eq!(pod.await_exit(&debugger).0, 5);
 
         // A probe that runs out of time is killed.
         let probe = message().with(1, &client).with_each(2, &["sleep", "700"]).with_number(3, 1);
