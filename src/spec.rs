@@ -48,8 +48,9 @@ pub struct Process {
     pub args: Vec<Vec<u8>>,
     /// With no `HOME` here, that comes from the sandbox's `/etc/passwd`.
     pub env: Vec<Vec<u8>>,
-    /// Made if it is missing.
     pub cwd: PathBuf,
+    /// Whether that is made if it is missing, which is safe only while no guest runs.
+    pub makes_cwd: bool,
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<u32>,

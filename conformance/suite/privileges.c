@@ -5,8 +5,10 @@
 #include <linux/capability.h>
 #include <linux/securebits.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/xattr.h>
 
@@ -44,6 +46,29 @@ TEST(a_program_that_cannot_have_its_capabilities_does_not_start) {
     CHECK_ERRNO(execl("./grep", "grep", NULL), EPERM);
 }
 
+TEST(a_program_gains_nothing_while_another_process_shares_its_folders) {
+    ONLY_AS_ROOT();
+    copy_grep(04755);
+    become_ordinary_user();
+    CHECK_STARTS_WITH("Uid:.65534.0");
+    pid_t child = CHECK_OK(syscall(SYS_clone, CLONE_FS | SIGCHLD, 0, 0, 0, 0));
+    if (child == 0) _exit(execl("./grep", "grep", "-q", "^Uid:.65534.65534", "/proc/self/status", NULL));
+    CHECK_EXITS(child, 0);
+}
+
+TEST(no_moment_lets_a_user_trace_a_set_uid_program) {
+    ONLY_AS_ROOT();
+    copy_grep(04755);
+    become_ordinary_user();
+    CHECK_OK(prctl(PR_SET_DUMPABLE, 1));
+    for (int delay = 0; delay < 2000; delay += 50) {
+        pid_t child = IN_CHILD(execl("./grep", "grep", "-q", "^Uid:.65534.0", "/proc/self/status", NULL));
+        usleep(delay);
+        bool is_traced = ptrace(PTRACE_SEIZE, child, 0, 0) == 0;
+        CHECK_EXITS(child, is_traced);
+    }
+}
+
 TEST(secure_bits_take_root_its_favours_and_can_be_locked) {
     ONLY_AS_ROOT();
     copy_grep(0755);
@@ -73,6 +98,11 @@ static int crash(rlim_t limit, int is_dumpable) {
         CHECK_OK(prctl(PR_SET_DUMPABLE, is_dumpable));
         pthread_create(&thread, NULL, wait_for_ever, NULL);
         sprintf(malloc(99), "last %s", "words");
+        int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+        char *vast = CHECK_OK(mmap(NULL, 300 << 20, PROT_READ | PROT_WRITE, flags, -1, 0));
+        sprintf(vast + (200 << 20), "far %s", "away");
+        CHECK_OK(madvise(vast, 4096, MADV_DONTDUMP));
+        memset(vast, 'S', 64);
         abort();
     }));
 }
@@ -98,4 +128,8 @@ TEST(a_crash_leaves_a_core_file_with_memory_and_threads) {
     }
     CHECK_EQ(threads, 2);
     CHECK(memmem(core, status.st_size, "last words", 10));
+    Elf64_Phdr *vast = notes + 1;
+    while (vast->p_memsz < 299 << 20) vast++;
+    CHECK(memmem(core + vast->p_offset + (199 << 20), 2 << 20, "far away", 8));
+    CHECK(vast[-1].p_memsz == 4096 && vast[-1].p_filesz == 0);
 }

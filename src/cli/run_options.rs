@@ -75,6 +75,7 @@ impl DoOptions {
             args,
             env,
             cwd: caller.cwd.join(self.cwd.unwrap_or_default()),
+            makes_cwd: true,
             uid: uid.0,
             gid: gid.0,
             ignored: ignored_signals().0,

@@ -38,11 +38,15 @@ pub fn run(spec: SandboxSpec, log: Option<RawFd>) -> Verdict {
     let signals = Signals::catch().to("catch signals")?;
     let terminal = Terminal::take(spec.strace).to("set up the terminal")?;
     let mut sandbox = start(spec, Inheritance { signals, terminal, files: Vec::new(), log })?;
-    loop {
-        if let Some(Report::Ended(verdict)) = sandbox.wait(None)? {
-            return verdict;
-        }
+    match sandbox.wait(None)? {
+        Some(Report::Ended(verdict)) => verdict,
+        _ => Err(out_of_turn()),
     }
+}
+
+/// A Sentry that could repeat itself could keep its stand-in from all else.
+pub fn out_of_turn() -> Failure {
+    Failure::new("the Sentry has spoken out of turn")
 }
 
 /// What a sandbox gets of its launcher's, besides the standard streams.

@@ -8,7 +8,7 @@ use clap::Args;
 use oci_spec::runtime::LinuxNamespaceType;
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::bundle::Config;
+use super::bundle::{Config, invalid};
 use super::cgroup::Cgroup;
 use super::hooks::Point;
 use super::process::{Identity, write_pid_file};
@@ -139,6 +139,9 @@ fn make(
     console::check(config.process()?, options.job.console_socket.as_deref(), is_detached)?;
     let spec = config.sandbox(runtime)?;
     let cgroup = Cgroup::for_container(runtime, &options.id, &config)?;
+    if cgroup.exists() {
+        check_unclaimed(runtime, &cgroup, &options.id)?;
+    }
     let mut container = runtime.store.add(&options.id, &config, Some(cgroup))?;
     let args = spec.command.args.clone();
     match raise(runtime, options, &config, spec, files, &mut container) {
@@ -147,6 +150,21 @@ fn make(
             let _ = lifecycle::destroy(container).inspect_err(|it| crate::warn(&it.message));
             Err(super::in_engine_words(failure, &args))
         }
+    }
+}
+
+/// Deleting a container that has stopped would kill another in the same group.
+fn check_unclaimed(runtime: &Runtime, cgroup: &Cgroup, id: &str) -> Result<()> {
+    let ids = runtime.store.ids()?;
+    let mut others =
+        ids.iter().filter(|&other| other != id).flat_map(|other| runtime.store.open(other));
+    match others.find(|it| it.record.cgroup.as_ref().is_some_and(|theirs| theirs.overlaps(cgroup)))
+    {
+        Some(owner) => Err(invalid(
+            "linux.cgroupsPath",
+            format_args!("container {} has that group", owner.record.id),
+        )),
+        None => Ok(()),
     }
 }
 

@@ -237,7 +237,8 @@ fn attend(stand_in: &StandIn) -> Verdict {
         match stand_in.wait(&[])? {
             News::Report(Some(Report::Ended(verdict))) => return verdict,
             News::Report(None) => return Ok(KILLED),
-            _ => {}
+            News::Report(Some(_)) => return Err(launch::out_of_turn()),
+            News::Child | News::Readable(_) => {}
         }
     }
 }

@@ -128,6 +128,9 @@ fn run_on_host(hook: &Hook, record: &Record, input: File, output: File) -> Resul
     if record.bundle.is_dir() {
         command.current_dir(&record.bundle);
     }
+    // Whoever runs hooks may have signals blocked, to read them from a descriptor.
+    // SAFETY: the closure makes one call, which is safe after a fork.
+    unsafe { command.pre_exec(|| Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)) };
     let copy = output.as_fd().try_clone_to_owned().to("start")?;
     let mut child = command.stdin(input).stdout(output).stderr(copy).spawn().to("start")?;
     let is_late = timeout(hook)

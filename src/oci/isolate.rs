@@ -36,6 +36,7 @@ pub fn is_namespace(path: &Path, kind: Kind) -> bool {
 
 /// What is joined comes before the user namespace, and what is made after it, so that it owns those.
 pub fn enter(config: &Config, creator: &Creator) -> Result<()> {
+    let settings = config.settings()?;
     if let Some(adjustment) = config.process()?.oom_score_adj() {
         let written = fs::write("/proc/self/oom_score_adj", adjustment.to_string());
         let _ = written
@@ -71,7 +72,7 @@ pub fn enter(config: &Config, creator: &Creator) -> Result<()> {
     {
         unistd::sethostname(name).to("set hostname")?;
     }
-    for (path, value) in config.settings()?.iter().filter(|(path, _)| path.starts_with("net/")) {
+    for (path, value) in settings.iter().filter(|(path, _)| path.starts_with("net/")) {
         fs::write(format!("/proc/sys/{path}"), value)
             .to(format_args!("set {} (linux.sysctl)", path.replace('/', ".")))?;
     }

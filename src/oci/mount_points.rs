@@ -27,7 +27,11 @@ pub struct Volume {
 
 /// The mounts so far: each with what it shows of the host, if anything.
 #[derive(Default)]
-struct Tree(Vec<(PathBuf, Option<PathBuf>)>);
+struct Tree {
+    mounts: Vec<(PathBuf, Option<PathBuf>)>,
+    /// The indices of the volumes in which nothing may be made. As under runc, the root is not one.
+    read_only: Vec<usize>,
+}
 
 /// Resolves the paths in `spec`. Gives the volumes that are mounted on the host's files, the root first.
 pub fn settle(spec: &mut SandboxSpec) -> Result<Vec<Volume>> {
@@ -55,8 +59,8 @@ impl Tree {
     fn settle(&mut self, mount: &mut Mount) -> io::Result<bool> {
         let host = mount.grant().map(|grant| grant.path.clone());
         let is_folder = match mount.source {
-            Source::Volume(..) if self.0.is_empty() => {
-                self.0.push((mount.path.clone(), host));
+            Source::Volume(..) if self.mounts.is_empty() => {
+                self.mounts.push((mount.path.clone(), host));
                 return Ok(true);
             }
             Source::Volume(ref grant, _) => grant.path.is_dir(),
@@ -74,14 +78,20 @@ impl Tree {
             return Err(io::Error::other("it would cover the root"));
         }
         let on_host = self.make(&mount.path, is_folder)?;
-        self.0.push((mount.path.clone(), host));
+        if mount.grant().is_some_and(|grant| grant.rights != ravelin_gofer::Rights::Write) {
+            self.read_only.push(self.mounts.len());
+        }
+        self.mounts.push((mount.path.clone(), host));
         Ok(on_host)
     }
 
     /// The host folder that `path` is in, and the way to it from there.
     fn holder<'a>(&self, path: &'a Path) -> Option<(&Path, &'a Path)> {
-        let (host, rest) =
-            self.0.iter().rev().find_map(|(at, host)| Some((host, path.strip_prefix(at).ok()?)))?;
+        let (host, rest) = self
+            .mounts
+            .iter()
+            .rev()
+            .find_map(|(at, host)| Some((host, path.strip_prefix(at).ok()?)))?;
         Some((host.as_deref()?, rest))
     }
 
@@ -124,9 +134,13 @@ impl Tree {
     fn make(&self, path: &Path, is_folder: bool) -> io::Result<bool> {
         let Some((folder, rest)) = self.holder(path) else { return Ok(false) };
         let mut here = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let holder = self.mounts.iter().rposition(|(at, _)| path.starts_with(at));
         let mut names = names(rest);
         while let Some(name) = names.pop_front() {
             if matches!(open_beneath(&here, name.as_ref()), Err(Errno::NOENT)) {
+                if holder.is_some_and(|index| self.read_only.contains(&index)) {
+                    return Err(Errno::ROFS.into());
+                }
                 match is_folder || !names.is_empty() {
                     true => mkdirat(&here, &name, Mode::from(0o755)),
                     false => mknodat(&here, &name, FileType::RegularFile, Mode::from(0o644), 0),

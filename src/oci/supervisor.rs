@@ -126,8 +126,8 @@ fn serve(mut sandbox: Sandbox, door: &OwnedFd) -> Verdict {
                 starters.iter().for_each(|starter| starter.offer(&report));
                 return verdict;
             }
-            Some(Report::Started) => has_started = true,
-            Some(_) => {}
+            Some(Report::Started) if !has_started => has_started = true,
+            Some(_) => return Err(launch::out_of_turn()),
             None => {
                 let Some(caller) = admit(door) else { continue };
                 let Some((order, files)) = caller.receive_with() else { continue };

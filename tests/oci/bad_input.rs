@@ -86,6 +86,34 @@ bundle_tests! {
         assert_eq!(fs::read_dir(outside).unwrap().count(), 0);
     }
 
+    fn an_image_makes_nothing_in_a_read_only_volume(bundle: &mut Bundle) {
+        let volume = bundle.site.make_folder("volume");
+        symlink("/ro/planted", bundle.path("rootfs/link")).unwrap();
+        bundle.push("/mounts", json!({"destination": "/ro", "source": "volume", "options": ["bind", "ro"]}));
+        assert_refused(bundle.set("/process/cwd", json!("/ro/work")), "Read-only file system");
+        bundle.set("/process/cwd", json!("/")).push("/mounts", json!({"destination": "/link", "type": "tmpfs"}));
+        assert_refused(bundle, "Read-only file system");
+        assert_eq!(fs::read_dir(volume).unwrap().count(), 0);
+    }
+
+    fn exec_makes_no_folder_to_start_in(bundle: &mut Bundle) {
+        bundle.script("sleep 600").set("/root/readonly", json!(false)).start("a");
+        assert_eq!(bundle.ravelin(&["exec", "--cwd", "/absent", "a", "true"]).outcome().status, 255);
+        assert!(!bundle.path("rootfs/absent").exists());
+    }
+
+    fn the_cgroup_of_a_stopped_container_is_not_given_to_another(bundle: &mut Bundle) {
+        bundle.script("true").set("/linux/cgroupsPath", json!(format!("ravelin-taken-{}", std::process::id())));
+        bundle.ravelin(&["run", "--keep", "first"]).succeeds();
+        assert!(bundle.run().stderr.contains("container first has that group"));
+    }
+
+    fn settings_do_not_reach_the_callers_network(bundle: &mut Bundle) {
+        let unchanged = fs::read_to_string("/proc/sys/net/core/somaxconn").unwrap();
+        bundle.join("network", "/proc/self/ns/net").set("/linux/sysctl", json!({"net.core.somaxconn": unchanged}));
+        assert_refused(bundle, "would change the host's network");
+    }
+
     fn errors_and_warnings_go_to_the_log_as_json(bundle: &mut Bundle) {
         bundle.script("true").set("/process/apparmorProfile", json!("strict"));
         let logged = |args: &[&str]| bundle.ravelin(&["--log", "log", "--log-format", "json"]).args(args).outcome();

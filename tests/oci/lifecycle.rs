@@ -201,6 +201,12 @@ bundle_tests! {
         assert_eq!(bundle.read("log/hooks"), expected);
     }
 
+    fn a_hook_has_no_signal_blocked(bundle: &mut Bundle) {
+        let args = ["grep", "-q", "SigBlk:.0*$", "/proc/self/status"];
+        bundle.push("/hooks/createContainer", json!({"path": "/bin/grep", "args": args}));
+        assert_eq!(bundle.script("true").run().status, 0);
+    }
+
     fn a_hook_that_fails_or_hangs_undoes_create(bundle: &mut Bundle) {
         bundle.push("/hooks/poststop", json!({"path": "/bin/touch", "args": ["touch", "undone"]}));
         for (script, cause) in [("echo no luck; exit 3", "no luck"), ("exec sleep 600", "timeout")] {

@@ -60,6 +60,16 @@ bundle_tests! {
         assert_eq!(bundle.read("rootfs/file"), "kept\n");
     }
 
+    fn only_a_recursive_bind_shows_the_mounts_below_it(bundle: &mut Bundle) {
+        bundle.site.make_folder("volume/inner");
+        for kind in ["bind", "rbind"] {
+            bundle.push("/mounts", json!({"destination": format!("/{kind}"), "source": "volume", "options": [kind]}));
+        }
+        bundle.script("find /bind /rbind -name file").ravelin(&[]);
+        let script = "mount -t tmpfs none volume/inner && touch volume/inner/file && ../ravelin --root state run a";
+        assert_eq!(bundle.site.native(&["unshare", "-m", "sh", "-c", script]).succeeds(), "/rbind/inner/file\n");
+    }
+
     fn a_mount_follows_the_images_own_symlinks(bundle: &mut Bundle) {
         bundle.site.make_folder("rootfs/run");
         symlink("/run", bundle.site.make_folder("rootfs/var").join("run")).unwrap();

@@ -13,6 +13,7 @@ use crate::task::{ChildEvent, ExitStatus, Process, Task, Tree};
 
 impl ProcessSignals {
     pub(super) fn begin_exit(&mut self, status: ExitStatus) {
+        self.is_killed |= status == ExitStatus::Killed(Signal::SIGKILL);
         if !matches!(self.phase, Phase::Exiting(_)) {
             (self.phase, self.unreported) = (Phase::Exiting(status), None);
             self.threads.iter().for_each(|thread| thread.doom());
@@ -64,6 +65,10 @@ impl Process {
 
     pub(crate) fn is_stopped(&self) -> bool {
         matches!(self.signals.lock().phase, Phase::Stopped(_))
+    }
+
+    pub(crate) fn is_killed(&self) -> bool {
+        self.signals.lock().is_killed
     }
 
     /// How it ends, once that is settled.

@@ -37,6 +37,8 @@ pub(crate) struct ProcessSignals {
     phase: Phase,
     /// Process 1 of a namespace gets only the signals that it has asked for.
     is_init: bool,
+    /// `SIGKILL` has come, which cuts even an exit short.
+    is_killed: bool,
     /// Counts `SIGCONT`s. One cancels a stop signal that has been taken and not yet acted on.
     continues: u64,
     /// A stop or a continuation that the parent has not waited for.
@@ -95,6 +97,7 @@ impl ProcessSignals {
             shared,
             phase,
             is_init,
+            is_killed: false,
             continues: 0,
             unreported: None,
         }

@@ -30,6 +30,7 @@ impl Tree {
         let info = receiver.map_or(info, |receiver| receiver.view().show_sender(info));
         let mut signals = process.signals.lock();
         if process.pid() == Tasks::INIT || matches!(signals.phase, Phase::Exiting(_)) {
+            signals.is_killed |= signal == Signal::SIGKILL;
             return Ok(());
         }
         if STOPS.contains(signal) {

@@ -15,7 +15,7 @@ use ravelin_abi::{Errno, GuestRange, PAGE_SIZE, Result, Tid, elf};
 use zerocopy::IntoBytes;
 
 use super::CurrentTask;
-use crate::mm::{Mapping, Object};
+use crate::mm::{Mapping, Marks, Object};
 use crate::trace::Snapshot;
 use crate::vfs::{self, CHUNK, File, Path};
 
@@ -35,7 +35,7 @@ impl Segment {
     /// Code and shared files can be had from where they came. Their headers tell which those were.
     fn new((range, mapping): (GuestRange, Mapping)) -> Self {
         let len = match mapping.object {
-            _ if mapping.prot.is_empty() => 0,
+            _ if mapping.prot.is_empty() || mapping.marks.contains(Marks::NOT_DUMPED) => 0,
             Object::File(_)
                 if mapping.is_shared()
                     || mapping.prot & (Prot::EXEC | Prot::WRITE) == Prot::EXEC =>
@@ -145,8 +145,8 @@ impl CurrentTask {
         let (mut offset, mut buffer) = (head.len() as u64, vec![0; CHUNK]);
         let mut write_all = || {
             put(0, &head)?;
-            for Segment { range, len, .. } in &segments {
-                for done in (0..*len).step_by(CHUNK) {
+            for segment @ Segment { range, len, .. } in &segments {
+                for done in self.pieces_in_use(segment) {
                     let piece = &mut buffer[..CHUNK.min((len - done) as usize)];
                     let read = memory.read_forced(range.start + done, piece);
                     if piece[..read].iter().any(|&byte| byte != 0) {
@@ -158,7 +158,25 @@ impl CurrentTask {
             file.truncate(self, offset).ok()
         };
         write_all();
-        Ok(())
+        if self.process().is_killed() { Err(Errno::EINTR) } else { Ok(()) }
+    }
+
+    /// The offsets of the chunks that are worth reading, until `SIGKILL` comes. Of a vast reservation,
+    /// those are the ones with a page in RAM.
+    fn pieces_in_use(&self, segment: &Segment) -> impl Iterator<Item = u64> {
+        const STRETCH: u64 = PAGE_SIZE * PAGE_SIZE;
+        let is_vast = segment.len > 16 * STRETCH && segment.mapping.object == Object::Anonymous;
+        let stretches = (0..segment.len).step_by(STRETCH as usize);
+        stretches.take_while(|_| !self.process().is_killed()).flat_map(move |start| {
+            let mut pages = vec![1; (STRETCH.min(segment.len - start) / PAGE_SIZE) as usize];
+            if is_vast && self.context().residency(segment.range.start + start, &mut pages).is_err()
+            {
+                pages.fill(1);
+            }
+            let chunks = (start..).step_by(CHUNK).zip(pages.chunks(CHUNK / PAGE_SIZE as usize));
+            let used = chunks.filter(|(_, pages)| pages.iter().any(|page| page & 1 != 0));
+            used.map(|(offset, _)| offset).collect::<Vec<_>>()
+        })
     }
 
     fn core_notes(&self, info: &SigInfo, threads: &[ThreadNotes], segments: &[Segment]) -> Vec<u8> {

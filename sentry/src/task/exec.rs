@@ -10,14 +10,35 @@ use ravelin_abi::signal::Signal;
 use ravelin_abi::{Result, Tid};
 use ravelin_platform::CpuTime;
 
-use super::{Credentials, CurrentTask};
+use super::{Credentials, CurrentTask, Task};
 use crate::loader::{Command, Loaded, Program};
+
+/// While a thread is on its way to more privileges, nobody can begin to trace it: the tracer would be
+/// judged by those that it still has.
+struct Ascent<'a>(&'a Task);
+
+impl<'a> Ascent<'a> {
+    fn begin(task: &'a Task) -> Self {
+        let _tree = task.process.tasks.read();
+        task.is_ascending.store(true, Ordering::SeqCst);
+        Self(task)
+    }
+}
+
+impl Drop for Ascent<'_> {
+    fn drop(&mut self) {
+        self.0.is_ascending.store(false, Ordering::SeqCst);
+        self.0.process.own_events.notify_all();
+    }
+}
 
 impl CurrentTask {
     /// On success, the syscall returns into the new program.
     pub fn exec(&self, command: Command) -> Result<()> {
         let program = Program::find(self, command)?;
+        let ascent = Ascent::begin(self.task());
         let who = program.credentials(self)?;
+        let ascent = who.exceeds(&self.credentials()).then_some(ascent);
         let mut context = self.kernel().platform().create()?;
         let loaded = program.load(self, &who, &mut *context)?;
 
@@ -28,6 +49,7 @@ impl CurrentTask {
         *self.task().interrupter.lock() = Some(context.interrupter());
         let _old_context = self.context.replace(context);
         self.start_program(loaded, who);
+        drop(ascent);
         self.halt_after_exec(old_number);
         Ok(())
     }

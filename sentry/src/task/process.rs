@@ -48,8 +48,8 @@ pub struct Process {
     signal_arrivals: WaitQueue,
     /// Notified when a child exits, stops or continues.
     pub(super) child_events: WaitQueue,
-    /// Notified when it or one of its threads ends, and when either is reaped.
-    pub(super) own_events: WaitQueue,
+    /// Notified when it or one of its threads ends, when either is reaped, and after an `execve`.
+    pub(crate) own_events: WaitQueue,
     /// The threads that have gone so far, while one of them is about to write a core file.
     pub(super) core: Mutex<Option<Vec<ThreadNotes>>>,
     /// Set, with the tree locked, when the last thread has gone.

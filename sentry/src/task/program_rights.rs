@@ -1,12 +1,13 @@
 //! Who a task becomes when it runs a program: "Transformation of capabilities during execve" in
 //! capabilities(7).
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ravelin_abi::process::{Caps, SecureBits};
 use ravelin_abi::{Errno, Gid, Result, Uid, raw};
 
-use super::{Credentials, CurrentTask};
+use super::{Credentials, CurrentTask, Task};
 use crate::vfs::{self, Executable};
 
 /// What a program's file bestows.
@@ -91,9 +92,8 @@ impl ProgramRights {
         let changes_ids =
             new.uid.effective != old.uid.effective || !old.in_group(new.gid.effective);
         let no_new_privs = task.task().no_new_privs.load(Ordering::Relaxed);
-        let grantor = task.task().trace_grantor();
-        let is_watched = grantor.is_some_and(|it| !it.has_in(&old.namespace, Caps::SYS_PTRACE));
-        if (changes_ids || !old.permitted.contains(new.permitted)) && (no_new_privs || is_watched) {
+        let gains = changes_ids || !old.permitted.contains(new.permitted);
+        if gains && (no_new_privs || task.is_at_anothers_mercy()) {
             if no_new_privs || !old.has_here(Caps::SETUID) {
                 (new.uid.effective, new.gid.effective) = (old.uid.real, old.gid.real);
             }
@@ -110,7 +110,24 @@ impl ProgramRights {
     }
 }
 
+impl CurrentTask {
+    /// Whether a tracer without rights, or a process with the same working directory, could steer it.
+    fn is_at_anothers_mercy(&self) -> bool {
+        let (namespace, fs) = (&self.credentials().namespace, self.fs());
+        let shares_fs = |other: &Arc<Task>| {
+            !Arc::ptr_eq(other.process(), self.process())
+                && other.fs().is_some_and(|theirs| Arc::ptr_eq(&theirs, &fs))
+        };
+        self.task().trace_grantor().is_some_and(|it| !it.has_in(namespace, Caps::SYS_PTRACE))
+            || self.kernel().tasks().threads().iter().any(shares_fs)
+    }
+}
+
 impl Credentials {
+    pub(super) fn exceeds(&self, old: &Self) -> bool {
+        (self.uid, self.gid) != (old.uid, old.gid) || !old.permitted.contains(self.permitted)
+    }
+
     /// Whether programs get capabilities for running as `uid`.
     fn is_favoured(&self, uid: Uid) -> bool {
         self.is_root(uid) && !self.secure_bits.contains(SecureBits::NOROOT)

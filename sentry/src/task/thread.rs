@@ -32,6 +32,8 @@ pub struct Task {
     /// Set, with the tree locked, when it has left its process.
     pub(super) exit_status: OnceLock<ExitStatus>,
     pub no_new_privs: AtomicBool,
+    /// It is in an `execve` that may give it more privileges.
+    pub(crate) is_ascending: AtomicBool,
     pub(crate) confinement: Confinement,
     pub(crate) tracing: Tracing,
     pub(super) started: Instant,
@@ -83,6 +85,7 @@ impl Task {
             serial,
             exit_status: OnceLock::new(),
             no_new_privs: false.into(),
+            is_ascending: false.into(),
             confinement: Confinement::default(),
             tracing: Tracing::default(),
             started: now,

@@ -138,13 +138,20 @@ impl CurrentTask {
         if Arc::ptr_eq(tracee.process(), self.process()) || tracee.tid() == Tasks::INIT {
             return Err(Errno::EPERM);
         }
-        let mut tree = self.process().tasks.write();
-        self.check_may_trace(tracee)?;
-        tree.link(tracee, self.new_link(self.task(), seized))?;
-        if seized.is_none() {
-            let _ = tree.send(tracee.process(), Some(tracee), SigInfo::kernel(Signal::SIGSTOP));
-        }
-        drop(tree);
+        let attempt = || {
+            let mut tree = self.process().tasks.write();
+            if tracee.is_ascending.load(Ordering::SeqCst) {
+                return Err(Errno::EAGAIN);
+            }
+            self.check_may_trace(tracee)?;
+            tree.link(tracee, self.new_link(self.task(), seized))?;
+            if seized.is_none() {
+                let _ = tree.send(tracee.process(), Some(tracee), SigInfo::kernel(Signal::SIGSTOP));
+            }
+            Ok(())
+        };
+        self.block_on(None, |watcher| watcher.watch(&tracee.process().own_events), attempt)
+            .map_err(|errno| if errno.is_restart() { Errno::ERESTARTNOINTR } else { errno })?;
         // A tracee that was stopped takes requests as soon as this returns.
         if tracee.signals.is_stopped() {
             tracee.demand_trap();

@@ -8,6 +8,7 @@ mod mounts;
 mod process;
 
 use std::fmt::Display;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::{fs, io};
@@ -92,6 +93,14 @@ impl Config {
         Some(entry.path().as_deref().filter(|path| !path.as_os_str().is_empty()))
     }
 
+    fn has_callers_network(&self) -> bool {
+        let identity = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
+        match self.namespace(Kind::Network) {
+            Some(Some(path)) => identity(path) == identity("/proc/self/ns/net".as_ref()),
+            listed => listed.is_none(),
+        }
+    }
+
     /// Paths below `/proc/sys`, with their values.
     pub fn settings(&self) -> Result<Vec<(String, String)>> {
         let convert = |(name, value): (&String, &String)| {
@@ -101,7 +110,7 @@ impl Config {
                     "linux.sysctl",
                     format_args!("{name:?} is not the name of a setting"),
                 ));
-            } else if path.starts_with("net/") && self.namespace(Kind::Network).is_none() {
+            } else if path.starts_with("net/") && self.has_callers_network() {
                 return Err(invalid(
                     "linux.sysctl",
                     format_args!("{name} would change the host's network"),
@@ -118,6 +127,7 @@ impl Config {
     pub fn sandbox(&self, runtime: &Runtime) -> Result<SandboxSpec> {
         let process = self.process()?;
         let mut command = self.job(process)?;
+        command.makes_cwd = true;
         command.shows_console = process.terminal() == Some(true);
         let binds_low_ports = command.capabilities.is_none_or(|it| {
             Caps::from_bits_retain(it.bounding | it.permitted).contains(Caps::NET_BIND_SERVICE)

@@ -67,6 +67,7 @@ pub fn mount_options() -> impl Iterator<Item = String> {
 struct Options {
     flags: F,
     is_bind: bool,
+    is_recursive: bool,
     copies_up: bool,
     propagation: Option<F>,
     /// Those of the file system.
@@ -88,7 +89,9 @@ impl Options {
             let is = |name: &str| option == name || option.strip_prefix('r') == Some(name);
             match FLAGS.iter().find(|(_, set, clear)| is(set) || is(clear)) {
                 Some(&(flag, set, _)) => options.flags.set(flag, is(set)),
-                None if is("bind") => options.is_bind = true,
+                None if is("bind") => {
+                    (options.is_bind, options.is_recursive) = (true, option == "rbind")
+                }
                 None if option == "tmpcopyup" => options.copies_up = true,
                 None if option == "defaults" => {}
                 None if propagation(option).is_some() => options.propagation = propagation(option),
@@ -216,7 +219,12 @@ impl Config {
                 path.display()
             ));
         }
-        Ok(volume(&path, options.flags))
+        let mut source = Mount::new("/", volume(&path, options.flags));
+        if let Some(grant) = source.grant_mut().filter(|_| about.is_dir() && !options.is_recursive)
+        {
+            grant.hidden = mounts_below(&path);
+        }
+        Ok(source.source)
     }
 
     fn devices(&self) -> Result<Vec<Mount>> {
@@ -273,6 +281,20 @@ impl Config {
 fn is_known(device: DeviceId) -> bool {
     DEVICES.iter().any(|&(_, major, minor)| device == DeviceId::new(major, minor))
         || device == DeviceId::new(5, 2)
+}
+
+/// The host's mount points strictly below `folder`.
+fn mounts_below(folder: &Path) -> Vec<PathBuf> {
+    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
+    let table = String::from_utf8_lossy(&table);
+    let unescape = |text: &str| {
+        let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
+        PathBuf::from(
+            escapes.iter().fold(text.to_owned(), |text, (code, plain)| text.replace(code, plain)),
+        )
+    };
+    let points = table.lines().filter_map(|line| line.split(' ').nth(4)).map(unescape);
+    points.filter(|point| point != folder && point.starts_with(folder)).collect()
 }
 
 fn volume(host: &Path, flags: F) -> Source {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 const ROOT: &str = "/sys/fs/cgroup";
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Folder {
     mount: PathBuf,
     path: PathBuf,

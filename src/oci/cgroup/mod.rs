@@ -58,6 +58,15 @@ impl Cgroup {
         Ok(Self { folders, scope: None })
     }
 
+    /// Whether it is left from an earlier container, or was made ahead by an engine.
+    pub fn exists(&self) -> bool {
+        self.folders.iter().any(|it| it.has("cgroup.procs"))
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.folders.iter().any(|folder| other.folders.contains(folder))
+    }
+
     /// Makes the group, with this process in it. If it `is_optional`, it does without the hierarchies
     /// that refuse, and fails only if all do.
     pub fn make(&mut self, pid: i32, is_optional: bool) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use ravelin_abi::fs::{FdFlags, FileType, Mode, OpenFlags};
+use ravelin_abi::fs::{AtFlags, FdFlags, FileType, Mode, OpenFlags};
 use ravelin_abi::process::{Caps, Resource, Rlimit};
 use ravelin_abi::signal::SigSet;
 use ravelin_abi::trace::{FilterFlags, Instruction};
@@ -25,7 +25,11 @@ pub fn process(
     console: &Console,
 ) -> Result<Init, String> {
     let owner = (Uid(wanted.uid), Gid(wanted.gid));
-    make_folder(task, &wanted.cwd, Mode::new(0o755), owner)
+    let folder = match wanted.makes_cwd {
+        true => make_folder(task, &wanted.cwd, Mode::new(0o755), owner),
+        false => vfs::resolve(task, super::guest(&wanted.cwd), AtFlags::empty()),
+    };
+    folder
         .and_then(|folder| task.fs().change_directory(task, folder))
         .map_err(|errno| format!("cannot start in {}: {errno}", wanted.cwd.display()))?;
     open_streams(task, streams, console, &wanted)
