@@ -1,7 +1,7 @@
 //! Debian's own software on an image from `debootstrap`.
 
 use crate::daemon::docker_tests;
-use crate::harness::Run;
+use crate::harness::{Outcome, Run};
 
 /// The steps that make `debian.tar`, and a repository with PostgreSQL and all that it needs.
 const PREPARE: [&str; 3] = [
@@ -42,8 +42,13 @@ docker_tests! {
         let repository = docker.node.path("repository");
         let run = format!("run -d --network none --name apt -v {}:/repository:ro debian", repository.display());
         docker.script(&run, &format!("{INSTALL}; echo all done"));
-        for stage in ["Unpacking libicu", "Unpacking postgresql-1", "Setting up perl ", "all done"] {
-            docker.await_log("apt", stage, 1);
+        // A debug build on a busy machine is slow, so only the time between two lines is limited.
+        loop {
+            let Outcome { stdout, stderr, .. } = docker.command("logs apt").outcome();
+            if stdout.ends_with("all done\n") {
+                break;
+            }
+            docker.await_log("apt", "\n", (stdout + &stderr).matches('\n').count() + 1);
         }
         docker.says("commit apt postgresql");
         assert_eq!(docker.script("run --rm postgresql", "dpkg --audit; dpkg --verify"), "");
