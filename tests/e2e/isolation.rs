@@ -45,9 +45,9 @@ sandbox_tests! {
         symlink(&neighbour, site.work.join("absolute")).unwrap();
         symlink("../neighbour", site.work.join("relative")).unwrap();
         let (neighbour, in_home) = (neighbour.to_str().unwrap(), in_home.to_str().unwrap());
-        let paths = ["file", "/etc/passwd", neighbour, in_home, "absolute", "relative", "/var/log"];
+        let paths = ["file", "/etc/passwd", neighbour, in_home, "absolute", "relative", "/var/cache"];
         assert_eq!(visible(site, &[], &paths), ["file", "/etc/passwd"]);
-        assert_eq!(site.sandbox(&[], &["sh", "-c", "find /run $HOME -type f"]).succeeds(), "");
+        assert_eq!(site.sandbox(&[], &["sh", "-c", "find /run /var/log $HOME -type f"]).succeeds(), "");
     }
 
     fn private_system_files_are_absent(site: &Site) {
