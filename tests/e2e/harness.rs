@@ -121,6 +121,11 @@ impl Site {
     /// A command on Linux itself, as the user, in `work`, with a clean environment that
     /// chooses the platform.
     pub fn native(&self, args: &[impl AsRef<OsStr>]) -> Command {
+        // A shell starts its background jobs with these ignored, which commands would inherit.
+        for signal in [libc::SIGINT, libc::SIGQUIT] {
+            // SAFETY: The default action runs none of our code.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
         let mut command = Command::new(&args[0]);
         command.args(&args[1..]).current_dir(&self.work).process_group(0);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());

@@ -1,6 +1,6 @@
 echo hello > greeting
 strace -ff -qq -o trace -e trace=openat,write,exit_group sh -c 'cat greeting | wc -c; exit 3' || echo "status $?"
-cat trace.* | grep -c 'openat(AT_FDCWD, "greeting", O_RDONLY) = 3'
+cat trace.* | grep -c 'openat(AT_FDCWD, "greeting", O_RDONLY) *= 3'
 grep -ho 'exit_group(3' trace.*
 
 # A call is made to fail, by way of a seccomp filter.
