@@ -158,7 +158,7 @@ bundle_tests! {
     fn a_terminal_goes_to_the_console_socket(bundle: &mut Bundle) {
         let listener = UnixListener::bind(bundle.path("console")).unwrap();
         bundle.set("/process/terminal", json!(true)).set("/process/consoleSize", json!({"height": 11, "width": 22}));
-        bundle.script("stty size; test /dev/console -ef $(tty) && echo console; trap 'stty size' WINCH; echo up; sleep 600 & wait; read x; echo got $x; sleep 600");
+        bundle.script("stty size; test /dev/console -ef $(tty) && echo console; trap 'stty size; a=1' WINCH; echo up; until [ $a ]; do sleep 0.01; done; read x; echo got $x; sleep 600");
         bundle.detached("a", &["run", "-d", "--console-socket", "console", "a"]).succeeds();
         let mut master = receive_master(&listener);
         read_until(&mut master, "11 22\r\nconsole\r\nup\r\n");
