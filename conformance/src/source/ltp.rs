@@ -73,6 +73,8 @@ fn subject(entry: &str) -> BTreeSet<String> {
     let is_boundary = |end: &usize| !entry[*end..].starts_with(char::is_alphabetic);
     let ends = (1..=entry.len()).rev().filter(|&end| entry.is_char_boundary(end));
     let names = ends.filter(is_boundary).map(|end| &entry[..end]);
+    // These entries are named after operations of `futex`, and are older than the syscalls.
+    let names = names.filter(|name| !["futex_wait", "futex_wake"].contains(name));
     // LTP goes by the names in the C library.
     let forms = |name: &str| [name, &format!("rt_{name}"), &format!("{name}64")].map(String::from);
     names.flat_map(forms).filter(|it| it.parse::<Sysno>().is_ok()).take(1).collect()
