@@ -6,12 +6,12 @@ use std::{fs, io};
 
 use serde_json::{Value, json};
 
-use crate::target::{self, Target};
+use crate::target::Target;
 
 /// Makes a bundle in `folder` as `ravelin spec` has it, with the host's system folders.
-pub fn prepare(folder: &Path) -> io::Result<()> {
+pub fn prepare(folder: &Path, ravelin: &Path) -> io::Result<()> {
     fs::create_dir(folder.join("rootfs"))?;
-    Command::new(env!("CARGO_BIN_EXE_ravelin")).arg("spec").current_dir(folder).status()?;
+    Command::new(ravelin).arg("spec").current_dir(folder).status()?;
     let path = folder.join("config.json");
     let mut config: Value = serde_json::from_slice(&fs::read(&path)?)?;
     config["process"]["terminal"] = json!(false);
@@ -23,17 +23,16 @@ pub fn prepare(folder: &Path) -> io::Result<()> {
     fs::write(path, config.to_string())
 }
 
-/// Gives milliseconds.
-pub fn measure(target: &Target, folder: &Path) -> io::Result<f64> {
+pub fn command(target: &Target, folder: &Path) -> Command {
     let (program, flag) = match target {
-        Target::Ravelin(platform) => {
-            (env!("CARGO_BIN_EXE_ravelin").as_ref(), Some(format!("--platform={platform}")))
+        Target::Ravelin { program, platform, .. } => {
+            (program.as_path(), Some(format!("--platform={platform}")))
         }
-        Target::Runsc(path) => (path.as_path(), None),
+        Target::Runsc(path) => (path.as_path(), Some("--network=none".into())),
         _ => ("runc".as_ref(), None),
     };
     let mut command = Command::new(program);
     command.args(flag).arg("--root").arg(folder.join(format!("state-{}", target.name())));
-    command.args(["run", &format!("compare-{}", std::process::id())]);
-    Ok(target::time(command, folder)?.elapsed.as_secs_f64() * 1e3)
+    command.args(["run", &format!("compare-{}", std::process::id())]).current_dir(folder);
+    command
 }

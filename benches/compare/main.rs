@@ -1,84 +1,48 @@
 //! Compares Ravelin's platforms with native Linux, and with gVisor if given its `runsc`.
 //!
 //! ```text
-//! cargo bench --bench compare [-- --runsc PATH] [FILTER]...
+//! cargo bench --bench compare -- --help
 //! ```
 //!
 //! The targets take turns within each round, so that a change in the machine's load hits all of
 //! them alike. Only the ratios carry over to another machine.
 
+mod bench;
+mod chart;
 mod container;
+mod density;
+mod load;
+mod meter;
+mod options;
+mod page;
 mod report;
+mod rows;
+mod run;
 mod target;
 mod throughput;
 
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
-use std::{fs, io};
+use std::io;
+use std::process::ExitCode;
 
 use clap::Parser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use report::{Samples, Table};
+use bench::Bench;
+use load::Load;
+use options::Options;
+use report::{Sample, Samples, Table};
+use rows::{GROUPS, Group, Method};
 use target::Target;
 
-/// The host file that the file rows use, relative to the scratch folder.
-const DEEP_FILE: &str = "a/b/c/d/file";
-
-/// The names that `syscalls.c` knows, and what each times.
-const SYSCALL_ROWS: [(&str, &str); 10] = [
-    ("read", "Read 1 byte of /dev/zero"),
-    ("pread", "pread 4 KiB of a host file"),
-    ("stat", "stat a host file five levels deep"),
-    ("open", "open and close it"),
-    ("pipe", "Pipe ping-pong between processes"),
-    ("tcp", "Loopback TCP ping-pong"),
-    ("mmap", "Map, touch and unmap 256 KiB"),
-    ("thread", "Create and join a thread"),
-    ("fork", "Fork and wait"),
-    ("exec", "Fork, exec true and wait"),
-];
-
 /// Start-up is one short event, so it takes more rounds to find its median.
-const STARTS_PER_ROUND: usize = 5;
-
-#[derive(Parser)]
-#[command(about = "Compares Ravelin with native Linux and gVisor")]
-struct Options {
-    /// Also measure this gVisor binary
-    #[arg(long, value_name = "PATH")]
-    runsc: Option<PathBuf>,
-    /// How often each target runs each row
-    #[arg(long, default_value_t = 5)]
-    rounds: usize,
-    /// Run only these rows: read, pread, stat, open, pipe, tcp, mmap, thread, fork, exec,
-    /// iperf3, start, container
-    filters: Vec<String>,
-    /// Passed by `cargo bench`, but not by `cargo test`
-    #[arg(long, hide = true)]
-    bench: bool,
-}
-
-impl Options {
-    fn wants(&self, row: &str) -> bool {
-        self.filters.is_empty() || self.filters.iter().any(|filter| filter == row)
-    }
-
-    /// The baseline, and then the sandboxes.
-    fn targets(&self, baseline: Target) -> io::Result<Vec<Target>> {
-        let mut targets = vec![baseline, Target::Ravelin("seccomp"), Target::Ravelin("ptrace")];
-        if let Some(path) = &self.runsc {
-            targets.push(Target::Runsc(path.canonicalize().map_err(about(path.display()))?));
-        }
-        Ok(targets)
-    }
-}
+const STARTS_PER_ROUND: usize = 10;
 
 fn main() -> ExitCode {
-    let options = Options::parse();
+    let mut options = Options::parse();
     if !options.bench {
         return ExitCode::SUCCESS;
     }
-    match compare(&options) {
+    match options.check().and_then(|()| compare(&options)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("compare: {error}");
@@ -88,90 +52,107 @@ fn main() -> ExitCode {
 }
 
 fn compare(options: &Options) -> io::Result<()> {
-    let is_row = |name: &str| {
-        ["iperf3", "start", "container"].contains(&name)
-            || SYSCALL_ROWS.iter().any(|row| row.0 == name)
-    };
-    if let Some(name) = options.filters.iter().find(|name| !is_row(name)) {
-        return Err(io::Error::other(format!("no row is named {name}; --help lists them")));
-    }
-    let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let folder = scratch.path();
-    prepare(folder)?;
+    // Each sandbox that is alive takes three.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    let bench = Bench::new(GROUPS.iter().flat_map(|it| options.rows(it)).map(|(name, _)| name))?;
+    container::prepare(bench.folder(), &options.ravelin)?;
+    let sandboxes = options.sandboxes(bench.folder())?;
 
-    let targets = options.targets(Target::Native)?;
-    let mut table = Table::new("Syscalls, µs", &targets);
-    for (name, title) in SYSCALL_ROWS.into_iter().filter(|(name, _)| options.wants(name)) {
-        table.row(
-            title,
-            &alternate(&targets, options.rounds, |target| {
-                let printed = target.run(folder, &["./syscalls", name])?.output;
-                printed.trim().parse().map_err(|_| io::Error::other(format!("printed {printed:?}")))
-            }),
-        );
-    }
-    table.finish();
-
-    if options.wants("iperf3") {
-        // gVisor cannot publish a port by itself.
-        let targets = &targets[..targets.len() - usize::from(options.runsc.is_some())];
-        let mut table = Table::new("Throughput, Gbit/s", targets);
-        for (title, reverse) in [("iperf3 through --publish, in", false), ("The same, out", true)] {
-            let measure = |target: &Target| throughput::measure(target, folder, reverse);
-            table.row(title, &alternate(targets, options.rounds, measure));
+    let mut tables = Vec::new();
+    for &load in &options.loads {
+        let _rivals = load.start_rivals(&bench.meter)?;
+        for group in GROUPS.iter().filter(|group| group.loads.contains(&load)) {
+            let (rows, rounds) = (options.rows(group), options.rounds.into());
+            if !rows.is_empty() {
+                let targets = columns(group.method, &sandboxes);
+                tables.push(Trial { bench: &bench, targets, load, rounds }.table(group, &rows));
+                // After each, so that a run that is cut short has not been in vain.
+                options.update.iter().try_for_each(|page| page::update(page, &tables))?;
+            }
         }
-        table.finish();
-    }
-
-    if options.wants("start") {
-        let targets = options.targets(Target::Bwrap)?;
-        let samples = alternate(&targets, options.rounds * STARTS_PER_ROUND, |target| {
-            Ok(target.run(folder, &["true"])?.elapsed.as_secs_f64() * 1e3)
-        });
-        let mut table = Table::new("Start-up, ms", &targets);
-        table.row("Run true, start to exit", &samples);
-        table.finish();
-    }
-
-    if options.wants("container") {
-        let targets = options.targets(Target::Runc)?;
-        container::prepare(folder)?;
-        let rounds = options.rounds * STARTS_PER_ROUND;
-        let samples = alternate(&targets, rounds, |target| container::measure(target, folder));
-        let mut table = Table::new("An OCI container, ms", &targets);
-        table.row("`run` of true, start to exit", &samples);
-        table.finish();
     }
     Ok(())
 }
 
-/// Fills the scratch folder, which every target sees as its working folder.
-fn prepare(folder: &Path) -> io::Result<()> {
-    let file = folder.join(DEEP_FILE);
-    fs::create_dir_all(file.parent().unwrap_or(folder))?;
-    fs::write(file, [1; 4096])?;
-    let status = Command::new("cc")
-        .args(["-O2", "-Wall", "-pthread", &format!("-DDEEP_FILE=\"{DEEP_FILE}\""), "-o"])
-        .arg(folder.join("syscalls"))
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/compare/syscalls.c"))
-        .status()
-        .map_err(about("cc"))?;
-    if status.success() { Ok(()) } else { Err(io::Error::other("cc cannot build syscalls.c")) }
+/// The baseline, and then those of `sandboxes` that `method` suits.
+fn columns(method: Method, sandboxes: &[Target]) -> Vec<Target> {
+    let baseline = match method {
+        Method::Start | Method::Memory | Method::Density => Target::Bwrap,
+        Method::Container => Target::Runc,
+        _ => Target::Native,
+    };
+    // gVisor cannot publish a port by itself, and 500 of it would need 10 GB.
+    let suits_all = !matches!(method, Method::Throughput | Method::Density);
+    let others = sandboxes.iter().filter(|target| suits_all || target.is_ravelin());
+    [baseline].into_iter().chain(others.cloned()).collect()
 }
 
-/// Measures each target in turn, `rounds` times.
-fn alternate(
-    targets: &[Target],
+/// The conditions of one table.
+struct Trial<'a> {
+    bench: &'a Bench,
+    targets: Vec<Target>,
+    load: Load,
     rounds: usize,
-    measure: impl Fn(&Target) -> io::Result<f64>,
-) -> Vec<Samples> {
-    let mut all: Vec<_> = targets.iter().map(|_| Samples::default()).collect();
-    for _ in 0..rounds {
-        for (target, samples) in targets.iter().zip(&mut all) {
-            samples.add(measure(target));
-        }
+}
+
+impl Trial<'_> {
+    fn table(&self, group: &Group, rows: &[(&'static str, &'static str)]) -> Table {
+        let (name, title) = self.load.suffixes();
+        let (name, title) = (group.name.to_owned() + name, group.title.to_owned() + &title);
+        let mut table = Table::new(name, title, &self.targets);
+        rows.iter().for_each(|&(name, title)| self.add_row(&mut table, group.method, name, title));
+        table.finish()
     }
-    all
+
+    fn add_row(&self, table: &mut Table, method: Method, name: &str, title: &'static str) {
+        let (bench, size) = (self.bench, rows::size(title));
+        let micro =
+            |target: &_, args: &[_]| Ok(bench.ask(vec![bench.guest(target, args)])?.times(1e6));
+        let milli = |command| Ok(bench.time(command)?.times(1e3));
+        let samples = match method {
+            Method::Syscalls => self.alternate(1, |it| micro(it, &["./syscalls", name])),
+            Method::Work => self.alternate(1, |it| {
+                let copies = (0..self.load.copies()).map(|_| bench.worker(it, name));
+                Ok(bench.ask(copies.collect::<Result<_, _>>()?)?.times(1e3))
+            }),
+            Method::Throughput => {
+                self.alternate(1, |it| throughput::measure(bench, it, name == "out"))
+            }
+            Method::Start => {
+                self.alternate(STARTS_PER_ROUND, |it| milli(bench.guest(it, &["true"])))
+            }
+            Method::Container => {
+                self.alternate(STARTS_PER_ROUND, |it| milli(container::command(it, bench.folder())))
+            }
+            Method::Memory => self.alternate(1, |it| density::memory(bench, it, size)),
+            Method::Scale => {
+                let sizes = [size / 10, size].map(|size| size.to_string());
+                let at = |size| self.alternate(1, |it| micro(it, &["./scale", name, size]));
+                return table.growth(title, &at(&sizes[0]), &at(&sizes[1]));
+            }
+            Method::Density => {
+                let all = self.targets.iter().map(|it| density::measure(bench, it, size));
+                return table.figures(title, density::FIGURES, &all.collect::<Vec<_>>());
+            }
+        };
+        table.row(title, &samples);
+    }
+
+    /// Measures each target in turn, `per_round` times in each round.
+    fn alternate(
+        &self,
+        per_round: usize,
+        measure: impl Fn(&Target) -> io::Result<Sample>,
+    ) -> Vec<Samples> {
+        let mut all: Vec<_> = self.targets.iter().map(|_| Samples::default()).collect();
+        for _ in 0..self.rounds * per_round {
+            for (target, samples) in self.targets.iter().zip(&mut all) {
+                samples.add(measure(target));
+            }
+        }
+        all
+    }
 }
 
 /// Names the thing that an error is about.

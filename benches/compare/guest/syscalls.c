@@ -1,22 +1,16 @@
-// Times one kind of operation through the C library, and prints the microseconds that each took.
-// Usage: syscalls NAME, in a folder that holds the file DEEP_FILE.
-#define _GNU_SOURCE
-#include <err.h>
+// Times one kind of operation through the C library.
+// Usage: syscalls NAME, in the folder that prepare.sh has filled.
+#include "stopwatch.h"
+
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
-#include <time.h>
-#include <unistd.h>
 
-#define MUST(condition) ((condition) ? (void)0 : err(1, "%s", #condition))
-
+static const char DEEP_FILE[] = "a/b/c/d/file";
 static const double WARM_UP = 0.02, MEASURE = 0.15; // seconds
 
 static int input = -1, output = -1;
@@ -94,11 +88,6 @@ static void create_and_join(void) {
     MUST(pthread_create(&thread, NULL, nothing, NULL) == 0 && pthread_join(thread, NULL) == 0);
 }
 
-static void reap(pid_t child) {
-    int status;
-    MUST(child > 0 && waitpid(child, &status, 0) == child && status == 0);
-}
-
 static void fork_and_wait(void) {
     pid_t child = fork();
     if (child == 0)
@@ -126,31 +115,26 @@ static const struct {
     {"fork", NULL, fork_and_wait},      {"exec", NULL, fork_and_exec},
 };
 
-static double now(void) {
-    struct timespec time;
-    MUST(clock_gettime(CLOCK_MONOTONIC, &time) == 0);
-    return time.tv_sec + time.tv_nsec / 1e9;
-}
-
 // The batches grow, so that reading the clock costs next to nothing even where it is a syscall.
-static double seconds_each(void (*operation)(void), double duration) {
-    double start = now(), elapsed;
+static long repeat(void (*operation)(void), double duration) {
+    double end = now() + duration;
     long count = 0;
     do {
         for (long batch = count / 4 + 1; batch > 0; batch--, count++)
             operation();
-    } while ((elapsed = now() - start) < duration);
-    return elapsed / count;
+    } while (now() < end);
+    return count;
 }
 
 int main(int argc, char **argv) {
-    for (size_t row = 0; argc == 2 && row < sizeof ROWS / sizeof *ROWS; row++) {
+    for (size_t row = 0; argc == 2 && row < LENGTH(ROWS); row++) {
         if (strcmp(ROWS[row].name, argv[1]) != 0)
             continue;
         if (ROWS[row].prepare)
             ROWS[row].prepare();
-        seconds_each(ROWS[row].operation, WARM_UP);
-        printf("%f\n", seconds_each(ROWS[row].operation, MEASURE) * 1e6);
+        repeat(ROWS[row].operation, WARM_UP);
+        start_stopwatch();
+        stop_stopwatch(repeat(ROWS[row].operation, MEASURE));
         return 0;
     }
     errx(2, "usage: syscalls NAME");

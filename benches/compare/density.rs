@@ -1,0 +1,76 @@
+//! Many sandboxes at once, each of which runs `cat` and has shown that it answers.
+
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use crate::bench::Bench;
+use crate::report::Sample;
+use crate::run::Run;
+use crate::target::Target;
+
+/// What [`measure`] gives, in its order.
+pub const FIGURES: [&str; 4] = [
+    "ms to start each",
+    "ms for each to answer",
+    "PSS of each, MB",
+    "CPU of each when idle, µs a second",
+];
+
+const SETTLE: Duration = Duration::from_millis(500);
+const WATCH: Duration = Duration::from_secs(3);
+
+/// Megabytes for each of `count` sandboxes.
+pub fn memory(bench: &Bench, target: &Target, count: usize) -> io::Result<Sample> {
+    let all = start(bench, target, count)?;
+    thread::sleep(SETTLE);
+    Ok(megabytes_each(&all)?.into())
+}
+
+pub fn measure(bench: &Bench, target: &Target, count: usize) -> io::Result<[Option<f64>; 4]> {
+    let milliseconds_each = |since: Instant| since.elapsed().as_secs_f64() * 1e3 / count as f64;
+    let began = Instant::now();
+    let mut all = start(bench, target, count)?;
+    let starting = milliseconds_each(began);
+
+    thread::sleep(WATCH);
+    let used = bench.meter.read();
+    thread::sleep(WATCH);
+    let idling = bench.meter.since(used).map(|it| it * 1e6 / WATCH.as_secs_f64() / count as f64);
+
+    let began = Instant::now();
+    all.iter_mut().try_for_each(echo)?;
+    Ok([Some(starting), Some(milliseconds_each(began)), Some(megabytes_each(&all)?), idling])
+}
+
+fn start(bench: &Bench, target: &Target, count: usize) -> io::Result<Vec<Run>> {
+    let start = |_| {
+        let mut run = Run::start(bench.guest(target, &["cat"]))?;
+        echo(&mut run).map(|()| run)
+    };
+    (0..count).map(start).collect()
+}
+
+fn echo(run: &mut Run) -> io::Result<()> {
+    let word = run.pid().to_string();
+    run.tell(&word)?;
+    if run.hear()? == word { Ok(()) } else { Err(io::Error::other("a wrong answer")) }
+}
+
+fn megabytes_each(all: &[Run]) -> io::Result<f64> {
+    let kibibytes = all.iter().map(|run| tree_pss(run.pid())).sum::<io::Result<u64>>()?;
+    Ok(kibibytes as f64 * 1024.0 / 1e6 / all.len() as f64)
+}
+
+/// The proportional set size of a process and all its descendants, in KiB.
+fn tree_pss(pid: u32) -> io::Result<u64> {
+    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
+    let own = rollup.lines().find_map(|line| line.strip_prefix("Pss:")?.strip_suffix("kB"));
+    let mut total = own.and_then(|it| it.trim().parse().ok()).unwrap_or(0);
+    for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
+        let children = fs::read_to_string(thread?.path().join("children"))?;
+        for child in children.split_whitespace().flat_map(str::parse) {
+            total += tree_pss(child)?;
+        }
+    }
+    Ok(total)
+}
