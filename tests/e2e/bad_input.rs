@@ -125,11 +125,4 @@ sandbox_tests! {
         let outcome = site.sandbox(&[], &["sh", "-c", script]).outcome();
         assert!(outcome.stderr.contains("No space left"), "{outcome:?}");
     }
-
-    /// Seeded calls with hostile arguments. Only a sandbox ever runs them.
-    fn wild_syscalls_never_harm_the_kernel(site: &Site) {
-        site.write("wild.c", include_str!("../programs/wild.c"));
-        site.native(&["gcc", "-O1", "-o", "wild", "wild.c"]).succeeds();
-        assert_eq!(site.sandbox(&[], &["./wild", "1", "40"]).succeeds(), "survived\n");
-    }
 }

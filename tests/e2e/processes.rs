@@ -1,14 +1,12 @@
 //! A sandbox's processes on the host: how they are confined, and that none outlives `ravelin`.
 
 use std::fs;
-use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::process::{Child, Command};
 
-use rustix::event::{self, PollFd, PollFlags};
-use rustix::process::{self, Pid, PidfdFlags, Signal};
+use rustix::process::{self, Pid, Signal};
 
-use crate::harness::{PATIENCE, Run, Site, Start, cannot_run};
+use crate::harness::{Run, Site, Start, cannot_run};
+use crate::host::{Process, all_end, named};
 
 /// Starts processes that do their best to stay, then waits for the end of its input.
 const STUBBORN: &str = "trap '' HUP TERM
@@ -17,66 +15,11 @@ const STUBBORN: &str = "trap '' HUP TERM
     sh -c 'while :; do :; done' &
     echo ready; read _; exit 0";
 
-/// A host process. The descriptor makes sure that it is this one that is signalled.
-struct Process {
-    name: String,
-    folder: PathBuf,
-    pidfd: OwnedFd,
-}
-
-impl Process {
-    /// `pid` and all its descendants, parents first.
-    fn tree(pid: i32) -> Vec<Self> {
-        let folder = PathBuf::from(format!("/proc/{pid}"));
-        let found = || {
-            let pidfd = process::pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
-            let name = fs::read_to_string(folder.join("comm")).ok()?.trim().into();
-            let threads = fs::read_dir(folder.join("task")).ok()?.flatten();
-            let lists = threads.flat_map(|it| fs::read_to_string(it.path().join("children")));
-            Some((Self { name, folder: folder.clone(), pidfd }, lists.collect::<String>()))
-        };
-        let Some((this, children)) = found() else { return Vec::new() };
-        let descendants =
-            children.split_whitespace().flat_map(|it| Self::tree(it.parse().unwrap()));
-        [this].into_iter().chain(descendants).collect()
-    }
-
-    fn signal(&self, signal: Signal) {
-        // It may be gone already, along with another that was killed.
-        let _ = process::pidfd_send_signal(&self.pidfd, signal);
-    }
-
-    fn ends(&self) -> bool {
-        let mut ended = [PollFd::new(&self.pidfd, PollFlags::IN)];
-        event::poll(&mut ended, Some(&PATIENCE.try_into().unwrap())).unwrap() == 1
-    }
-
-    fn status(&self, label: &str) -> String {
-        let status = fs::read_to_string(self.folder.join("status")).unwrap();
-        status.lines().find_map(|line| line.strip_prefix(label)).unwrap().trim().into()
-    }
-
-    fn descriptors(&self) -> Vec<PathBuf> {
-        fs::read_dir(self.folder.join("fd")).unwrap().map(|it| it.unwrap().path()).collect()
-    }
-}
-
 fn start(mut command: Command) -> (Child, Vec<Process>) {
     let child = command.start_until("ready");
     let processes = Process::tree(child.id() as i32);
     assert!(named(&processes, "ravelin-stub").count() >= 4);
     (child, processes)
-}
-
-fn named<'a>(processes: &'a [Process], name: &'a str) -> impl Iterator<Item = &'a Process> {
-    processes.iter().filter(move |process| process.name == name)
-}
-
-#[track_caller]
-fn all_end(processes: &[Process]) {
-    let survivor = processes.iter().find(|process| !process.ends());
-    processes.iter().for_each(|process| process.signal(Signal::KILL));
-    assert_eq!(survivor.map(|process| &process.name), None);
 }
 
 /// `ravelin do`, on a host that denies namespaces and maybe Landlock.
