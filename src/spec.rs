@@ -24,6 +24,7 @@ pub struct SandboxSpec {
     pub spill: Option<PathBuf>,
     pub network: Network,
     pub strace: bool,
+    pub stats: bool,
     /// Whether to run even if the host cannot keep the Sentry from its other processes.
     pub allow_weak_confinement: bool,
 }

@@ -16,6 +16,7 @@ use crate::load::Load;
 use crate::namespace::{Census, Namespaces, UserNamespace, View};
 use crate::net::{Network, Outside};
 use crate::seccomp::Filters;
+use crate::statistics::Statistics;
 use crate::sync::Mutex;
 use crate::task::{Process, Task, Tasks, Workers};
 use crate::time::{Clocks, Timers};
@@ -57,6 +58,7 @@ pub struct KernelConfig {
     pub is_command_init: bool,
     /// Where decoded syscalls go, if anywhere.
     pub strace: Option<std::fs::File>,
+    pub statistics: Option<Statistics>,
 }
 
 pub struct Kernel {
@@ -85,6 +87,7 @@ pub struct Kernel {
     group_limits: Mutex<GroupLimits>,
     boot_id: OnceLock<[u8; 16]>,
     strace: Option<std::fs::File>,
+    statistics: Option<Statistics>,
 }
 
 impl Kernel {
@@ -125,6 +128,7 @@ impl Kernel {
             filters: Filters::default(),
             boot_id: OnceLock::new(),
             strace: config.strace,
+            statistics: config.statistics,
         })
     }
 
@@ -198,6 +202,10 @@ impl Kernel {
 
     pub fn strace(&self) -> Option<&std::fs::File> {
         self.strace.as_ref()
+    }
+
+    pub fn statistics(&self) -> Option<&Statistics> {
+        self.statistics.as_ref()
     }
 
     /// True only the first time that a guest makes this call that we lack, and only for the first

@@ -27,6 +27,7 @@ pub mod procfs;
 mod quota;
 pub mod seccomp;
 pub mod signal;
+pub mod statistics;
 pub mod sync;
 pub mod task;
 pub mod time;

@@ -40,6 +40,10 @@ pub struct DoOptions {
     #[arg(long)]
     strace: bool,
 
+    /// At the end, print each syscall's count and time on standard error
+    #[arg(long)]
+    stats: bool,
+
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -92,6 +96,7 @@ impl DoOptions {
             network,
             spill: spill_folder(),
             strace: self.strace,
+            stats: self.stats,
             allow_weak_confinement: isolation.allow_weak_confinement,
         })
     }

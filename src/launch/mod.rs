@@ -36,7 +36,7 @@ use crate::spec::{Manner, SandboxSpec};
 /// Runs a sandbox to its end, on the caller's terminal if there is one, and gives the exit status.
 pub fn run(spec: SandboxSpec, log: Option<RawFd>) -> Verdict {
     let signals = Signals::catch().to("catch signals")?;
-    let terminal = Terminal::take(spec.strace).to("set up the terminal")?;
+    let terminal = Terminal::take(spec.strace || spec.stats).to("set up the terminal")?;
     let mut sandbox = start(spec, Inheritance { signals, terminal, files: Vec::new(), log })?;
     match sandbox.wait(None)? {
         Some(Report::Ended(verdict)) => verdict,

@@ -3,6 +3,7 @@
 //! The order of its boot is forced. Stubs must be inside its namespaces and its Landlock domain but
 //! outside its seccomp filter, so the platform starts between the two. Threads come last.
 
+use std::io::{self, Write};
 use std::panic;
 use std::sync::Arc;
 
@@ -70,10 +71,16 @@ fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
         hostname,
         is_command_init,
         strace,
+        statistics: spec.stats.then(Default::default),
     };
     let kernel = Kernel::new(config);
     kernel.network().publish(published).to("start a thread")?;
     let runner = Runner::new(kernel.clone(), kernel.command(), launcher.clone(), Some(spec.manner));
-    runner
-        .run(spec.command.clone(), streams, move |task: &CurrentTask| prepare::sandbox(task, &spec))
+    let verdict = runner.run(spec.command.clone(), streams, move |task: &CurrentTask| {
+        prepare::sandbox(task, &spec)
+    });
+    if let Some(statistics) = kernel.statistics() {
+        let _ = io::stderr().write_all(statistics.to_string().as_bytes());
+    }
+    verdict
 }

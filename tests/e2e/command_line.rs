@@ -115,6 +115,18 @@ sandbox_tests! {
         assert!(open.is_some_and(|line| line.contains("openat(") && line.contains("-1 ENOENT")));
     }
 
+    fn stats_count_each_syscall_and_tell_sleep_from_work(site: &Site) {
+        let script = "getppid() for 1..500; rmdir '/missing'; select undef, undef, undef, 0.05; exit 3";
+        let outcome = site.sandbox(&["--stats"], &["perl", "-e", script]).outcome();
+        assert_eq!((outcome.status, outcome.stdout.as_str()), (3, ""));
+        let row = |name: &str| -> Vec<f64> {
+            let line = outcome.stderr.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+            line.split_whitespace().map(|it| it.trim_end_matches('%').parse().unwrap()).collect()
+        };
+        assert_eq!((&row("getppid ")[..2], &row("rmdir ")[..2]), (&[500.0, 0.0][..], &[1.0, 1.0][..]));
+        assert!(row("getppid ")[5] == 0.0 && row("pselect6 ")[5] > 0.0);
+    }
+
     fn the_log_stays_apart_from_the_guests_output(site: &Site) {
         let options = ["--log", "log", "--log-level", "trace"];
         let outcome = site.sandbox(&options, &["ls", "/proc/self/fd"]).outcome();

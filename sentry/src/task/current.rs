@@ -40,6 +40,8 @@ pub struct CurrentTask {
     pub(super) own_status: Cell<ExitStatus>,
     /// The syscall that it is in or has just left, or else -1.
     pub(crate) call: Cell<i64>,
+    /// How long it has slept in that, if statistics are kept.
+    pub(crate) blocked: Cell<Duration>,
     pub(crate) signals: LocalSignals,
     pub(crate) traps: TrapCounts,
     pub(crate) writable: Cell<WritableRange>,
@@ -72,6 +74,7 @@ impl CurrentTask {
             vfork: Cell::default(),
             own_status: Cell::new(ExitStatus::Exited(0)),
             call: Cell::new(-1),
+            blocked: Cell::default(),
             signals: LocalSignals::default(),
             traps: TrapCounts::default(),
             writable: Cell::default(),
@@ -184,11 +187,13 @@ impl CurrentTask {
     pub(crate) fn sleep(&self, timeout: Option<Duration>) {
         self.task.count_sleep();
         self.task.is_asleep.store(true, Ordering::Relaxed);
+        let start = self.kernel.statistics().map(|_| std::time::Instant::now());
         let (mut context, sleeper) = (self.context(), self.sleeper());
         context.linger(&|| sleeper.is_roused());
         context.rest(!sleeper.is_roused());
         sleeper.sleep(timeout);
         context.rest(false);
+        start.inspect(|start| self.blocked.update(|time| time + start.elapsed()));
         self.task.is_asleep.store(false, Ordering::Relaxed);
     }
 

@@ -25,10 +25,15 @@ impl CurrentTask {
             };
             self.call.set(-1);
             match stop {
-                Stop::PatchedSyscall => self.serve_syscall(),
-                Stop::Syscall => {
-                    self.count_trap();
-                    self.serve_syscall();
+                Stop::Syscall | Stop::PatchedSyscall => {
+                    let is_patched = stop == Stop::PatchedSyscall;
+                    if !is_patched {
+                        self.count_trap();
+                    }
+                    match self.kernel().statistics() {
+                        None => self.serve_syscall(),
+                        Some(all) => all.count(&self, is_patched, || self.serve_syscall()),
+                    }
                 }
                 Stop::ForeignSyscall => {
                     if self.kernel().is_news(u32::MAX) {

@@ -143,6 +143,7 @@ impl Config {
             spill: spill_folder(),
             network: Network::Shared { binds_low_ports },
             strace: false,
+            stats: false,
             allow_weak_confinement: runtime.isolation.allow_weak_confinement,
         })
     }

@@ -1,0 +1,81 @@
+//! Where a sandbox's time in the kernel goes, syscall by syscall: `--stats`.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use ravelin_abi::Errno;
+use ravelin_abi::arch::Sysno;
+
+use crate::CurrentTask;
+use crate::sync::Mutex;
+
+/// Shows as a table, with the most work first.
+#[derive(Default)]
+pub struct Statistics(Mutex<BTreeMap<&'static str, Tally>>);
+
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    calls: u64,
+    errors: u64,
+    /// The calls that came from a patched site, and so without a trap.
+    patched: u64,
+    /// From the start of a call to its end, but for `blocked`.
+    working: Duration,
+    blocked: Duration,
+}
+
+impl Statistics {
+    /// Counts the syscall at which `task` has stopped, and which `serve` serves.
+    #[cold]
+    pub(crate) fn count(&self, task: &CurrentTask, is_patched: bool, serve: impl FnOnce()) {
+        let call = Sysno::new(task.registers().syscall_number() as usize);
+        let start = Instant::now();
+        task.blocked.take();
+        serve();
+        let (elapsed, blocked) = (start.elapsed(), task.blocked.take());
+        let one = Tally {
+            calls: 1,
+            errors: Errno::check(task.registers().result()).is_err().into(),
+            patched: is_patched.into(),
+            working: elapsed.saturating_sub(blocked),
+            blocked,
+        };
+        self.0.lock().entry(call.map_or("unknown", |it| it.name())).or_default().add(&one);
+    }
+}
+
+impl Tally {
+    fn add(&mut self, other: &Self) {
+        self.calls += other.calls;
+        self.errors += other.errors;
+        self.patched += other.patched;
+        self.working += other.working;
+        self.blocked += other.blocked;
+    }
+}
+
+impl fmt::Display for Statistics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut rows: Vec<_> = self.0.lock().clone().into_iter().collect();
+        rows.sort_by_key(|(_, tally)| std::cmp::Reverse(tally.working));
+        let mut total = Tally::default();
+        rows.iter().for_each(|(_, tally)| total.add(tally));
+
+        writeln!(
+            f,
+            "syscall                     calls    errors patched    work ms   µs each blocked ms"
+        )?;
+        for (name, tally) in rows.into_iter().chain([("total", total)]) {
+            let Tally { calls, errors, patched, .. } = tally;
+            let [working, blocked] =
+                [tally.working, tally.blocked].map(|it| it.as_secs_f64() * 1e3);
+            let (share, each) = (patched * 100 / calls.max(1), working * 1e3 / calls.max(1) as f64);
+            writeln!(
+                f,
+                "{name:<23} {calls:>9} {errors:>9} {share:>6}% {working:>10.2} {each:>9.2} {blocked:>10.2}"
+            )?;
+        }
+        Ok(())
+    }
+}
