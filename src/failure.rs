@@ -16,6 +16,7 @@ pub struct Failure {
 }
 
 impl Failure {
+    pub const TIMED_OUT: u8 = 124;
     /// The status for Ravelin's own failures, as opposed to the command's.
     pub const OURS: u8 = 125;
     pub const CANNOT_RUN: u8 = 126;

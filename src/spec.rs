@@ -2,10 +2,13 @@
 
 use std::env;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use ravelin_abi::fs::{DeviceId, FileType, MountFlags};
 use ravelin_gofer::{Grant, Policy, net};
+use ravelin_sentry::GroupLimits;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug)]
@@ -23,10 +26,41 @@ pub struct SandboxSpec {
     /// The host folder whose disk takes files that are too large to keep in RAM.
     pub spill: Option<PathBuf>,
     pub network: Network,
+    /// A container has none here: its control group is made ahead of it, and can change.
+    pub limits: Limits,
     pub strace: bool,
     pub stats: bool,
     /// Whether to run even if the host cannot keep the Sentry from its other processes.
     pub allow_weak_confinement: bool,
+}
+
+/// What a whole sandbox may use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// Bytes of RAM, with what the Sentry takes.
+    pub memory: Option<u64>,
+    /// Guest threads and zombies.
+    pub pids: Option<u64>,
+    /// Bytes in the sandbox's own files. What it writes to the host's does not count.
+    pub disk: Option<u64>,
+    /// Seconds of processor time in a second.
+    pub cpus: Option<f64>,
+    pub timeout: Option<Duration>,
+}
+
+impl Limits {
+    pub const LEAST_MEMORY: u64 = 16 << 20;
+    pub const LEAST_DISK: u64 = 1 << 20;
+    pub const PIDS: RangeInclusive<u64> = 1..=32_767;
+    pub const CPUS: RangeInclusive<f64> = 0.01..=4096.0;
+
+    /// Those that a control group can have.
+    pub fn of_group(&self) -> GroupLimits {
+        const PERIOD: u64 = 100_000;
+        let cpu = self.cpus.map(|cpus| ((cpus * PERIOD as f64).round() as u64, PERIOD));
+        GroupLimits { memory: self.memory, cpu, tasks: self.pids }
+    }
 }
 
 /// How a sandbox stands to whoever has started it.

@@ -54,6 +54,8 @@ pub struct Resident {
     pub shared: u64,
     /// The most that `total` has been.
     pub peak: u64,
+    /// No part of `total`.
+    pub page_tables: u64,
     pub minor_faults: u64,
     pub major_faults: u64,
 }

@@ -12,10 +12,10 @@ use crate::dev::Devices;
 use crate::futex::Futexes;
 use crate::ipc::Budget;
 use crate::keys::Keys;
+use crate::limits::{Limits, Stock};
 use crate::load::Load;
 use crate::namespace::{Census, Namespaces, UserNamespace, View};
 use crate::net::{Network, Outside};
-use crate::seccomp::Filters;
 use crate::statistics::Statistics;
 use crate::sync::Mutex;
 use crate::task::{Process, Task, Tasks, Workers};
@@ -31,20 +31,12 @@ pub type SyscallHandler = fn(&CurrentTask, u32, [u64; 6]) -> Result<u64>;
 pub struct Machine {
     /// How many processors the sandbox may use.
     pub cpus: usize,
-    /// Bytes of RAM.
+    /// Bytes of RAM. [`Limits::memory`] is what the guest has of them.
     pub memory: u64,
+    /// How many files the Sentry may have open.
+    pub descriptors: u64,
     /// The first processor's entry in the host's `/proc/cpuinfo`.
     pub cpuinfo: String,
-}
-
-/// The limits of the host's control group that holds the sandbox. The kernel only shows them.
-#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
-pub struct GroupLimits {
-    /// In bytes.
-    pub memory: Option<u64>,
-    /// Microseconds of processor time, and in how many.
-    pub cpu: Option<(u64, u64)>,
-    pub tasks: Option<u64>,
 }
 
 pub struct KernelConfig {
@@ -83,8 +75,7 @@ pub struct Kernel {
     missing_calls: Mutex<BTreeSet<u32>>,
     namespaces: Arc<Namespaces>,
     namespace_census: Census,
-    filters: Filters,
-    group_limits: Mutex<GroupLimits>,
+    limits: Limits,
     boot_id: OnceLock<[u8; 16]>,
     strace: Option<std::fs::File>,
     statistics: Option<Statistics>,
@@ -95,7 +86,8 @@ impl Kernel {
     pub const VERSION: &str = concat!("#1 SMP Ravelin ", env!("CARGO_PKG_VERSION"));
 
     pub fn new(config: KernelConfig) -> Arc<Self> {
-        let tasks = Tasks::default();
+        let limits = Limits::new(&config.machine);
+        let tasks = Tasks::new(limits[Stock::Signals].clone());
         let users = UserNamespace::first();
         let mut namespaces = Namespaces::first(&users, config.hostname);
         let first = View { pids: namespaces.pid_for_children.clone(), users };
@@ -115,17 +107,16 @@ impl Kernel {
             command,
             workers: Workers::default(),
             futexes: Futexes::default(),
-            ipc_budget: Budget::default(),
+            ipc_budget: Budget::new(limits[Stock::Ipc].clone()),
             keys: Keys::default(),
             load: Mutex::default(),
-            vfs: Vfs::new(config.gofer),
+            vfs: Vfs::new(config.gofer, &limits),
             devices: Devices::default(),
-            network: Network::new(config.outside),
+            network: Network::new(config.outside, &limits),
             missing_calls: Mutex::default(),
             namespaces: Arc::new(namespaces),
-            group_limits: Mutex::default(),
             namespace_census: Census::default(),
-            filters: Filters::default(),
+            limits,
             boot_id: OnceLock::new(),
             strace: config.strace,
             statistics: config.statistics,
@@ -164,12 +155,8 @@ impl Kernel {
         &self.tunables
     }
 
-    pub fn group_limits(&self) -> GroupLimits {
-        *self.group_limits.lock()
-    }
-
-    pub fn set_group_limits(&self, limits: GroupLimits) {
-        *self.group_limits.lock() = limits;
+    pub fn limits(&self) -> &Limits {
+        &self.limits
     }
 
     pub fn clocks(&self) -> &Clocks {
@@ -218,10 +205,6 @@ impl Kernel {
     /// Those that the sandbox started with.
     pub fn namespaces(&self) -> &Arc<Namespaces> {
         &self.namespaces
-    }
-
-    pub(crate) fn filters(&self) -> &Filters {
-        &self.filters
     }
 
     pub(crate) fn namespace_census(&self) -> &Census {

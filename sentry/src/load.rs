@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::Kernel;
+use crate::limits::Stock;
 
 /// Bytes of RAM.
 #[derive(Clone, Copy, Default)]
@@ -26,8 +27,8 @@ impl Kernel {
     pub fn memory_use(&self) -> MemoryUse {
         let resident = self.address_spaces().into_iter().map(|memory| memory.resident());
         let private = resident.map(|it| it.total.saturating_sub(it.shared)).sum();
-        let files = self.vfs().space.in_use();
-        MemoryUse { private, files, free: self.machine().memory.saturating_sub(private + files) }
+        let files = self.limits()[Stock::FileMemory].taken();
+        MemoryUse { private, files, free: self.limits().memory().saturating_sub(private + files) }
     }
 
     /// How many processors were busy over about 1, 5 and 15 minutes. Sampling would wake an idle

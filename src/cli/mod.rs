@@ -2,8 +2,10 @@
 
 mod isolation;
 mod layout;
+mod limits;
 mod log;
 mod network;
+pub mod quantity;
 mod run_options;
 mod runtime;
 mod support;

@@ -8,13 +8,15 @@ use std::path::{Path, PathBuf};
 use clap::{Args, ValueHint};
 use ravelin_abi::{Gid, Uid};
 use ravelin_gofer::net::RESOLVER_IP;
+use ravelin_sentry::GroupLimits;
 
 use super::layout::{Caller, Layout, MountOptions};
+use super::limits::{LimitOptions, show_cgroup};
 use super::network::NetworkOptions;
 use super::{IsolationOptions, user};
 use crate::failure::{Attempt, Failure, Result};
 use crate::launch::ignored_signals;
-use crate::spec::{Manner, Network, Process, SandboxSpec, Source, spill_folder};
+use crate::spec::{Limits, Manner, Network, Process, SandboxSpec, Source, spill_folder};
 
 const HOSTNAME: &str = "ravelin";
 const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -50,6 +52,9 @@ pub struct DoOptions {
 
     #[command(flatten)]
     network: NetworkOptions,
+
+    #[command(flatten)]
+    limits: LimitOptions,
 }
 
 impl DoOptions {
@@ -74,6 +79,10 @@ impl DoOptions {
         layout.edit("/etc/resolv.conf", source(format!("nameserver {RESOLVER_IP}\n")));
         // Programs such as git look the machine's own name up, which must not count as a refusal.
         layout.edit("/etc/hosts", Source::Addition(format!("\n127.0.1.1 {HOSTNAME}\n")));
+        let limits = Limits::from(self.limits);
+        if limits.of_group() != GroupLimits::default() {
+            show_cgroup(&mut layout.mounts);
+        }
         let args = self.command.into_iter().map(OsString::into_vec).collect();
         let command = Process {
             args,
@@ -94,6 +103,7 @@ impl DoOptions {
             hostname: HOSTNAME.into(),
             mounts: layout.mounts,
             network,
+            limits,
             spill: spill_folder(),
             strace: self.strace,
             stats: self.stats,

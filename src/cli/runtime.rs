@@ -101,7 +101,7 @@ pub enum RuntimeCommand {
         #[arg(long)]
         stats: bool,
         /// How often to print them otherwise
-        #[arg(long, default_value = "5s", value_parser = resources::parse_interval)]
+        #[arg(long, default_value = "5s", value_parser = super::quantity::time)]
         interval: Duration,
         id: String,
     },

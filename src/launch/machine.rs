@@ -4,11 +4,17 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 
 use ravelin_sentry::Machine;
+use rustix::process::{Resource, getrlimit};
 
-pub fn describe() -> Machine {
+use crate::spec::Limits;
+
+pub fn describe(limits: &Limits) -> Machine {
     let host = rustix::system::sysinfo();
+    let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count() as usize);
     Machine {
-        cpus: rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count() as usize),
+        // Programs start a thread for each processor that they see.
+        cpus: limits.cpus.map_or(cpus, |limit| cpus.min(limit.ceil() as usize)),
+        descriptors: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
         memory: host.totalram * u64::from(host.mem_unit),
         cpuinfo: first_processor().unwrap_or_default(),
     }

@@ -8,26 +8,36 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use ravelin_platform::{HostPid, Meter, Resident, Window};
+use ravelin_sentry::limits::{Care, Enforcer, Hit, Overseer};
+use ravelin_sentry::{GroupLimits, Kernel};
 use rustix::fs::{Mode, OFlags};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
+use crate::failure::{Attempt, Result};
+use crate::spec::Limits;
 
 const MAX_KNOWN: usize = 1 << 16;
 
 #[derive(Serialize, Deserialize)]
-pub struct Question {
-    stub: i32,
-    topic: Topic,
+pub enum Question {
+    Stub(i32, Topic),
+    /// Whether a control group now holds the sandbox to its limits.
+    Enclose,
+    /// About the whole sandbox.
+    Memory(Care),
+    CpuTime,
+    /// This gets no answer.
+    Hit(Hit),
 }
 
 #[derive(Serialize, Deserialize)]
-enum Topic {
+pub enum Topic {
     Resident,
     ThreadTime(i32),
     // These are answered with a file.
@@ -43,31 +53,75 @@ type Answer = Vec<u64>;
 pub type Questions = Channel<Answer, Question>;
 
 /// The Sentry's end.
-pub struct RemoteMeter(Mutex<Channel<Question, Answer>>);
+pub struct RemoteMeter {
+    launcher: Channel<Question, Answer>,
+    /// Held from a question to its answer.
+    turn: Mutex<()>,
+}
 
 impl RemoteMeter {
     pub fn new(launcher: Channel<Question, Answer>) -> Self {
-        Self(Mutex::new(launcher))
+        Self { launcher, turn: Mutex::default() }
     }
 
-    fn ask<T>(&self, stub: HostPid, topic: Topic, hear: fn(&Channel<Question, Answer>) -> T) -> T {
-        let launcher = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        launcher.write(&Question { stub: stub.0, topic });
-        hear(&launcher)
+    /// Has the launcher or else the kernel enforce `limits`. It comes before any guest runs.
+    pub fn impose(self: Arc<Self>, kernel: &Arc<Kernel>, limits: &Limits) -> Result<()> {
+        let group = limits.of_group();
+        kernel.limits().report_to(self.clone());
+        kernel.limits().set_group(group);
+        limits.disk.inspect(|&bytes| kernel.limits().set_disk(bytes));
+        if group == GroupLimits::default() {
+            return Ok(());
+        }
+        let is_enclosed = self.number(Question::Enclose) == Some(1);
+        kernel
+            .govern(if is_enclosed { Enforcer::Host } else { Enforcer::Sentry })
+            .to("start a thread")
+    }
+
+    fn ask<T>(&self, question: Question, hear: fn(&Channel<Question, Answer>) -> T) -> T {
+        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        self.launcher.write(&question);
+        hear(&self.launcher)
+    }
+
+    fn number(&self, question: Question) -> Option<u64> {
+        self.ask(question, Channel::receive)?.pop()
+    }
+}
+
+impl Overseer for RemoteMeter {
+    fn report(&self, hit: Hit) {
+        self.launcher.write(&Question::Hit(hit));
+    }
+
+    fn memory(&self, care: Care) -> Option<u64> {
+        // The C library keeps what the Sentry has freed, for which no guest should be killed.
+        #[cfg(target_env = "gnu")]
+        if care == Care::Exact {
+            // SAFETY: the call takes no pointers, and touches only memory that is free.
+            unsafe { libc::malloc_trim(0) };
+        }
+        self.number(Question::Memory(care))
+    }
+
+    fn cpu_time(&self) -> Option<Duration> {
+        self.number(Question::CpuTime).map(Duration::from_nanos)
     }
 }
 
 impl Meter for RemoteMeter {
     fn resident(&self, process: HostPid) -> Option<Resident> {
-        let answer = self.ask(process, Topic::Resident, Channel::receive)?;
-        let [total, private, peak, minor_faults, major_faults] = answer.try_into().ok()?;
+        let answer = self.ask(Question::Stub(process.0, Topic::Resident), Channel::receive)?;
+        let [total, private, peak, page_tables, minor_faults, major_faults] =
+            answer.try_into().ok()?;
         let shared = total.saturating_sub(private);
-        Some(Resident { total, shared, peak, minor_faults, major_faults })
+        Some(Resident { total, shared, peak, page_tables, minor_faults, major_faults })
     }
 
     fn thread_time(&self, process: HostPid, thread: HostPid) -> Option<Duration> {
-        let mut answer = self.ask(process, Topic::ThreadTime(thread.0), Channel::receive)?;
-        answer.pop().map(Duration::from_nanos)
+        self.number(Question::Stub(process.0, Topic::ThreadTime(thread.0)))
+            .map(Duration::from_nanos)
     }
 
     fn open(&self, process: HostPid, window: Window) -> Option<File> {
@@ -76,20 +130,20 @@ impl Meter for RemoteMeter {
             Window::Pages => Topic::Pages,
             Window::Mappings => Topic::Mappings,
         };
-        self.ask(process, topic, Channel::receive_with)?.1.pop().map(File::from)
+        self.ask(Question::Stub(process.0, topic), Channel::receive_with)?.1.pop().map(File::from)
     }
 }
 
 /// The Sentry's children, and their threads.
 pub struct Census {
-    sentry: i32,
+    pub(super) sentry: i32,
     /// The launcher's id for each, by the Sentry's. Ids are reused, so this is only a hint.
     known: HashMap<i32, i32>,
 }
 
 /// A thread's folder in the host's `/proc`.
-struct Folder {
-    id: i32,
+pub struct Folder {
+    pub id: i32,
     file: File,
     status: String,
 }
@@ -101,9 +155,9 @@ impl Census {
         Self { sentry, known: HashMap::new() }
     }
 
-    pub fn answer(&mut self, question: Question, sentry: &Questions) {
-        let Some(stub) = self.stub(question.stub) else { return sentry.offer(&Answer::new()) };
-        let (numbers, file) = match question.topic {
+    pub fn answer(&mut self, stub: i32, topic: Topic, sentry: &Questions) {
+        let Some(stub) = self.stub(stub) else { return sentry.offer(&Answer::new()) };
+        let (numbers, file) = match topic {
             Topic::Resident => (stub.resident(), None),
             Topic::ThreadTime(thread) => (self.thread_time(&stub, thread), None),
             Topic::Memory => (None, stub.open("mem", OFlags::RDWR)),
@@ -149,7 +203,7 @@ impl Census {
 }
 
 impl Folder {
-    fn of(id: i32) -> Option<Self> {
+    pub fn of(id: i32) -> Option<Self> {
         let file = File::open(id.to_string()).ok()?;
         let folder = Self { id, file, status: String::new() };
         Some(Self { status: folder.read("status")?, ..folder })
@@ -165,22 +219,35 @@ impl Folder {
     }
 
     /// The last number in a line of `status`.
-    fn number(&self, label: &str) -> Option<u64> {
-        let line = self.status.lines().find_map(|line| line.strip_prefix(label))?;
-        line.split_whitespace().rev().find_map(|word| word.parse().ok())
+    pub fn number(&self, label: &str) -> Option<u64> {
+        last_number(&self.status, label)
+    }
+
+    pub fn number_in(&self, file: &str, label: &str) -> Option<u64> {
+        last_number(&self.read(file)?, label)
+    }
+
+    /// Fields of `stat`, counted from the one after the name.
+    pub fn statistics<const N: usize>(&self, indices: [usize; N]) -> Option<Answer> {
+        let stat = self.read("stat")?;
+        let (_, fields) = stat.rsplit_once(") ")?;
+        indices.into_iter().map(|index| fields.split(' ').nth(index)?.parse().ok()).collect()
     }
 
     fn resident(&self) -> Option<Answer> {
-        let sizes = ["VmRSS:", "RssAnon:", "VmHWM:"].map(|label| Some(self.number(label)? * 1024));
-        let stat = self.read("stat")?;
-        let (_, fields) = stat.rsplit_once(") ")?;
-        let faults = [7, 9].map(|index| fields.split(' ').nth(index)?.parse().ok());
-        sizes.into_iter().chain(faults).collect()
+        let sizes =
+            ["VmRSS:", "RssAnon:", "VmHWM:", "VmPTE:"].map(|it| Some(self.number(it)? * 1024));
+        sizes.into_iter().chain(self.statistics([7, 9])?.into_iter().map(Some)).collect()
     }
 }
 
+fn last_number(text: &str, label: &str) -> Option<u64> {
+    let line = text.lines().find_map(|line| line.strip_prefix(label))?;
+    line.split_whitespace().rev().find_map(|word| word.parse().ok())
+}
+
 /// The children of a process, or all processes on a host that does not list children.
-fn children(parent: i32) -> Vec<i32> {
+pub fn children(parent: i32) -> Vec<i32> {
     let list = |thread| fs::read_to_string(format!("{parent}/task/{thread}/children")).ok();
     let lists = numbers_in(format!("{parent}/task")).into_iter().filter_map(list);
     match lists.reduce(|all, list| all + &list) {

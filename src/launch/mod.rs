@@ -5,6 +5,8 @@
 //! and the Sentry with the launcher, and the launcher kills each when the other has gone.
 
 pub mod channel;
+mod family;
+mod limits;
 mod machine;
 mod meter;
 mod network;
@@ -20,8 +22,9 @@ use std::process::ExitStatus;
 use ravelin_gofer::Client;
 
 use self::channel::{Channel, Report, Verdict};
-use self::meter::Census;
+use self::limits::Keeper;
 pub use self::meter::RemoteMeter;
+use self::meter::{Census, Question};
 pub use self::network::Sockets;
 pub use self::process::{Child, close_all_but, exit, wipe_environment};
 pub use self::signals::{Event, Signals, ignored_signals};
@@ -63,6 +66,7 @@ pub fn start(
     Inheritance { signals, terminal, files, log }: Inheritance,
 ) -> Result<Sandbox> {
     process::raise_descriptor_limit();
+    let keeper = Keeper::new(spec.limits)?;
     let reports = || log.into_iter().chain([libc::STDERR_FILENO]);
 
     let (network, network_gofer) = network::open(&spec.network, reports())?;
@@ -79,7 +83,7 @@ pub fn start(
     let keep = keep.chain(network.descriptors()).collect();
     let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     let (gofer_client, meter) = (Client::new(gofer_socket, owner), RemoteMeter::new(meter));
-    let (machine, has_job_control) = (machine::describe(), spec.manner == Manner::Job);
+    let (machine, has_job_control) = (machine::describe(&spec.limits), spec.manner == Manner::Job);
     let boot = Boot { spec, machine, streams, gofer: gofer_client, sockets: network, meter };
     let sentry = Child::spawn(&namespaces::CHOICES, keep, |in_namespaces| {
         roles::sentry::run(boot, launcher, in_namespaces)
@@ -89,7 +93,15 @@ pub fn start(
 
     let census = Census::new(sentry.outer_pid());
     let stand_in = StandIn { sentry: control, terminal, signals, has_job_control };
-    Ok(Sandbox { sentry, gofer, network_gofer, questions: Some(questions), census, stand_in })
+    Ok(Sandbox {
+        sentry,
+        gofer,
+        network_gofer,
+        questions: Some(questions),
+        census,
+        stand_in,
+        keeper,
+    })
 }
 
 /// A running sandbox. Dropping it ends its processes, and only then restores the terminal.
@@ -101,14 +113,17 @@ pub struct Sandbox {
     questions: Option<meter::Questions>,
     census: Census,
     pub stand_in: StandIn,
+    keeper: Keeper,
 }
 
 impl Sandbox {
     /// Looks after the sandbox until it reports, or else until `door` can be read.
     pub fn wait(&mut self, door: Option<BorrowedFd>) -> Result<Option<Report>> {
         loop {
-            let others: Vec<_> =
-                door.into_iter().chain(self.questions.as_ref().map(AsFd::as_fd)).collect();
+            // The first that can be read wins, so no flood of questions puts the timeout off.
+            let (timer, questions) =
+                (self.keeper.timer(), self.questions.as_ref().map(AsFd::as_fd));
+            let others: Vec<_> = [door, timer, questions].into_iter().flatten().collect();
             match self.stand_in.wait(&others)? {
                 News::Report(Some(Report::Ended(verdict))) => {
                     return Ok(Some(Report::Ended(self.conclude(Some(verdict)))));
@@ -117,19 +132,56 @@ impl Sandbox {
                 News::Report(report) => return Ok(report),
                 News::Child => self.check_gofer()?,
                 News::Readable(0) if door.is_some() => return Ok(None),
-                News::Readable(_) => self.answer(),
+                News::Readable(index) if timer.is_some() && index == door.iter().count() => {
+                    self.sentry.kill();
+                    return Ok(Some(Report::Ended(Ok(self.keeper.time_out()))));
+                }
+                News::Readable(_) => self.answer()?,
             }
         }
     }
 
-    fn answer(&mut self) {
-        match self.questions.as_ref().and_then(|sentry| Some((sentry.receive()?, sentry))) {
-            Some((question, sentry)) => self.census.answer(question, sentry),
-            None => self.questions = None,
+    /// Has the host kill a guest process when the sandbox's control group is out of memory.
+    pub fn spare_our_own(&self) {
+        self.census.spare_our_own();
+    }
+
+    fn answer(&mut self) -> Result<()> {
+        let Some((question, sentry)) =
+            self.questions.as_ref().and_then(|it| Some((it.receive()?, it)))
+        else {
+            self.questions = None;
+            return Ok(());
+        };
+        match question {
+            Question::Stub(stub, topic) => self.census.answer(stub, topic, sentry),
+            Question::Memory(care) => sentry.offer(&vec![self.census.memory(care)]),
+            Question::CpuTime => sentry.offer(&vec![self.census.cpu_time().as_nanos() as u64]),
+            Question::Hit(hit) => self.keeper.hear(hit),
+            Question::Enclose => {
+                let members = self.census.members()?;
+                let is_enclosed = members.map_or(Ok(false), |it| self.keeper.enclose(&it))?;
+                is_enclosed.then(|| self.spare_our_own());
+                sentry.offer(&vec![is_enclosed.into()]);
+            }
+        }
+        Ok(())
+    }
+
+    /// The Sentry's verdict may have overtaken them.
+    fn hear_last_hits(&mut self) {
+        let Some(sentry) = self.questions.take() else { return };
+        // Then it can add no more, and the queue ends.
+        let _ = rustix::net::shutdown(&sentry, rustix::net::Shutdown::Read);
+        while let Some(question) = sentry.receive() {
+            if let Question::Hit(hit) = question {
+                self.keeper.hear(hit);
+            }
         }
     }
 
     fn conclude(&mut self, verdict: Option<Verdict>) -> Verdict {
+        self.hear_last_hits();
         // Without its gofer, the Sentry can report only the consequences.
         self.check_gofer()?;
         if let Some(network_gofer) = &mut self.network_gofer {

@@ -6,7 +6,7 @@
 //! orders through a socket there.
 
 mod bundle;
-mod cgroup;
+pub mod cgroup;
 mod console;
 pub mod create;
 pub mod describe;

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Runtime;
 use super::bundle::{self, Config};
 use super::store::{Container, Status};
-use crate::cli::print;
+use crate::cli::{print, quantity};
 use crate::failure::{Failure, Result};
 use crate::launch::channel::Order;
 
@@ -60,17 +60,8 @@ pub struct UpdateOptions {
     id: String,
 }
 
-fn parse_size(text: &str) -> Result<i64, String> {
-    let lower = text.to_lowercase();
-    let digits = lower.trim_end_matches(char::is_alphabetic);
-    let unit = lower[digits.len()..].trim_end_matches('b').trim_end_matches('i');
-    let power = ["", "k", "m", "g", "t"].iter().position(|&it| it == unit);
-    let size = digits
-        .parse::<i64>()
-        .ok()
-        .zip(power)
-        .and_then(|(number, power)| number.checked_mul(1 << (10 * power)));
-    size.ok_or("expected a size such as 512M".into())
+fn parse_size(text: &str) -> Result<i64, &'static str> {
+    if text == "-1" { Ok(-1) } else { quantity::size(text).map(u64::cast_signed) }
 }
 
 impl UpdateOptions {
@@ -159,19 +150,6 @@ pub fn update(runtime: &Runtime, options: &UpdateOptions) -> Result<u8> {
     container.record.limits = shown(container.record.limits, &resources);
     container.connect()?.offer(&Order::ShowLimits(container.record.limits));
     container.save().map(|()| 0)
-}
-
-/// A number with a unit, from `ms` to `h`.
-pub fn parse_interval(text: &str) -> Result<Duration, String> {
-    let digits = text.trim_end_matches(char::is_alphabetic);
-    let units = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
-    let seconds = units
-        .iter()
-        .find(|(unit, _)| *unit == &text[digits.len()..])
-        .zip(digits.parse::<f64>().ok());
-    let interval =
-        seconds.and_then(|((_, scale), number)| Duration::try_from_secs_f64(scale * number).ok());
-    interval.filter(|it| !it.is_zero()).ok_or("expected a time such as 5s".into())
 }
 
 /// Prints statistics once, or else at each `interval` until the container stops.

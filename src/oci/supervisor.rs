@@ -110,7 +110,10 @@ fn build(
     process::take_title(&title);
     view.map_or(Ok(()), View::enter)?;
     match sandbox.wait(None)? {
-        Some(Report::Ready) => Ok(sandbox),
+        Some(Report::Ready) => {
+            sandbox.spare_our_own();
+            Ok(sandbox)
+        }
         Some(Report::Ended(Err(failure))) => Err(failure),
         _ => Err(Failure::new("the container ended while it was being set up")),
     }

@@ -7,6 +7,7 @@ use std::{fs, thread};
 
 use ravelin_abi::signal::Signal;
 use ravelin_abi::tty::WindowSize;
+use ravelin_sentry::limits::Enforcer;
 use ravelin_sentry::task::{ExitStatus, Job, Progress};
 use ravelin_sentry::tty::Console;
 use ravelin_sentry::{CurrentTask, Kernel};
@@ -102,14 +103,20 @@ impl Runner {
                 Order::Suspend => {
                     self.console.pause_input(true);
                     self.job.signal_group(Signal::SIGSTOP);
+                    self.kernel.set_unwatched(true);
                 }
                 Order::Resume => {
                     self.console.pause_input(false);
                     self.job.signal_group(Signal::SIGCONT);
+                    self.kernel.set_unwatched(false);
                 }
                 Order::Resize(size) => self.console.resize(window(size)),
                 Order::Start => *self.gate() = None,
-                Order::ShowLimits(limits) => self.kernel.set_group_limits(limits),
+                Order::ShowLimits(limits) => {
+                    self.kernel.limits().set_group(limits);
+                    // Without its thread, a killed sleeper is missed only until it wakes.
+                    let _ = self.kernel.govern(Enforcer::Host);
+                }
                 Order::Spawn => {
                     let kernel = self.kernel.clone();
                     // If that fails, the stand-in finds its channel closed.

@@ -54,7 +54,8 @@ fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
     let strace = strace.transpose().to("trace to standard error")?.map(Into::into);
 
     confine::sentry(in_namespaces, spec.allow_weak_confinement)?;
-    let platform = ravelin_platform::start(spec.platform, Arc::new(meter)).map_err(Failure::new)?;
+    let meter = Arc::new(meter);
+    let platform = ravelin_platform::start(spec.platform, meter.clone()).map_err(Failure::new)?;
     tracing::info!(platform = %platform.kind(), "started the platform");
     let filter = confine::seccomp::sentry(&platform.host_syscalls(), platform.handover_socket());
     sockets.widen(filter).install()?;
@@ -74,6 +75,7 @@ fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
         statistics: spec.stats.then(Default::default),
     };
     let kernel = Kernel::new(config);
+    meter.impose(&kernel, &spec.limits)?;
     kernel.network().publish(published).to("start a thread")?;
     let runner = Runner::new(kernel.clone(), kernel.command(), launcher.clone(), Some(spec.manner));
     let verdict = runner.run(spec.command.clone(), streams, move |task: &CurrentTask| {

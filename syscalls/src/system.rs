@@ -42,7 +42,7 @@ pub fn sysinfo(task: &CurrentTask, to: UserPtr<Sysinfo>) -> Result<()> {
     let (kernel, memory) = (task.kernel(), task.kernel().memory_use());
     let info = Sysinfo {
         uptime: kernel.uptime().as_secs_f64().ceil() as i64,
-        total_ram: kernel.machine().memory,
+        total_ram: kernel.limits().memory(),
         loads: kernel.load_averages().map(|load| (load * 65536.0) as u64),
         free_ram: memory.free,
         shared_ram: memory.files,

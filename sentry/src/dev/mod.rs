@@ -27,14 +27,7 @@ const LINKS: [(&str, &str); 4] = [
 
 #[derive(Default)]
 pub struct Devices {
-    terminals: tty::Terminals,
     poller: Arc<Poller>,
-}
-
-impl Devices {
-    pub fn terminals(&self) -> &tty::Terminals {
-        &self.terminals
-    }
 }
 
 /// Mounts and fills `/dev`, `/dev/pts` and `/dev/shm`.

@@ -7,6 +7,7 @@ use ravelin_abi::process::Resource;
 use ravelin_abi::{Errno, Fd, Result};
 
 use crate::CurrentTask;
+use crate::limits::{Share, Stock};
 use crate::task::Restart;
 use crate::time::Instant;
 use crate::user::UserPtr;
@@ -48,6 +49,13 @@ impl Question {
     }
 }
 
+/// Room for so many questions. A short list is part of what any thread costs.
+fn take_share(task: &CurrentTask, count: usize) -> Result<Option<Share>> {
+    const SHORT: usize = 64;
+    let take = || task.quota(Stock::Polled).take(count as u64).map_err(|_| Errno::ENOMEM);
+    (count > SHORT).then(take).transpose()
+}
+
 /// Waits until some question has an answer, or until `deadline`. Returns how many have one.
 fn wait(
     task: &CurrentTask,
@@ -85,6 +93,7 @@ pub fn poll(
     if u64::from(count) > task.process().limit(Resource::OpenFiles).soft.min(MAX_FILES) {
         return Err(Errno::EINVAL);
     }
+    let _share = take_share(task, count as usize)?;
     let mut entries = task.read_array(array, count as usize)?;
     let files = task.files();
     let mut questions = Vec::with_capacity(entries.len());
@@ -142,6 +151,7 @@ pub fn select(
             questions.push(Question::new(fd, files.get(Fd(fd as i32)), interest));
         }
     }
+    let _share = take_share(task, questions.len())?;
     wait(task, &mut questions, deadline)?;
 
     let mut count = 0;

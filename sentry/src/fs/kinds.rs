@@ -121,7 +121,7 @@ impl Options {
         let amount = || value.and_then(amount).ok_or(Errno::EINVAL);
         match (key, value.and_then(|it| it.strip_suffix('%')?.parse::<u64>().ok())) {
             ("size", Some(percent)) => {
-                self.size = Some(task.kernel().machine().memory.saturating_mul(percent) / 100);
+                self.size = Some(task.kernel().limits().memory().saturating_mul(percent) / 100);
             }
             ("size", None) => self.size = Some(amount()?),
             ("nr_blocks", _) => self.size = Some(amount()?.saturating_mul(ravelin_abi::PAGE_SIZE)),

@@ -11,5 +11,4 @@ mod tmpfs;
 pub(crate) use host::Host;
 pub use host::{host, volume};
 pub use kinds::{KINDS, Kind, Options};
-pub(crate) use tmpfs::Space;
 pub use tmpfs::{memfd, overlay, tmpfs, tmpfs_with};

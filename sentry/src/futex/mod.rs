@@ -63,7 +63,7 @@ impl CurrentTask {
             .ok_or(Errno::EFAULT)?;
         let offset = mapping.offset_at(address);
         Ok(match &mapping.object {
-            Object::SharedMemory(id) => Key::Memory(*id, offset),
+            Object::SharedMemory(id, _) => Key::Memory(*id, offset),
             Object::Segment(segment) => Key::Memory(segment.memory_id(), offset),
             Object::File(file) if mapping.is_shared() => {
                 // The file may end before this page.

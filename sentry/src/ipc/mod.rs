@@ -15,7 +15,7 @@ mod undo;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use ravelin_abi::{Errno, Result, Uid};
+use ravelin_abi::{Result, Uid};
 
 pub use self::messages::{Messages, Queue};
 pub(crate) use self::mqueue::QueueFolder;
@@ -26,8 +26,8 @@ pub use self::semaphores::{Semaphores, Set};
 pub use self::table::Table;
 pub(crate) use self::undo::UndoList;
 use crate::CurrentTask;
+use crate::limits::{Quota, Share};
 use crate::namespace::IpcNamespace;
-use crate::quota::{Quota, Share};
 use crate::sync::Mutex;
 use crate::tunables::INT_MAX;
 
@@ -52,25 +52,28 @@ tunables! {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Budget {
-    bytes: Quota<{ 256 << 20 }>,
+    bytes: Quota,
     /// What each user's POSIX queues count against `RLIMIT_MSGQUEUE`.
-    by_user: Mutex<HashMap<Uid, Quota<{ u64::MAX }>>>,
+    by_user: Mutex<HashMap<Uid, Quota>>,
 }
 
 impl Budget {
     /// What anything costs beyond its contents.
     const OVERHEAD: u64 = 128;
 
+    pub fn new(bytes: Quota) -> Self {
+        Self { bytes, by_user: Mutex::default() }
+    }
+
     pub fn spend(&self, bytes: u64) -> Result<Share> {
-        self.bytes.take_many(bytes.saturating_add(Self::OVERHEAD), u64::MAX).ok_or(Errno::ENOMEM)
+        self.bytes.take(bytes.saturating_add(Self::OVERHEAD))
     }
 
     fn charge(&self, user: Uid, bytes: u64, limit: u64) -> Option<Share> {
         let mut users = self.by_user.lock();
         users.retain(|_, it| it.taken() > 0);
-        users.entry(user).or_default().take_many(bytes, limit)
+        users.entry(user).or_default().take_within(bytes, limit)
     }
 }
 

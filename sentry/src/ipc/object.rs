@@ -7,8 +7,8 @@ use ravelin_abi::ipc::Ownership;
 use ravelin_abi::process::Caps;
 use ravelin_abi::{Errno, Result};
 
+use crate::limits::Share;
 use crate::namespace::UserNamespace;
-use crate::quota::Share;
 use crate::sync::Mutex;
 use crate::{CurrentTask, Kernel};
 

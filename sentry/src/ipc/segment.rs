@@ -15,6 +15,7 @@ use ravelin_platform::HostFile;
 use super::table::Room;
 use super::{Body, Object};
 use crate::fs::host_io;
+use crate::limits::Scratch;
 use crate::namespace::IpcNamespace;
 use crate::sync::Mutex;
 use crate::{CurrentTask, Kernel};
@@ -26,6 +27,7 @@ pub struct SharedPages {
     pub(crate) read_write: Arc<HostFile>,
     /// For the stubs of those who attach it read-only.
     pub(crate) read_only: Arc<HostFile>,
+    _scratch: Arc<Scratch>,
     creator: Pid,
     history: Mutex<History>,
 }
@@ -85,8 +87,9 @@ impl IpcNamespace {
                 return Err(Errno::EINVAL);
             }
             let [read_write, read_only] = allocate(task.kernel(), size, flags)?.map(Arc::new);
+            let _scratch = task.kernel().limits().hold(&read_write, true)?;
             let (creator, history) = (task.process().pid(), Mutex::default());
-            Ok(SharedPages { size, read_write, read_only, creator, history })
+            Ok(SharedPages { size, read_write, read_only, _scratch, creator, history })
         };
         self.segments.get(task, (key, flags), room, |it| size <= it.size, make)
     }
@@ -152,7 +155,7 @@ impl Segment {
 /// A zeroed host file, opened for writing and for reading only.
 fn allocate(kernel: &Kernel, size: u64, flags: u32) -> Result<[HostFile; 2]> {
     // As on a machine that has set no huge pages aside, and that refuses plain overcommitment.
-    if flags & SHM_HUGETLB != 0 || (size > kernel.machine().memory && flags & SHM_NORESERVE == 0) {
+    if flags & SHM_HUGETLB != 0 || (size > kernel.limits().memory() && flags & SHM_NORESERVE == 0) {
         return Err(Errno::ENOMEM);
     }
     let scratch = kernel.vfs().gofer().memory(b"segment").map_err(|_| Errno::ENFILE)?;

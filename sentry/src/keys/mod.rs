@@ -15,7 +15,7 @@ use ravelin_abi::{Errno, Result, Uid};
 pub use self::key::{Key, Kind, Rights, Summary};
 pub use self::rings::Handle;
 pub(crate) use self::rings::Keyrings;
-use crate::quota::{Quota, Share};
+use crate::limits::{Quota, Share};
 use crate::sync::{Mutex, rank};
 use crate::{CurrentTask, Kernel};
 
@@ -27,7 +27,7 @@ pub(crate) struct Keys {
     user_rings: Mutex<BTreeMap<Uid, [Arc<Key>; 2]>, { rank::IPC_TABLE }>,
     by_serial: Mutex<BTreeMap<i32, Weak<Key>>>,
     /// The keys and the bytes that each user has.
-    quotas: Mutex<BTreeMap<Uid, [Quota<{ u64::MAX }>; 2]>>,
+    quotas: Mutex<BTreeMap<Uid, [Quota; 2]>>,
 }
 
 /// What a key counts against its owner's quota, and takes of the Sentry's memory.
@@ -85,7 +85,7 @@ impl Kernel {
         let take = |index: usize, wanted: u64| {
             let had = old.filter(|&(user, _)| user == owner).map_or(0, |(_, had)| had[index]);
             let limit = if wanted <= had { u64::MAX } else { limits[index] + had };
-            quota[index].take_many(wanted, limit).ok_or(Errno::EDQUOT)
+            quota[index].take_within(wanted, limit).ok_or(Errno::EDQUOT)
         };
         Ok(Charge { owner, quota: [take(0, 1)?, take(1, bytes as u64)?], _memory })
     }

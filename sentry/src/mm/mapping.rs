@@ -7,6 +7,7 @@ use ravelin_abi::memory::Prot;
 
 use super::NodePolicy;
 use crate::ipc::Segment;
+use crate::limits::Scratch;
 use crate::vfs::File;
 
 /// Holds no address of its own, so that the parts of a split mapping stay equal, and equal
@@ -27,8 +28,8 @@ pub struct Mapping {
 pub enum Object {
     /// Private memory that started as zeroes.
     Anonymous,
-    /// Shared memory, by a number of its own.
-    SharedMemory(u64),
+    /// Shared memory, by a number of its own. The Sentry keeps its file only if memory is limited.
+    SharedMemory(u64, Option<Arc<Scratch>>),
     /// System V shared memory.
     Segment(Arc<Segment>),
     File(Arc<File>),
@@ -60,7 +61,7 @@ impl Marks {
 impl PartialEq for Object {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::SharedMemory(one), Self::SharedMemory(other)) => one == other,
+            (Self::SharedMemory(one, _), Self::SharedMemory(other, _)) => one == other,
             (Self::Segment(one), Self::Segment(other)) => Arc::ptr_eq(one, other),
             (Self::File(one), Self::File(other)) => Arc::ptr_eq(one, other),
             _ => std::mem::discriminant(self) == std::mem::discriminant(other),
@@ -96,7 +97,7 @@ impl Mapping {
     }
 
     pub fn has_offsets(&self) -> bool {
-        matches!(self.object, Object::File(_) | Object::SharedMemory(_) | Object::Segment(_))
+        matches!(self.object, Object::File(_) | Object::SharedMemory(..) | Object::Segment(_))
     }
 
     pub fn offset_at(&self, address: GuestAddr) -> u64 {

@@ -10,6 +10,7 @@ use ravelin_platform::{Change, GUEST_RANGE, Hints, HostFile, Source};
 
 use super::{Editor, Mapping, Marks, Object};
 use crate::CurrentTask;
+use crate::limits::Stock;
 use crate::vfs::{Backing, File};
 
 /// Where `MAP_32BIT` puts things.
@@ -70,7 +71,10 @@ impl MapRequest {
             (Backing::Host(host), Some(file)) => (Object::File(file.clone()), Some(host)),
             _ if is_shared => {
                 let host = HostFile::memory("ravelin-shared", len).map_err(|_| Errno::ENOMEM)?;
-                (Object::SharedMemory(host.id()), Some(Arc::new(host)))
+                let (host, limits) = (Arc::new(host), task.kernel().limits());
+                let scratch = limits.group().memory.map(|_| limits.hold(&host, true));
+                let scratch = scratch.transpose().map_err(|_| Errno::ENOMEM)?;
+                (Object::SharedMemory(host.id(), scratch), Some(host))
             }
             _ => (Object::Anonymous, None),
         };
@@ -201,6 +205,7 @@ impl Editor<'_> {
                 && counts(mapping)
                 && (map.total(counts) + mapping.charge(len)).saturating_sub(freed().sum()) > limit
         };
+        self.task.quota(Stock::Mappings).check(1)?;
         if map.count() > self.most_mappings()
             || exceeds(Resource::AddressSpace, |_| true)
             || exceeds(Resource::Data, Mapping::is_data)
@@ -293,8 +298,10 @@ impl Editor<'_> {
     pub(super) fn check_split(&self, range: GuestRange) -> Result<()> {
         let map = self.memory.map.read();
         let cuts = |at| map.at(at).is_some_and(|(whole, _)| whole.start != at);
-        if map.count() >= self.most_mappings() && (cuts(range.start) || cuts(range.end)) {
-            return Err(Errno::ENOMEM);
+        let quota = self.task.quota(Stock::Mappings);
+        let is_full = map.count() >= self.most_mappings() || quota.left() == 0;
+        if is_full && (cuts(range.start) || cuts(range.end)) {
+            return quota.check(1).and(Err(Errno::ENOMEM));
         }
         Ok(())
     }

@@ -33,6 +33,7 @@ use ravelin_abi::{GuestAddr, GuestRange, Result};
 use ravelin_platform::{AddressSpace, Change, Context, GUEST_RANGE, Resident, VDSO};
 pub use residency::{Footprint, PageMap};
 
+use crate::limits::{Share, Stock};
 use crate::sync::{Mutex, MutexGuard, RwLock, rank};
 use crate::vfs::Executable;
 use crate::{CurrentTask, Kernel};
@@ -43,6 +44,8 @@ pub struct Memory {
     map: RwLock<Map, { rank::MEMORY_MAP }>,
     /// Goes up with every change to the map.
     generation: AtomicU64,
+    /// One for each mapping, from the first change on.
+    share: Mutex<Option<Share>>,
     image: Arc<Image>,
     /// The commands of membarrier(2) by which it has registered.
     barriers: AtomicU32,
@@ -84,6 +87,7 @@ impl Memory {
             changing: Mutex::default(),
             map: RwLock::new(Map::new()),
             generation: 1.into(),
+            share: Mutex::default(),
             image: Arc::default(),
             barriers: 0.into(),
             is_dumpable: true.into(),
@@ -142,6 +146,11 @@ impl Memory {
         self.space.resident()
     }
 
+    /// Ends its stub at once, and so every thread that uses it.
+    pub(crate) fn kill(&self) {
+        self.space.kill();
+    }
+
     /// Reads from any thread. [`CurrentTask::read_bytes`] is faster for the task's own memory.
     pub fn read(&self, from: GuestAddr, buffer: &mut [u8]) -> Result<()> {
         self.space.read(from, buffer)
@@ -189,11 +198,13 @@ impl CurrentTask {
     /// A copy of this task's address space, and its one thread.
     pub(crate) fn fork_memory(&self) -> Result<(Box<dyn Context>, Arc<Memory>)> {
         self.edit_memory(|Editor { memory, patches, .. }| {
+            let share = self.quota(Stock::Mappings).take(memory.map.read().count() as u64)?;
             let context = self.context().fork()?;
             self.note_attachments(GUEST_RANGE, true);
             let child = Memory {
                 changing: Mutex::new(patches.clone()),
                 map: RwLock::new(memory.map.read().clone()),
+                share: Mutex::new(Some(share)),
                 image: memory.image.clone(),
                 barriers: memory.barriers.load(Ordering::Relaxed).into(),
                 is_dumpable: memory.is_dumpable.load(Ordering::Relaxed).into(),
@@ -220,6 +231,8 @@ impl Editor<'_> {
         let _replaced = self.look(|map| map.pieces(range));
         let mut map = self.memory.map.write();
         change(&mut map);
+        let new_share = || self.task.quota(Stock::Mappings).share();
+        self.memory.share.lock().get_or_insert_with(new_share).settle(map.count() as u64);
         self.memory.generation.fetch_add(1, Ordering::Release);
     }
 }

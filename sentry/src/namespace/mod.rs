@@ -27,7 +27,7 @@ pub use self::user::UserNamespace;
 pub use self::uts::UtsNamespace;
 pub use self::view::{Id, View};
 use crate::CurrentTask;
-use crate::quota::{Quota, Share};
+use crate::limits::{Share, Stock};
 pub use crate::vfs::mount::MountNamespace;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +88,7 @@ impl Header {
     /// Fails with `ENOSPC` once the sandbox has all the namespaces that it may.
     pub(crate) fn new(task: &CurrentTask, owner: &Arc<UserNamespace>) -> Result<Self> {
         let census = task.kernel().namespace_census();
-        let share = census.alive.take(Census::MOST).ok_or(Errno::ENOSPC)?;
+        let share = task.quota(Stock::Namespaces).take(1)?;
         let number = Self::FIRST_NUMBER + 1 + census.made.fetch_add(1, Ordering::Relaxed);
         Ok(Self { number, owner: Some(owner.clone()), _share: Some(share) })
     }
@@ -111,16 +111,11 @@ impl Header {
     }
 }
 
-/// Counts the namespaces that guests make, of all kinds together.
+/// Numbers the namespaces that guests make, of all kinds together.
 #[derive(Default)]
 pub struct Census {
-    alive: Quota<{ Self::MOST }>,
     made: AtomicU64,
     files: file::Store,
-}
-
-impl Census {
-    pub const MOST: u64 = 4096;
 }
 
 /// The namespaces of a thread, but for its user and pid namespaces.

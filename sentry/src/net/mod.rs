@@ -43,6 +43,7 @@ pub use socket::Socket;
 pub use transfer::Receipt;
 
 use crate::CurrentTask;
+use crate::limits::Limits;
 use crate::vfs::File;
 use unix::Unix;
 
@@ -65,10 +66,10 @@ impl Network {
         self.in_flight.collect_cycles();
     }
 
-    pub(crate) fn new(outside: Arc<Outside>) -> Self {
+    pub(crate) fn new(outside: Arc<Outside>, limits: &Limits) -> Self {
         Self {
             abstract_names: Arc::default(),
-            budget: Arc::default(),
+            budget: Arc::new(budget::Budget::new(limits)),
             census: Arc::default(),
             netlink_ports: Arc::default(),
             in_flight: Arc::default(),
@@ -109,7 +110,7 @@ impl Kind {
 
 impl Network {
     pub fn socket_count(&self) -> usize {
-        self.budget.sockets()
+        self.budget.sockets.taken() as usize
     }
 }
 

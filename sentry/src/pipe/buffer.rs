@@ -62,6 +62,16 @@ impl Buffer {
         self.page_limit * PAGE
     }
 
+    /// What it takes of memory, which reading does not give back.
+    pub fn allocated(&self) -> usize {
+        self.bytes.capacity().max(PAGE)
+    }
+
+    /// Lowers its capacity to what it takes already.
+    pub fn stop_growing(&mut self) {
+        self.page_limit = self.page_limit.min(self.pages.len().max(self.allocated() / PAGE));
+    }
+
     /// Rounds `size` up to a capacity that a pipe can have.
     pub fn round_capacity(size: u32) -> usize {
         (size as usize).max(PAGE).next_power_of_two()

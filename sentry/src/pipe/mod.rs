@@ -15,6 +15,7 @@ use ravelin_abi::{Errno, GuestAddr, Result, ioctl, raw};
 
 use crate::CurrentTask;
 use crate::dev::HostStream;
+use crate::limits::{Share, Stock};
 use crate::sync::{Mutex, rank};
 use crate::vfs::{Anonymous, File, FileOps, Inode, Location};
 use crate::wait::{WaitQueue, Watcher};
@@ -33,6 +34,8 @@ pub struct Pipe {
 #[derive(Default)]
 struct State {
     buffer: Buffer,
+    /// What the buffer takes, while any end is open.
+    share: Option<Share>,
     readers: Side,
     writers: Side,
     /// A splice is writing the first bytes elsewhere, and has yet to say how many were taken.
@@ -40,6 +43,18 @@ struct State {
 }
 
 impl State {
+    /// Runs `put` on the buffer, and charges for its growth. Once half of the quota is taken, pipes
+    /// stop growing, which leaves the rest for the first page of new ones.
+    fn put<T>(&mut self, put: impl FnOnce(&mut Buffer) -> T) -> T {
+        let Self { buffer, share: Some(share), .. } = self else { return put(&mut self.buffer) };
+        if share.quota().taken() > share.quota().most() / 2 {
+            buffer.stop_growing();
+        }
+        let result = put(buffer);
+        share.settle(buffer.allocated() as u64);
+        result
+    }
+
     fn can_read(&self) -> bool {
         !self.buffer.is_empty() && !self.is_lent
     }
@@ -75,22 +90,26 @@ impl Pipe {
     pub fn open(task: &CurrentTask, flags: OpenFlags) -> Result<[Arc<File>; 2]> {
         let place = Location::anonymous(task, Anonymous::Pipe);
         let pipe = place.inode().attach(Arc::<Self>::default)?;
-        let (writer, reader) = (pipe.end(OpenFlags::WRONLY), pipe.end(OpenFlags::RDONLY));
+        let (writer, reader) =
+            (pipe.end(task, OpenFlags::WRONLY)?, pipe.end(task, OpenFlags::RDONLY)?);
         Ok([
             File::with_ops(place.clone(), flags - OpenFlags::DIRECT, reader),
             File::with_ops(place, flags | OpenFlags::WRONLY, writer),
         ])
     }
 
-    fn end(self: &Arc<Self>, flags: OpenFlags) -> PipeEnd {
+    fn end(self: &Arc<Self>, task: &CurrentTask, flags: OpenFlags) -> Result<PipeEnd> {
         let (reads, writes) = (flags.can_read(), flags.can_write());
         let mut state = self.state.lock();
+        if state.share.is_none() {
+            state.share = Some(task.quota(Stock::PipeData).take(state.buffer.allocated() as u64)?);
+        }
         state.readers.add(reads);
         state.writers.add(writes);
         let missing_partner = if reads { state.writers } else { state.readers }.absence();
         drop(state);
         self.waiters.notify(Events::ALWAYS);
-        PipeEnd { pipe: self.clone(), reads, writes, missing_partner }
+        Ok(PipeEnd { pipe: self.clone(), reads, writes, missing_partner })
     }
 
     /// Runs `take` on the contents. Fails with `EAGAIN` if there are none yet, and gives the
@@ -115,7 +134,7 @@ impl Pipe {
         if state.readers.open == 0 {
             return Err(Errno::EPIPE);
         }
-        let len = put(&mut state.buffer);
+        let len = state.put(put);
         drop(state);
         if len == 0 {
             return Err(Errno::EAGAIN);
@@ -163,7 +182,7 @@ pub(crate) fn open_fifo(
     if is_named && !may_wait && !flags.can_read() && pipe.state.lock().readers.open == 0 {
         return Err(Errno::ENXIO);
     }
-    let mut end = pipe.end(flags);
+    let mut end = pipe.end(task, flags)?;
     if !is_named {
         end.missing_partner = None;
     } else if may_wait {
@@ -246,7 +265,7 @@ impl Drop for PipeEnd {
         state.readers.open -= usize::from(self.reads);
         state.writers.open -= usize::from(self.writes);
         match (state.readers.open, state.writers.open) {
-            (0, 0) => state.buffer = Buffer::default(),
+            (0, 0) => (state.buffer, state.share) = Default::default(),
             (0, _) | (_, 0) => self.pipe.waiters.notify_all(),
             _ => {}
         }

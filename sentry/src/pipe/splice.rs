@@ -201,7 +201,7 @@ impl Pipe {
         with_scratch(len.min(room).min(CHUNK), |chunk| {
             let pages = read(chunk, room)?;
             let count = pages.iter().map(|page| page.unread).sum();
-            self.state.lock().buffer.append_pages(&chunk[..count], pages);
+            self.state.lock().put(|buffer| buffer.append_pages(&chunk[..count], pages));
             self.waiters.notify(Events::READABLE);
             Ok(count)
         })

@@ -6,6 +6,7 @@ use super::entry::{Entry, Subject};
 use super::process;
 use super::text::Text;
 use crate::Kernel;
+use crate::load::MemoryUse;
 
 pub static ROOT: Entry = Entry::folder(
     "",
@@ -15,12 +16,27 @@ pub static ROOT: Entry = Entry::folder(
         Entry::fixed("cgroup.subtree_control", ""),
         Entry::fixed("cgroup.type", "domain\n"),
         Entry::global("cpu.max", cpu_limit),
+        Entry::global("cpu.stat", cpu_used),
         Entry::global("memory.current", memory_used),
-        Entry::global("memory.max", |kernel, out| limit(kernel.group_limits().memory, out)),
-        Entry::global("pids.current", task_count),
-        Entry::global("pids.max", |kernel, out| limit(kernel.group_limits().tasks, out)),
+        Entry::fixed("memory.high", "max\n"),
+        Entry::global("memory.max", |kernel, out| limit(kernel.limits().group().memory, out)),
+        Entry::global("memory.stat", memory_details),
+        Entry::number("memory.swap.current", 0),
+        Entry::number("memory.swap.max", 0),
+        Entry::global("pids.current", |kernel, out| limit(Some(kernel.tasks().count()), out)),
+        Entry::global("pids.max", |kernel, out| limit(kernel.limits().group().tasks, out)),
     ],
 );
+
+/// `/proc/cgroups`, where Java learns that there are controllers, and that none is of version 1.
+pub const CONTROLLERS: &str = "#subsys_name\thierarchy\tnum_cgroups\tenabled
+cpuset\t0\t1\t1
+cpu\t0\t1\t1
+cpuacct\t0\t1\t1
+blkio\t0\t1\t1
+memory\t0\t1\t1
+pids\t0\t1\t1
+";
 
 fn limit(value: Option<u64>, out: &mut Text) -> Result<()> {
     out.push_line(value.map_or("max".into(), |value| value.to_string()).as_bytes());
@@ -28,7 +44,7 @@ fn limit(value: Option<u64>, out: &mut Text) -> Result<()> {
 }
 
 fn cpu_limit(kernel: &Kernel, out: &mut Text) -> Result<()> {
-    match kernel.group_limits().cpu {
+    match kernel.limits().group().cpu {
         Some((quota, period)) => writeln!(out, "{quota} {period}"),
         None => writeln!(out, "max 100000"),
     }
@@ -40,9 +56,20 @@ fn memory_used(kernel: &Kernel, out: &mut Text) -> Result<()> {
     limit(Some(used.private + used.files), out)
 }
 
-fn task_count(kernel: &Kernel, out: &mut Text) -> Result<()> {
-    let (threads, namespace) = (kernel.tasks().threads(), &kernel.namespaces().pid_for_children);
-    limit(Some(threads.iter().filter_map(|it| namespace.number_of(it.tid())).count() as u64), out)
+fn memory_details(kernel: &Kernel, out: &mut Text) -> Result<()> {
+    let MemoryUse { private, files, .. } = kernel.memory_use();
+    writeln!(out, "anon {private}\nfile {files}\nshmem {files}");
+    writeln!(out, "inactive_anon 0\nactive_anon {}", private + files);
+    writeln!(out, "inactive_file 0\nactive_file 0");
+    Ok(())
+}
+
+fn cpu_used(kernel: &Kernel, out: &mut Text) -> Result<()> {
+    let used = kernel.tasks().usage().cpu;
+    for (label, time) in [("usage", used.total()), ("user", used.user), ("system", used.system)] {
+        writeln!(out, "{label}_usec {}", time.as_micros());
+    }
+    Ok(())
 }
 
 fn processes(it: &Subject, out: &mut Text) -> Result<()> {

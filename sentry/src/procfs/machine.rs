@@ -1,4 +1,4 @@
-//! The files about the whole machine. It has the host's size, and only the sandbox's load.
+//! The files about the whole machine. It has the sandbox's size and load.
 
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ pub fn cpuinfo(kernel: &Kernel, out: &mut Text) -> Result<()> {
 /// The lines of `meminfo`, in kibibytes. The host's page cache is not the sandbox's.
 pub fn memory_lines(kernel: &Kernel) -> impl Iterator<Item = (&'static str, u64)> {
     let (total, MemoryUse { private, files, free }) =
-        (kernel.machine().memory, kernel.memory_use());
+        (kernel.limits().memory(), kernel.memory_use());
     let lines = [
         ("MemTotal:", total),
         ("MemFree:", free),

@@ -36,6 +36,7 @@ use crate::vfs::Inode;
 static PROC: Entry = Entry::folder(
     "",
     &[
+        Entry::fixed("cgroups", cgroup::CONTROLLERS),
         Entry::fixed("cmdline", "\n"),
         Entry::global("config.gz", config::compressed),
         Entry::global("cpuinfo", machine::cpuinfo),

@@ -12,6 +12,7 @@ use super::descriptors;
 use super::entry::{Entry, Kind, Numbered, Render, Scope, Store, Subject};
 use super::text::Text;
 use crate::CurrentTask;
+use crate::limits::{Share, Stock};
 use crate::sync::Mutex;
 use crate::task::Task;
 use crate::vfs::{
@@ -215,7 +216,7 @@ struct Rendered {
     render: Render,
     store: Option<Store>,
     mounts: Option<MountMonitor>,
-    text: Mutex<Option<Arc<Text>>>,
+    text: Mutex<Option<Arc<(Text, Share)>>>,
 }
 
 impl Rendered {
@@ -263,11 +264,13 @@ impl FileOps for Rendered {
         let text = match known {
             Some(text) => text,
             None => {
-                let text = Arc::new(self.render(task)?);
-                self.text.lock().insert(text).clone()
+                *self.text.lock() = None;
+                let text = self.render(task)?;
+                let share = task.quota(Stock::Snapshots).take(text.as_bytes().len() as u64)?;
+                self.text.lock().insert(Arc::new((text, share))).clone()
             }
         };
-        let rest = text.as_bytes().get(offset as usize..).unwrap_or_default();
+        let rest = text.0.as_bytes().get(offset as usize..).unwrap_or_default();
         let len = rest.len().min(buffer.len());
         buffer[..len].copy_from_slice(&rest[..len]);
         Ok(len)

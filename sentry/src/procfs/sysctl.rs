@@ -8,6 +8,7 @@ use ravelin_abi::{Errno, Result, Uid};
 use super::entry::{Entry, Subject};
 use super::namespaces;
 use super::text::Text;
+use crate::limits::Stock;
 use crate::task::Tasks;
 use crate::tunables::Tunable;
 use crate::{CurrentTask, Kernel};
@@ -60,7 +61,8 @@ const FS: &[Entry] = &[
         line(out, kernel.vfs().aio.events().to_string().as_bytes())
     }),
     Entry::number("dir-notify-enable", 1),
-    Entry::number("file-max", i64::MAX as u64),
+    Entry::global("file-max", |kernel, out| most(kernel, Stock::OpenFiles, out)),
+    Entry::global("file-nr", open_files),
     Entry::folder(
         "inotify",
         &[
@@ -72,7 +74,7 @@ const FS: &[Entry] = &[
     Entry::folder("mqueue", MQUEUE),
     tunable!("lease-break-time", lease_break_time),
     Entry::number("leases-enable", 1),
-    Entry::number("mount-max", crate::namespace::MountNamespace::MAX_MOUNTS),
+    Entry::global("mount-max", |kernel, out| most(kernel, Stock::Mounts, out)),
     tunable!("nr_open", nr_open),
     tunable!("pipe-max-size", pipe_max_size).writable(set_pipe_max_size),
     tunable!("protected_fifos", protected_fifos),
@@ -161,6 +163,16 @@ const VM: &[Entry] = &[
     Entry::number("mmap_min_addr", ravelin_platform::GUEST_RANGE.start.0),
     tunable!("overcommit_memory", overcommit_memory),
 ];
+
+fn most(kernel: &Kernel, stock: Stock, out: &mut Text) -> Result<()> {
+    writeln!(out, "{}", kernel.limits()[stock].most());
+    Ok(())
+}
+
+fn open_files(kernel: &Kernel, out: &mut Text) -> Result<()> {
+    write!(out, "{}\t0\t", kernel.limits()[Stock::OpenFiles].taken());
+    most(kernel, Stock::OpenFiles, out)
+}
 
 fn show(tunables: &[&Tunable], out: &mut Text) -> Result<()> {
     let values: Vec<_> = tunables.iter().map(|it| it.get().to_string()).collect();

@@ -20,13 +20,10 @@ use ravelin_platform::VDSO;
 use self::listener::{Inbox, Listener};
 use self::program::{Program, Words};
 use crate::CurrentTask;
-use crate::quota::{Quota, Share};
+use crate::limits::{Share, Stock};
 use crate::sync::Mutex;
 use crate::task::{ExitStatus, Task};
 use crate::vfs::{Anonymous, File};
-
-/// Counts the filters of the whole sandbox.
-pub(crate) type Filters = Quota<4096>;
 
 #[derive(Default)]
 pub(crate) struct Confinement {
@@ -149,7 +146,7 @@ impl CurrentTask {
     ) -> Result<u64> {
         let allows = |number| program.run(&[number, AUDIT_ARCH]) == Some(ptrace::SECCOMP_RET_ALLOW);
         let mut always_allows: Vec<_> = (0..=Sysno::last() as u32).map(allows).collect();
-        let _share = self.kernel().filters().take(u64::MAX).ok_or(Errno::ENOMEM)?;
+        let _share = self.quota(Stock::Filters).take(1)?;
 
         let _tree = self.process().tasks.write();
         let older = match self.task().seccomp() {

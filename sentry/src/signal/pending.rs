@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use ravelin_abi::signal::{SigInfo, SigSet, Signal};
 use ravelin_abi::{Errno, Result, raw};
 
-use crate::quota::Share;
+use crate::limits::Share;
 
 /// Faults go first, so that their handlers see the state in which they happened.
 const SYNCHRONOUS: SigSet = SigSet::of(&[

@@ -10,7 +10,7 @@ use ravelin_platform::Fault;
 use super::actions::{Effect, STOPS};
 use super::{Phase, ProcessSignals};
 use crate::CurrentTask;
-use crate::quota::Share;
+use crate::limits::Share;
 use crate::task::{ChildEvent, ExitStatus, Process, Selector, Task, Tasks, Tree};
 
 /// Whom a guest sends a signal.
@@ -48,7 +48,7 @@ impl Tree {
 
     /// Room for a queued signal or a POSIX timer, if `process` may have one more.
     pub fn take_signal_share(&self, process: &Process) -> Option<Share> {
-        self.queued_signals.take(process.limit(Resource::PendingSignals).soft)
+        self.queued_signals.take_within(1, process.limit(Resource::PendingSignals).soft)
     }
 
     /// Comes after the last send, so that whoever sees the new count has its signal due.

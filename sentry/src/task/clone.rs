@@ -13,6 +13,7 @@ use ravelin_platform::{Context, CpuTime, FpState};
 
 use super::thread::Resources;
 use super::{Credentials, CurrentTask, PidFd, Process, Task, Tasks, Tree};
+use crate::limits::Stock;
 use crate::namespace::{Namespaces, PidNamespace};
 use crate::user::UserPtr;
 use crate::vfs::FsContext;
@@ -212,9 +213,16 @@ impl CurrentTask {
         {
             return Err(Errno::EAGAIN);
         }
+        self.check_task_limit(&tree)?;
         let broadcasts = tree.broadcasts.load(Ordering::SeqCst);
         // A signal that is due may be one of those, and the child would miss it.
         if self.signal_is_due() { Err(Errno::ERESTARTNOINTR) } else { Ok(broadcasts) }
+    }
+
+    /// The tree is its own count, so that a task's place is free the moment that it is reaped.
+    fn check_task_limit(&self, tree: &Tree) -> Result<()> {
+        let quota = self.quota(Stock::Tasks);
+        if tree.count() < quota.most() { Ok(()) } else { Err(quota.refuse()) }
     }
 
     fn resources_for_child(
@@ -231,7 +239,7 @@ impl CurrentTask {
             (context, memory) = self.fork_memory().map_err(|_| Errno::EAGAIN)?;
         }
         if !flags.contains(CloneFlags::FILES) {
-            files = Arc::new(files.fork());
+            files = Arc::new(files.fork()?);
         }
         Ok((context, Resources { memory, files, fs, namespaces }))
     }
@@ -249,6 +257,7 @@ impl CurrentTask {
         if tree.broadcasts.load(Ordering::Relaxed) != broadcasts && self.signal_is_due() {
             return Err(Errno::ERESTARTNOINTR);
         }
+        self.check_task_limit(&tree)?;
         let pids = &resources.namespaces.pid_for_children;
         let tid = tree.new_id(pids, &request.numbers)?;
         let process = match request.flags.contains(CloneFlags::THREAD) {

@@ -126,12 +126,13 @@ impl CurrentTask {
     }
 
     /// Gives this task a descriptor table that it shares with nobody.
-    pub fn unshare_files(&self) {
+    pub fn unshare_files(&self) -> Result<()> {
         // One reference is here, and one in `task`.
         if Arc::strong_count(&self.resources.borrow().files) > 2 {
-            let files = Arc::new(self.files().fork());
+            let files = Arc::new(self.files().fork()?);
             self.change_resources(|resources| resources.files = files);
         }
+        Ok(())
     }
 
     /// Whether another task has the same root, working directory and umask.
@@ -195,6 +196,7 @@ impl CurrentTask {
         context.rest(false);
         start.inspect(|start| self.blocked.update(|time| time + start.elapsed()));
         self.task.is_asleep.store(false, Ordering::Relaxed);
+        self.stir_governor();
     }
 
     /// Sleeps until `is_done`, whatever signals come, unless this thread is killed.

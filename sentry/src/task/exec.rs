@@ -10,7 +10,7 @@ use ravelin_abi::signal::Signal;
 use ravelin_abi::{Result, Tid};
 use ravelin_platform::CpuTime;
 
-use super::{Credentials, CurrentTask, Task};
+use super::{Credentials, CurrentTask, ExitStatus, Task};
 use crate::loader::{Command, Loaded, Program};
 
 /// While a thread is on its way to more privileges, nobody can begin to trace it: the tracer would be
@@ -43,6 +43,9 @@ impl CurrentTask {
         let loaded = program.load(self, &who, &mut *context)?;
 
         self.process().end_other_threads(self)?;
+        // There is no way back from here.
+        let give_up = |_: &_| self.process().begin_exit(ExitStatus::Killed(Signal::SIGSEGV));
+        self.unshare_files().inspect_err(give_up)?;
         self.leave_memory();
         let old_number = self.number_for_tracer(self.tid());
         self.become_first_thread();
@@ -83,7 +86,6 @@ impl CurrentTask {
         self.set_credentials(who);
         self.task().set_name(&loaded.name);
         self.reset_signals_for_exec();
-        self.unshare_files();
         self.files().close_on_exec();
         self.change_resources(|resources| resources.memory = Arc::new(loaded.memory));
         *self.registers_mut() = loaded.registers;

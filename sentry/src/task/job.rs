@@ -12,6 +12,7 @@ use super::{ChildEvent, CurrentTask, ExitStatus, Process, Task, workers};
 use crate::Kernel;
 use crate::loader::{Command, LoadError, Program};
 use crate::mm::Memory;
+use crate::vfs::FdTable;
 use crate::wait::{Sleeper, Watcher};
 
 /// A child of process 1 of the first pid namespace. It can be signalled before it runs.
@@ -117,7 +118,8 @@ impl Job {
         let context = self.kernel.platform().create()?;
         let memory = Arc::new(Memory::new(context.space()));
         let namespaces = self.kernel.namespaces().clone();
-        let resources = Resources { memory, files: Arc::default(), fs: Arc::default(), namespaces };
+        let files = Arc::new(FdTable::new(&self.kernel));
+        let resources = Resources { memory, files, fs: Arc::default(), namespaces };
         let task = CurrentTask::new(self.kernel.clone(), self.task.clone(), context, resources);
         task.sleeper().bind();
         // For the command there is nothing to enter yet.

@@ -4,10 +4,9 @@
 //! [`CurrentTask`].
 
 use ravelin_abi::Errno;
-use ravelin_abi::signal::Signal;
 use ravelin_platform::Stop;
 
-use super::{CurrentTask, ExitStatus};
+use super::CurrentTask;
 
 impl CurrentTask {
     /// Runs the guest thread to its end.
@@ -18,6 +17,10 @@ impl CurrentTask {
                 if self.task().signals.is_doomed() {
                     return self.end();
                 }
+            }
+            if self.is_held() {
+                self.await_release();
+                continue;
             }
             let stop = match self.task().is_traced() {
                 true => self.run_traced(),
@@ -44,7 +47,7 @@ impl CurrentTask {
                 Stop::Fault(fault) if self.mend_fault(&fault) => {}
                 Stop::Fault(fault) => self.raise_fault(&fault),
                 Stop::Interrupted => {}
-                Stop::Gone => self.process().begin_exit(ExitStatus::Killed(Signal::SIGKILL)),
+                Stop::Gone => self.kernel().end_lost(self.task()),
             }
         }
     }

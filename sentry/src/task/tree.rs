@@ -8,12 +8,12 @@ use ravelin_abi::signal::Signal;
 use ravelin_abi::{Errno, Pid, Result, Tid};
 
 use super::{Process, ProcessGroup, Task};
+use crate::limits::Quota;
 use crate::namespace::PidNamespace;
-use crate::quota::Quota;
 use crate::sync::{ReadGuard, RwLock, WriteGuard, rank};
 
 /// A handle on the tree. Clones are the same tree.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Tasks(Arc<RwLock<Tree, { rank::TASKS }>>);
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ pub(crate) struct Tree {
     pub(super) past_usage: super::Usage,
     /// Counts signals to more than one process, which a fork under way would miss.
     pub(crate) broadcasts: AtomicU64,
-    pub(crate) queued_signals: Quota<{ 1 << 17 }>,
+    pub(crate) queued_signals: Quota,
 }
 
 pub(super) struct Node {
@@ -68,6 +68,10 @@ impl Tasks {
     pub const ID_LIMIT: i32 = 32768;
     /// Where ids start again when they have run up to the limit.
     const FIRST_REUSED_ID: i32 = 300;
+
+    pub(crate) fn new(queued_signals: Quota) -> Self {
+        Self(Arc::new(RwLock::new(Tree { queued_signals, ..Tree::default() })))
+    }
 
     /// `wanted`, or else the first number after `last` that is not taken.
     pub(crate) fn free_number(
@@ -121,6 +125,11 @@ impl Tasks {
         self.read().tasks.values().cloned().collect()
     }
 
+    /// How many threads and zombies the guest has.
+    pub fn count(&self) -> u64 {
+        self.read().count()
+    }
+
     /// The id that was last given out, and how many have been.
     pub fn statistics(&self) -> (Tid, u64) {
         let tree = self.read();
@@ -129,6 +138,11 @@ impl Tasks {
 }
 
 impl Tree {
+    /// Process 1 of the first namespace is not the guest's.
+    pub(super) fn count(&self) -> u64 {
+        self.tasks.len() as u64 - 1
+    }
+
     pub fn task(&self, id: Tid) -> Option<&Arc<Task>> {
         self.tasks.get(&id)
     }

@@ -26,7 +26,7 @@ impl CurrentTask {
             self.leave_undo_list();
         }
         if flags.contains(F::FILES) {
-            self.unshare_files();
+            self.unshare_files()?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use ravelin_abi::{Errno, Result, raw};
 
 use super::interval::{IntervalTimer, Notice};
 use super::{Clock, Setting, TimeSource};
-use crate::quota::Share;
+use crate::limits::Share;
 use crate::sync::Mutex;
 use crate::task::Process;
 use crate::{CurrentTask, Kernel};

@@ -9,19 +9,13 @@ use ravelin_abi::{Errno, Gid, Result, Uid, raw};
 use super::{PTMX, SLAVE_MAJOR, Terminal};
 use crate::CurrentTask;
 use crate::fs::Options;
-use crate::quota::Quota;
+use crate::limits::Stock;
 use crate::sync::{Mutex, rank};
 use crate::vfs::{self, Attributes, Bare, DirEntry, File, Inode, InodeOps, Location};
-
-/// Linux's `kernel.pty.max`.
-const MAX_TERMINALS: u64 = 4096;
 
 const ROOT_NUMBER: u64 = 1;
 const PTMX_NUMBER: u64 = 2;
 const FIRST_SLAVE_NUMBER: u64 = 3;
-
-/// Counts the terminals of all tables.
-pub type Terminals = Quota<MAX_TERMINALS>;
 
 /// The root of one of these file systems, as seen through a mount.
 pub struct Pts(Location);
@@ -38,7 +32,7 @@ impl Pts {
     pub(super) fn create(&self, task: &CurrentTask, settings: Termios) -> Result<Arc<Terminal>> {
         let (root, who) =
             (self.0.inode().downcast::<Root>().ok_or(Errno::ENODEV)?, task.credentials());
-        let share = task.kernel().devices().terminals().take(MAX_TERMINALS).ok_or(Errno::ENOSPC)?;
+        let share = task.quota(Stock::Terminals).take(1)?;
         let options = *root.options.lock();
         let mut all = root.all.lock();
         let index = all.iter().position(|it| it.strong_count() == 0).unwrap_or(all.len());

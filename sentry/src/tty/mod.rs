@@ -15,7 +15,6 @@ mod slave;
 use std::sync::Arc;
 
 pub use console::{Console, ConsoleConfig};
-pub use devpts::Terminals;
 pub(crate) use devpts::devpts;
 pub(crate) use master::open_master;
 use ravelin_abi::Errno;
@@ -27,7 +26,7 @@ use ravelin_abi::tty::{Termios, Termios2, WindowSize};
 pub use slave::revoke_current;
 pub(crate) use slave::{open_current, open_slave};
 
-use crate::quota::Share;
+use crate::limits::Share;
 use crate::sync::{Mutex, rank};
 use crate::vfs::Inode;
 use crate::wait::WaitQueue;

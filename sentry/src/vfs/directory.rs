@@ -11,11 +11,12 @@ use ravelin_abi::{Errno, Result};
 use super::dnotify::Request;
 use super::{DirEntry, File, FileOps, Location, LockOwner, Shape};
 use crate::CurrentTask;
+use crate::limits::{Share, Stock};
 use crate::sync::{Mutex, rank};
 
 #[derive(Default)]
 pub(super) struct OpenDirectory {
-    snapshot: Mutex<Option<Arc<Vec<DirEntry>>>>,
+    snapshot: Mutex<Option<Arc<(Vec<DirEntry>, Share)>>>,
     pub notices: Mutex<Vec<Request>, { rank::NAMES }>,
 }
 
@@ -51,15 +52,18 @@ impl File {
         }
         let mut position = self.position.lock();
         let known = directory.snapshot.lock().clone().filter(|_| *position > 0);
-        let entries = match known {
-            Some(entries) => entries,
+        let snapshot = match known {
+            Some(snapshot) => snapshot,
             None => {
-                let entries = Arc::new(list(task, self.location())?);
-                directory.snapshot.lock().insert(entries).clone()
+                *directory.snapshot.lock() = None;
+                let entries = list(task, self.location())?;
+                let size = entries.iter().map(|it| (size_of::<DirEntry>() + it.name.len()) as u64);
+                let share = task.quota(Stock::Snapshots).take(size.sum())?;
+                directory.snapshot.lock().insert(Arc::new((entries, share))).clone()
             }
         };
         self.location().notify(InotifyMask::ACCESS);
-        for entry in entries.get(*position as usize..).unwrap_or_default() {
+        for entry in snapshot.0.get(*position as usize..).unwrap_or_default() {
             if !accept(entry, *position + 1) {
                 return Ok(false);
             }

@@ -12,8 +12,9 @@ use ravelin_abi::process::Resource;
 use ravelin_abi::{Errno, Fd, Result};
 
 use super::File;
-use crate::CurrentTask;
+use crate::limits::{Share, Stock};
 use crate::sync::{RwLock, rank};
+use crate::{CurrentTask, Kernel};
 
 /// Linux's `nr_open`: the most descriptors, whatever `RLIMIT_NOFILE` says.
 const MAX_DESCRIPTORS: u64 = 1 << 20;
@@ -32,14 +33,14 @@ enum Slot {
     Open(Descriptor),
 }
 
-#[derive(Default)]
 struct Slots {
     slots: Vec<Slot>,
     /// No slot below this one is free.
     first_free: usize,
+    /// One for each slot.
+    share: Share,
 }
 
-#[derive(Default)]
 pub struct FdTable(RwLock<Slots, { rank::FD_TABLE }>);
 
 impl Slots {
@@ -50,10 +51,15 @@ impl Slots {
         }
     }
 
-    fn replace(&mut self, index: usize, slot: Slot) -> Slot {
+    fn extend_to(&mut self, index: usize) -> Result<()> {
         if index >= self.slots.len() {
+            self.share.resize(index as u64 + 1)?;
             self.slots.resize(index + 1, Slot::Free);
         }
+        Ok(())
+    }
+
+    fn replace(&mut self, index: usize, slot: Slot) -> Slot {
         if matches!(slot, Slot::Free) {
             self.first_free = self.first_free.min(index);
         }
@@ -64,6 +70,7 @@ impl Slots {
     fn claim(&mut self, lowest: usize, limit: usize, slot: Slot) -> Result<Fd> {
         let is_free = |&index: &usize| matches!(self.slots.get(index), None | Some(Slot::Free));
         let index = (lowest.max(self.first_free)..limit).find(is_free).ok_or(Errno::EMFILE)?;
+        self.extend_to(index)?;
         if lowest <= self.first_free {
             self.first_free = index + 1;
         }
@@ -73,6 +80,11 @@ impl Slots {
 }
 
 impl FdTable {
+    pub fn new(kernel: &Kernel) -> Self {
+        let share = kernel.limits()[Stock::Descriptors].share();
+        Self(RwLock::new(Slots { slots: Vec::new(), first_free: 0, share }))
+    }
+
     /// The file behind `fd`, unless it was opened with `O_PATH`.
     pub fn get(&self, fd: Fd) -> Result<Arc<File>> {
         let file = self.get_any(fd)?;
@@ -101,6 +113,7 @@ impl FdTable {
 
     /// Gives `file` the lowest free number.
     pub fn install(&self, task: &CurrentTask, file: Arc<File>, flags: FdFlags) -> Result<Fd> {
+        file.enrol(task)?;
         self.claim(0, limit(task), file, flags)
     }
 
@@ -136,6 +149,7 @@ impl FdTable {
             return Err(Errno::EBADF);
         }
         let mut table = self.0.write();
+        table.extend_to(index)?;
         if let Some(Slot::Reserved) = table.slots.get(index) {
             return Err(Errno::EBUSY);
         }
@@ -148,8 +162,10 @@ impl FdTable {
     /// Sets aside the `N` lowest free numbers.
     pub fn reserve<const N: usize>(self: &Arc<Self>, task: &CurrentTask) -> Result<Reserved<N>> {
         let limit = limit(task);
-        let mut reserved = Reserved { table: self.clone(), numbers: [Fd(-1); N], held: 0 };
-        for number in &mut reserved.numbers {
+        let (numbers, shares) = ([Fd(-1); N], [const { None }; N]);
+        let mut reserved = Reserved { table: self.clone(), numbers, shares, held: 0 };
+        for (number, share) in reserved.numbers.iter_mut().zip(&mut reserved.shares) {
+            *share = Some(File::take_share(task)?);
             *number = self.0.write().claim(0, limit, Slot::Reserved)?;
             reserved.held += 1;
         }
@@ -216,12 +232,17 @@ impl FdTable {
     }
 
     /// A copy, for a child.
-    pub fn fork(&self) -> Self {
+    pub fn fork(&self) -> Result<Self> {
         let table = self.0.read();
         let used = table.slots.iter().rposition(|slot| matches!(slot, Slot::Open(_)));
         let copy = |slot: &Slot| if let Slot::Reserved = slot { Slot::Free } else { slot.clone() };
-        let slots = table.slots[..used.map_or(0, |last| last + 1)].iter().map(copy).collect();
-        Self(RwLock::new(Slots { slots, first_free: 0 }))
+        let used = &table.slots[..used.map_or(0, |last| last + 1)];
+        let share = table.share.quota().take(used.len() as u64)?;
+        Ok(Self(RwLock::new(Slots {
+            slots: used.iter().map(copy).collect(),
+            first_free: 0,
+            share,
+        })))
     }
 }
 
@@ -239,6 +260,8 @@ fn limit(task: &CurrentTask) -> usize {
 pub struct Reserved<const N: usize> {
     table: Arc<FdTable>,
     numbers: [Fd; N],
+    /// For the files that are to come.
+    shares: [Option<Share>; N],
     held: usize,
 }
 
@@ -250,7 +273,8 @@ impl<const N: usize> Reserved<N> {
     pub fn install(mut self, files: [Arc<File>; N], flags: FdFlags) -> [Fd; N] {
         self.held = 0;
         let mut table = self.table.0.write();
-        for (fd, file) in self.numbers.into_iter().zip(files) {
+        for ((fd, file), share) in self.numbers.into_iter().zip(files).zip(&mut self.shares) {
+            share.take().map(|share| file.share.set(share));
             table.replace(fd.0 as usize, Slot::Open(Descriptor { file, flags }));
         }
         self.numbers

@@ -13,6 +13,7 @@ use super::inode::Claim;
 use super::io_signal::IoSignal;
 use super::{Attributes, Backing, FileId, FileOps, Inode, Location, Shape};
 use crate::CurrentTask;
+use crate::limits::{Share, Stock};
 use crate::sync::{Mutex, rank};
 use crate::wait::{WaitQueue, Watcher};
 
@@ -27,6 +28,8 @@ pub struct File {
     pub(super) io_signal: OnceLock<Box<IoSignal>>,
     /// Whether the call that opened it has made it too.
     pub was_created: AtomicBool,
+    /// It counts as open from its first descriptor on, whatever holds it later.
+    pub(super) share: OnceLock<Share>,
     _claim: Option<Claim>,
 }
 
@@ -59,6 +62,7 @@ impl File {
             closing: OnceLock::new(),
             io_signal: Default::default(),
             was_created: AtomicBool::new(false),
+            share: OnceLock::new(),
             _claim: claim,
         })
     }
@@ -66,6 +70,20 @@ impl File {
     /// Opens `location` with the given behaviour and no checks, as for the ends of a new pipe.
     pub fn with_ops(location: Location, flags: OpenFlags, ops: impl FileOps) -> Arc<Self> {
         Self::new(location, flags, Box::new(ops), None)
+    }
+
+    /// Room for a file that `task` opens. Some keep its credentials, which many groups make large.
+    pub(super) fn take_share(task: &CurrentTask) -> Result<Share> {
+        const GROUPS_AS_LARGE: usize = 256;
+        let extra = task.credentials().groups.len() / GROUPS_AS_LARGE;
+        task.quota(Stock::OpenFiles).take(1 + extra as u64)
+    }
+
+    pub(super) fn enrol(&self, task: &CurrentTask) -> Result<()> {
+        if self.share.get().is_none() {
+            let _ = self.share.set(Self::take_share(task)?);
+        }
+        Ok(())
     }
 
     pub fn location(&self) -> &Location {

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use ravelin_abi::fs::{Access, InotifyEvent, InotifyMask, OpenFlags};
 use ravelin_abi::poll::Events;
@@ -15,14 +15,13 @@ use zerocopy::IntoBytes;
 use super::events::Listener;
 use super::{Anonymous, Dentry, File, FileId, FileOps, Location, Name, Shape};
 use crate::CurrentTask;
+use crate::limits::{Share, Stock};
 use crate::sync::{Mutex, rank};
 use crate::wait::{WaitQueue, Watcher};
 
 /// What all of a sandbox's instances share.
 #[derive(Default)]
 pub(super) struct Totals {
-    instances: AtomicUsize,
-    watches: AtomicUsize,
     last_cookie: AtomicU32,
 }
 
@@ -40,22 +39,23 @@ pub struct Inotify(Arc<Instance>);
 pub(super) struct Instance {
     state: Mutex<State, { rank::BUFFER }>,
     readable: WaitQueue,
-    totals: Arc<Totals>,
+    _share: Share,
 }
 
-#[derive(Default)]
 struct State {
     /// As `max_queued_events` was when the instance was made.
     most_queued: usize,
     watches: BTreeMap<i32, Watch>,
     last_number: i32,
     queue: VecDeque<Event>,
+    queued: Share,
 }
 
 struct Watch {
     /// Not a location, which would keep its mount busy.
     dentry: Arc<Dentry>,
     mask: InotifyMask,
+    _share: Share,
 }
 
 #[derive(PartialEq)]
@@ -91,11 +91,13 @@ impl Event {
 
 impl State {
     fn push(&mut self, mut event: Event) {
-        if self.queue.len() >= self.most_queued || event.mask == InotifyMask::Q_OVERFLOW {
+        let is_full = self.queue.len() >= self.most_queued || self.queued.quota().check(1).is_err();
+        if is_full || event.mask == InotifyMask::Q_OVERFLOW {
             event = Event::bare(-1, InotifyMask::Q_OVERFLOW);
         }
         if self.queue.back() != Some(&event) {
             self.queue.push_back(event);
+            self.queued.settle(self.queue.len() as u64);
         }
     }
 }
@@ -138,7 +140,6 @@ impl Instance {
         let inode = watch.dentry.inode();
         inode.stop_listening(|it| self.number_in(it).is_some());
         drop(state);
-        self.totals.watches.fetch_sub(1, Ordering::Relaxed);
         self.readable.notify(Events::READABLE);
         true
     }
@@ -146,18 +147,17 @@ impl Instance {
 
 impl Inotify {
     pub fn open(task: &CurrentTask, flags: OpenFlags) -> Result<Arc<File>> {
-        let totals = task.kernel().vfs().inotify.clone();
-        count_up_to(
-            &totals.instances,
-            task.kernel().tunables().inotify_max_user_instances.get() as usize,
-            Errno::EMFILE,
-        )?;
-        let most_queued = task.kernel().tunables().inotify_max_queued_events.get() as usize;
-        let instance = Instance {
-            state: Mutex::new(State { most_queued, ..State::default() }),
-            readable: Default::default(),
-            totals,
+        let tunables = task.kernel().tunables();
+        let most = tunables.inotify_max_user_instances.get();
+        let _share = task.quota(Stock::Notifiers).take_within(1, most).ok_or(Errno::EMFILE)?;
+        let state = State {
+            most_queued: tunables.inotify_max_queued_events.get() as usize,
+            watches: BTreeMap::new(),
+            last_number: 0,
+            queue: VecDeque::new(),
+            queued: task.quota(Stock::Notices).share(),
         };
+        let instance = Instance { state: Mutex::new(state), readable: Default::default(), _share };
         Ok(File::anonymous(task, Anonymous::Other("inotify"), flags, Self(Arc::new(instance))))
     }
 
@@ -181,14 +181,11 @@ impl Inotify {
             return Ok(number);
         }
         let number = state.last_number.checked_add(1).ok_or(Errno::ENOSPC)?;
-        count_up_to(
-            &self.0.totals.watches,
-            task.kernel().tunables().inotify_max_user_watches.get() as usize,
-            Errno::ENOSPC,
-        )?;
+        let most = task.kernel().tunables().inotify_max_user_watches.get();
+        let _share = task.quota(Stock::Watches).take_within(1, most).ok_or(Errno::ENOSPC)?;
         inode.listen(Listener::Inotify(Arc::downgrade(&self.0), number));
         state.last_number = number;
-        state.watches.insert(number, Watch { dentry: place.dentry.clone(), mask });
+        state.watches.insert(number, Watch { dentry: place.dentry.clone(), mask, _share });
         Ok(number)
     }
 
@@ -197,16 +194,10 @@ impl Inotify {
     }
 }
 
-fn count_up_to(counter: &AtomicUsize, limit: usize, error: Errno) -> Result<()> {
-    let next = |count| (count < limit).then_some(count + 1);
-    counter.fetch_update(Ordering::Relaxed, Ordering::Relaxed, next).map(drop).map_err(|_| error)
-}
-
 impl Drop for Inotify {
     fn drop(&mut self) {
         let numbers: Vec<_> = self.0.state.lock().watches.keys().copied().collect();
         numbers.into_iter().for_each(|number| _ = self.0.remove(number));
-        self.0.totals.instances.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
@@ -216,7 +207,7 @@ impl FileOps for Inotify {
     }
 
     fn details(&self, _reader: &CurrentTask) -> String {
-        let describe = |(number, Watch { dentry, mask }): (&i32, &Watch)| {
+        let describe = |(number, Watch { dentry, mask, .. }): (&i32, &Watch)| {
             let FileId { device, number: inode } = dentry.inode().id();
             let mask =
                 *mask & (InotifyMask::ALL_EVENTS | InotifyMask::ONESHOT | InotifyMask::EXCL_UNLINK);
@@ -236,6 +227,8 @@ impl FileOps for Inotify {
             event.encode(&mut buffer[done..][..event.size()]);
             done += event.size();
         }
+        let left = state.queue.len() as u64;
+        state.queued.settle(left);
         match done {
             0 if state.queue.is_empty() => Err(Errno::EAGAIN),
             0 => Err(Errno::EINVAL),

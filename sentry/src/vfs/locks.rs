@@ -14,6 +14,7 @@ use super::lease::Lease;
 use super::lock_mirror::{Family, Mirror};
 use super::{FdTable, File, Inode};
 use crate::CurrentTask;
+use crate::limits::{Share, Stock};
 use crate::sync::{Mutex, rank};
 use crate::wait::WaitQueue;
 
@@ -89,6 +90,8 @@ impl Record {
 pub(super) struct Records {
     pub held: Vec<Record>,
     pub mirror: Option<Mirror>,
+    /// Those of `flock` have none, since each needs an open file.
+    share: Option<Share>,
 }
 
 impl Records {
@@ -106,7 +109,7 @@ impl Records {
             return Err(Errno::EAGAIN);
         }
         let (first, last) = (new.first, new.last);
-        self.check_room(first, last)?;
+        self.check_room(first, last).and_then(|()| self.check_quota())?;
         self.mirror.iter().try_for_each(|mirror| mirror.take(&new))?;
         self.cut(new.owner, first, last);
         self.held.retain(|held| {
@@ -118,13 +121,18 @@ impl Records {
             !merges
         });
         self.insert(new);
+        self.settle();
         Ok(())
     }
 
     fn unlock(&mut self, owner: LockOwner, range: RangeInclusive<u64>) -> Result<()> {
         let (first, last) = range.into_inner();
         self.check_room(first, last)?;
+        if self.held.iter().any(|it| it.owner == owner && it.first < first && last < it.last) {
+            self.check_quota()?;
+        }
         self.cut(owner, first, last);
+        self.settle();
         self.mirror.iter().for_each(|mirror| mirror.trim(first, last, &self.held));
         Ok(())
     }
@@ -132,6 +140,14 @@ impl Records {
     fn check_room(&self, first: u64, last: u64) -> Result<()> {
         let may_grow = (first, last) != (0, MAX_OFFSET);
         if may_grow && self.held.len() >= MAX_RECORDS { Err(Errno::ENOLCK) } else { Ok(()) }
+    }
+
+    fn settle(&mut self) {
+        self.share.iter_mut().for_each(|share| share.settle(self.held.len() as u64));
+    }
+
+    fn check_quota(&self) -> Result<()> {
+        self.share.iter().try_for_each(|share| share.quota().check(1))
     }
 
     fn cut(&mut self, owner: LockOwner, first: u64, last: u64) {
@@ -157,6 +173,7 @@ impl Records {
         if let Some(mirror) = self.mirror.as_ref().filter(|_| had_any) {
             mirror.trim(0, MAX_OFFSET, &self.held);
         }
+        self.settle();
         self.mirror.take_if(|_| self.held.is_empty());
         had_any
     }
@@ -206,7 +223,9 @@ impl Inode {
     pub(super) fn locks(self: &Arc<Self>, task: &CurrentTask) -> &Locks {
         self.locks.get_or_init(|| {
             task.kernel().vfs().locked_files.add(self);
-            Box::default()
+            let share = Some(task.quota(Stock::Locks).share());
+            let records = Mutex::new(Records { share, ..Records::default() });
+            Box::new(Locks { records, ..Locks::default() })
         })
     }
 

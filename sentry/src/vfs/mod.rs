@@ -74,20 +74,20 @@ pub use rename::rename;
 pub use walk::{Path, resolve, resolve_mount, resolve_socket};
 pub use xattr::CAPABILITY;
 
-use crate::fs::{Host, Space};
+use crate::fs::Host;
+use crate::limits::{Limits, Stock};
 use crate::sync::{Mutex, rank};
 
 /// What all of a sandbox's file systems share.
 pub struct Vfs {
     pub(crate) host: Arc<Host>,
-    pub(crate) space: Arc<Space>,
     last_device: AtomicU32,
     mounts: mount::Topology,
     superblocks: mount::Superblocks,
     cache: dentry::Budget,
     anonymous: anonymous::Mounts,
     epoll_nesting: crate::event::Nesting,
-    inotify: Arc<inotify::Totals>,
+    inotify: inotify::Totals,
     pub(crate) aio: aio::Totals,
     locked_files: lock_list::LockedFiles,
     lock_waiters: locks::Waiters,
@@ -96,14 +96,13 @@ pub struct Vfs {
 }
 
 impl Vfs {
-    pub fn new(gofer: ravelin_gofer::Client) -> Self {
+    pub fn new(gofer: ravelin_gofer::Client, limits: &Limits) -> Self {
         Self {
             host: Arc::new(Host::new(gofer)),
             aio: Default::default(),
             locked_files: Default::default(),
-            space: Default::default(),
             last_device: AtomicU32::new(anonymous::LAST_DEVICE),
-            mounts: Default::default(),
+            mounts: mount::Topology::new(limits[Stock::Mounts].clone()),
             superblocks: Default::default(),
             cache: Default::default(),
             anonymous: Default::default(),

@@ -7,6 +7,7 @@ use ravelin_abi::{Errno, Fd, Result};
 
 use super::{Link, Location};
 use crate::CurrentTask;
+use crate::limits::Stock;
 use crate::task::Credentials;
 
 /// How many symlinks one walk follows.
@@ -112,7 +113,7 @@ impl<'a> Walk<'a> {
 
     pub fn new(task: &'a CurrentTask, who: Arc<Credentials>, limits: ResolveFlags) -> Self {
         let vfs = task.kernel().vfs();
-        if vfs.cache.take_overdraft() {
+        if vfs.cache.take_overdraft(task.quota(Stock::CachedNames).most() as usize) {
             vfs.superblocks.prune();
         }
         Self { task, who, limits, root: None, links: 0, depth: 0, refreshed: false, is_use: true }

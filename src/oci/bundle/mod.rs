@@ -22,7 +22,7 @@ pub use self::process::{CAPABILITIES, capability_bit};
 use super::Runtime;
 use super::hooks::Point;
 use crate::failure::{Attempt, Failure, Result};
-use crate::spec::{Manner, Network, SandboxSpec, spill_folder};
+use crate::spec::{Limits, Manner, Network, SandboxSpec, spill_folder};
 
 pub struct Config {
     pub spec: Spec,
@@ -141,6 +141,7 @@ impl Config {
             settings: self.settings()?,
             mounts: self.mounts()?,
             spill: spill_folder(),
+            limits: Limits::default(),
             network: Network::Shared { binds_low_ports },
             strace: false,
             stats: false,

@@ -7,7 +7,9 @@ use std::fmt::{self, Display};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use rustix::fs::{Access, access};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
@@ -76,6 +78,32 @@ impl Folder {
 
     pub fn write(&self, file: &str, value: &str) -> io::Result<()> {
         write(&self.path, file, value)
+    }
+
+    pub fn can_be_made(&self) -> bool {
+        self.path.parent().is_some_and(|parent| access(parent, Access::WRITE_OK).is_ok())
+    }
+
+    /// Whether it lies beside this process's group, as under v2, and that has limits.
+    pub fn escapes_own_limits(&self) -> bool {
+        let is_limited = |(_, own): (String, PathBuf)| {
+            let own = self.mount.join(own.strip_prefix("/").unwrap_or(&own));
+            let mut limits =
+                ["memory.max", "memory.high", "cpu.max"].into_iter().flat_map(|it| read(&own, it));
+            !self.path.starts_with(&own) && limits.any(|limit| !limit.starts_with("max"))
+        };
+        self.is_only_hierarchy() && groups_of("self").into_iter().any(is_limited)
+    }
+
+    /// The host refuses to remove one that has processes.
+    pub fn remove_stale_siblings(&self, prefix: &str, age: Duration) {
+        let is_stale = |entry: &fs::DirEntry| {
+            let made = entry.metadata().and_then(|it| it.modified());
+            entry.file_name().to_string_lossy().starts_with(prefix)
+                && made.is_ok_and(|made| made.elapsed().is_ok_and(|it| it > age))
+        };
+        let siblings = self.path.parent().into_iter().flat_map(fs::read_dir).flatten().flatten();
+        siblings.filter(is_stale).for_each(|entry| _ = fs::remove_dir(entry.path()));
     }
 
     /// Makes those above it too. They stay, since other containers may be about to use them.

@@ -7,6 +7,7 @@ mod folder;
 mod limits;
 mod statistics;
 mod systemd;
+mod transient;
 
 use std::io;
 use std::path::{Component, Path};
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use self::folder::Folder;
 use self::limits::Setting;
 use self::systemd::Scope;
+pub use self::transient::Transient;
 use super::Runtime;
 use super::bundle::{Config, invalid};
 use crate::failure::{Attempt, Failure, Result};

@@ -18,7 +18,7 @@ pub fn close_range(
         return Err(Errno::EINVAL);
     }
     if flags.contains(CloseRangeFlags::UNSHARE) {
-        task.unshare_files();
+        task.unshare_files()?;
     }
     match flags.contains(CloseRangeFlags::CLOEXEC) {
         true => task.files().close_range_on_exec(first..=last),

@@ -17,6 +17,7 @@ use ravelin_abi::poll::{EpollEvent, EpollMode, Events};
 use ravelin_abi::{Errno, Fd, Result};
 
 use crate::CurrentTask;
+use crate::limits::{Share, Stock};
 use crate::sync::{Mutex, MutexGuard, rank};
 use crate::time::Instant;
 use crate::user::UserPtr;
@@ -58,6 +59,7 @@ struct Watch {
     subscription: Option<Watcher>,
     _closing: Watcher,
     _link: Option<nesting::Link>,
+    _share: Share,
 }
 
 impl Epoll {
@@ -92,11 +94,18 @@ impl Epoll {
         if watches.len() >= MAX_ITEMS {
             return Err(Errno::ENOSPC);
         }
+        let _share = task.quota(Stock::Polled).take(1)?;
         let item = self.ready.item(key, file);
         let mut closing = Watcher::new(item.clone(), Events::empty());
         closing.watch(file.closing());
-        let watch =
-            Watch { item, interest: new, subscription: None, _closing: closing, _link: link };
+        let watch = Watch {
+            item,
+            interest: new,
+            subscription: None,
+            _closing: closing,
+            _link: link,
+            _share,
+        };
         watches.entry(key).or_insert(watch).arm(task, file);
         Ok(())
     }

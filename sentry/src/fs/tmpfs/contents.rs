@@ -14,6 +14,7 @@ use super::pages::Pages;
 use super::space::{Charge, Space};
 use crate::CurrentTask;
 use crate::fs::host_io;
+use crate::limits::{Scratch, Stock};
 
 /// The largest file on the heap. A larger one costs two host descriptors.
 const HEAP_LIMIT: u64 = Pages::BYTES;
@@ -30,12 +31,22 @@ pub struct Contents {
     seals: Seals,
     /// Seals need a host `memfd`, whatever the size.
     stays_in_memory: bool,
+    /// Whether every byte counts against the disk, since a mapping can fill any hole unseen.
+    is_prepaid: bool,
+    /// How far room has been allocated beyond the end.
+    reach: u64,
     charge: Charge,
 }
 
 enum Store {
     Heap(Vec<u8>),
-    Host { read_write: Arc<HostFile>, read_only: Arc<HostFile>, medium: Medium, was_mapped: bool },
+    Host {
+        read_write: Arc<HostFile>,
+        read_only: Arc<HostFile>,
+        medium: Medium,
+        was_mapped: bool,
+        _scratch: Arc<Scratch>,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,6 +64,8 @@ impl Contents {
             size: 0,
             seals: Seals::SEAL,
             stays_in_memory: false,
+            is_prepaid: false,
+            reach: 0,
             charge: Charge::new(task),
         }
     }
@@ -121,11 +134,12 @@ impl Contents {
         let end = offset.checked_add(bytes.len() as u64).ok_or(Errno::EFBIG)?;
         self.check_seals(Seals::ANY_WRITE, end.max(self.size))?;
         self.make_room(task, offset, end, Medium::Disk)?;
-        if self.is_in_host_memory() {
-            self.charge_write(task, bytes.len(), end)?;
-        }
+        self.charge_growth(bytes.len() as u64, end)?;
         let count = match &mut self.store {
-            Store::Host { read_write, .. } => host_io::write(read_write, offset, bytes)?,
+            Store::Host { read_write, .. } => match host_io::write(read_write, offset, bytes) {
+                Ok(count) => count,
+                Err(errno) => return self.recount().and(Err(errno)),
+            },
             Store::Heap(stored) => {
                 self.written.mark(offset..end, true);
                 let offset = offset as usize;
@@ -145,9 +159,10 @@ impl Contents {
         if size == 0 && !matches!(self.store, Store::Host { was_mapped: true, .. }) {
             self.store = Store::Heap(Vec::new());
             (self.written, self.size) = (Pages::default(), 0);
-            self.charge.set(0);
+            self.charge.settle([0; 2]);
         }
-        self.make_room(task, size, size, medium_for(size))?;
+        self.make_room(task, size, size, medium_for(task, size))?;
+        self.charge_growth(0, size)?;
         match &mut self.store {
             Store::Heap(bytes) => {
                 bytes.resize(size as usize, 0);
@@ -174,17 +189,17 @@ impl Contents {
             true => self.check_seals(Seals::ANY_WRITE, self.size)?,
             false => self.check_seals(Seals::empty(), end.max(self.size))?,
         }
-        // The host puts no bound on a `memfd`, and would run out of memory within this one call.
-        if !punches {
-            Space::check(task, len as usize)?;
-        }
         // Only a host file has room beyond its end.
-        self.move_to_host(task, medium_for(end))?;
-        host_io::allocate(self.host_file().ok_or(Errno::EIO)?, mode, at, len)?;
-        if !mode.contains(AllocateFlags::KEEP_SIZE) {
+        self.move_to_host(task, medium_for(task, end))?;
+        if !punches {
+            self.charge_growth(len, end)?;
+            self.reach = self.reach.max(end);
+        }
+        let allocated = host_io::allocate(self.host_file().ok_or(Errno::EIO)?, mode, at, len);
+        if allocated.is_ok() && !mode.contains(AllocateFlags::KEEP_SIZE) {
             self.size = self.size.max(end);
         }
-        self.recount()
+        self.recount().and(allocated)
     }
 
     pub fn next_extent(&self, offset: u64, hole: bool) -> Result<u64> {
@@ -200,6 +215,10 @@ impl Contents {
     /// The host file to map, which can be written only if that is asked for and no seal forbids it.
     pub fn for_mapping(&mut self, task: &CurrentTask, writable: bool) -> Result<Arc<HostFile>> {
         self.move_to_host(task, Medium::Memory)?;
+        if writable && !self.is_prepaid && task.kernel().limits().disk().is_some() {
+            self.is_prepaid = true;
+            self.charge_growth(0, self.size).inspect_err(|_| self.is_prepaid = false)?;
+        }
         let Store::Host { read_write, read_only, was_mapped, .. } = &mut self.store else {
             return Err(Errno::EIO);
         };
@@ -241,27 +260,47 @@ impl Contents {
     ) -> Result<()> {
         /// A hole of this size is worth keeping as one.
         const LARGE_HOLE: u64 = 64 << 10;
-        let Store::Heap(bytes) = &mut self.store else { return Ok(()) };
+        let Store::Heap(bytes) = &self.store else { return Ok(()) };
         if end > HEAP_LIMIT || start.saturating_sub(self.size) >= LARGE_HOLE {
             return self.move_to_host(task, overflow);
         }
         if end as usize > bytes.capacity() {
             let capacity = end.max(2 * bytes.capacity() as u64).min(HEAP_LIMIT) as usize;
-            Space::check(task, capacity - bytes.capacity())?;
-            bytes.reserve_exact(capacity - bytes.len());
-            self.charge.set(capacity);
+            if Space::is_tight(task, (capacity - bytes.capacity()) as u64) && self.spill(task) {
+                return Ok(());
+            }
+            self.charge.memory.resize(capacity as u64)?;
+            if let Store::Heap(bytes) = &mut self.store {
+                bytes.reserve_exact(capacity - bytes.len());
+            }
         }
         Ok(())
     }
 
+    /// Says whether it is on disk now. Small files get half of the host files, and leave the rest to
+    /// those that cannot do without.
+    fn spill(&mut self, task: &CurrentTask) -> bool {
+        let files = task.quota(Stock::Scratch);
+        !self.stays_in_memory
+            && files.taken() < files.most() / 2
+            && self.move_to(task, Medium::Disk).is_ok()
+    }
+
+    /// It goes to memory if the disk will not take it.
     fn move_to_host(&mut self, task: &CurrentTask, medium: Medium) -> Result<()> {
+        match medium == Medium::Disk && !self.stays_in_memory {
+            true => self.move_to(task, medium).or_else(|_| self.move_to(task, Medium::Memory)),
+            false => self.move_to(task, Medium::Memory),
+        }
+    }
+
+    fn move_to(&mut self, task: &CurrentTask, medium: Medium) -> Result<()> {
         let Store::Heap(bytes) = &self.store else { return Ok(()) };
-        let gofer = task.kernel().vfs().gofer();
-        let on_disk = (medium == Medium::Disk && !self.stays_in_memory).then(|| gofer.spill().ok());
-        let medium = if matches!(on_disk, Some(Some(_))) { Medium::Disk } else { Medium::Memory };
-        let scratch = on_disk.flatten().map_or_else(|| gofer.memory(b"tmpfs"), Ok)?;
+        let (gofer, is_in_memory) = (task.kernel().vfs().gofer(), medium == Medium::Memory);
+        let files = if is_in_memory { gofer.memory(b"tmpfs") } else { gofer.spill() }?;
         let [read_write, read_only] =
-            [scratch.read_write, scratch.read_only].map(|fd| Arc::new(HostFile::new(fd)));
+            [files.read_write, files.read_only].map(|fd| Arc::new(HostFile::new(fd)));
+        let _scratch = task.kernel().limits().hold(&read_write, is_in_memory)?;
         let mut end = 0;
         while let Some(start) = self.written.next(end, self.size, true) {
             end = self.written.next(start, self.size, false).unwrap_or(self.size);
@@ -270,37 +309,46 @@ impl Contents {
         if end < self.size {
             host_io::truncate(&read_write, self.size)?;
         }
-        self.store = Store::Host { read_write, read_only, medium, was_mapped: false };
-        self.charge.set(if medium == Medium::Memory { self.size as usize } else { 0 });
+        self.store = Store::Host { read_write, read_only, medium, was_mapped: false, _scratch };
+        self.charge.settle(self.cost(self.written.count() * PAGE_SIZE, self.size));
         Ok(())
     }
 
-    fn is_in_host_memory(&self) -> bool {
-        matches!(self.store, Store::Host { medium: Medium::Memory, .. })
+    /// Of memory and of disk, if a host file takes `stored` bytes and has this size.
+    fn cost(&self, stored: u64, size: u64) -> [u64; 2] {
+        let [memory, disk] = match &self.store {
+            Store::Heap(bytes) => [bytes.capacity() as u64, size],
+            Store::Host { medium: Medium::Memory, .. } => [stored, stored],
+            Store::Host { medium: Medium::Disk, .. } => [0, stored],
+        };
+        let prepaid = if self.is_prepaid { size.max(self.reach) } else { 0 };
+        [memory, if self.stays_in_memory { 0 } else { disk.max(prepaid) }]
     }
 
-    /// Charges for a write to a `memfd` as if it all went into holes, which saves asking the host.
-    fn charge_write(&mut self, task: &CurrentTask, len: usize, end: u64) -> Result<()> {
-        let holes = (self.size.max(end) as usize).saturating_sub(self.charge.bytes());
-        // Each end of the write may fill a page of its own.
-        let cost = holes.min(len + 2 * PAGE_SIZE as usize);
-        if Space::check(task, cost).is_err() {
-            self.recount()?;
-            Space::check(task, cost)?;
-        }
-        self.charge.add(cost);
-        Ok(())
+    /// Charges for `len` bytes up to `end` as if they all went into holes. That saves asking the host,
+    /// until it seems that they do not fit.
+    fn charge_growth(&mut self, len: u64, end: u64) -> Result<()> {
+        let charge = |this: &mut Self| {
+            let (size, Charge { memory, disk }) = (this.size.max(end), &this.charge);
+            let stored = match this.store {
+                Store::Host { medium: Medium::Memory, .. } => memory.count(),
+                _ => disk.count(),
+            };
+            let holes = size.max(this.reach).saturating_sub(stored);
+            // Each end may fill a page of its own.
+            let filled = if len > 0 { holes.min(len.saturating_add(2 * PAGE_SIZE)) } else { 0 };
+            this.charge.resize(this.cost(stored + filled, size))
+        };
+        charge(self).or_else(|_| self.recount().and_then(|()| charge(self)))
     }
 
-    /// Charges for exactly what a `memfd` takes.
+    /// Charges for exactly what it takes.
     fn recount(&mut self) -> Result<()> {
-        if self.is_in_host_memory() {
-            self.charge.set(self.blocks()? as usize * 512);
-        }
+        self.charge.settle(self.cost(self.blocks()? * 512, self.size));
         Ok(())
     }
 }
 
-fn medium_for(size: u64) -> Medium {
-    if size > MEMORY_LIMIT { Medium::Disk } else { Medium::Memory }
+fn medium_for(task: &CurrentTask, size: u64) -> Medium {
+    if size > MEMORY_LIMIT || Space::is_tight(task, size) { Medium::Disk } else { Medium::Memory }
 }

@@ -20,7 +20,7 @@ use node::{Body, Node};
 pub use overlay::overlay;
 use ravelin_abi::fs::{FileType, MemfdFlags, Mode, OpenFlags, Seals};
 use ravelin_abi::{Errno, Gid, Result, Uid, raw};
-pub(crate) use space::Space;
+use space::Space;
 
 use self::volume::{Tenancy, Volume};
 use super::Options;

@@ -1,42 +1,41 @@
-//! Bounds what all tmpfs and overlay files together take of memory: the Sentry's heap, and host
-//! `memfd`s. Pages that a guest touches only through a mapping are counted late, or not at all.
-
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+//! What all tmpfs and overlay files together take: of memory, which is the Sentry's heap and host
+//! `memfd`s, and of the sandbox's disk, which is all that they store.
 
 use ravelin_abi::fs::StatFs;
-use ravelin_abi::{Errno, PAGE_SIZE, Result};
+use ravelin_abi::{PAGE_SIZE, Result};
 
 use crate::CurrentTask;
+use crate::limits::{Share, Stock};
 
 /// About what an inode takes, with its dentry.
 pub const INODE_COST: usize = 768;
 
-/// The bytes that are in use.
-#[derive(Default)]
-pub struct Space(AtomicU64);
+pub struct Space;
 
 impl Space {
-    pub fn in_use(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
+    /// The size that the guest is told.
+    pub fn capacity(task: &CurrentTask) -> u64 {
+        task.quota(Self::shown(task)).most()
     }
 
-    /// Half of the machine's memory, as for Linux's tmpfs.
-    pub(super) fn capacity(task: &CurrentTask) -> u64 {
-        (task.kernel().machine().memory / 2).max(64 << 20)
+    fn shown(task: &CurrentTask) -> Stock {
+        if task.kernel().limits().disk().is_some() { Stock::Disk } else { Stock::FileMemory }
     }
 
-    fn free(task: &CurrentTask) -> u64 {
-        Self::capacity(task).saturating_sub(task.kernel().vfs().space.0.load(Ordering::Relaxed))
+    /// Fails with `ENOSPC` unless `bytes` more of names and attributes would fit.
+    pub fn check(task: &CurrentTask, bytes: usize) -> Result<()> {
+        task.quota(Stock::Disk).check(bytes as u64)?;
+        task.quota(Stock::FileMemory).check(bytes as u64)
     }
 
-    /// Fails with `ENOSPC` unless `bytes` more would fit.
-    pub(super) fn check(task: &CurrentTask, bytes: usize) -> Result<()> {
-        if bytes as u64 <= Self::free(task) { Ok(()) } else { Err(Errno::ENOSPC) }
+    /// Whether `bytes` more of data had better go to disk, to leave memory to names and processes.
+    pub fn is_tight(task: &CurrentTask, bytes: u64) -> bool {
+        let memory = task.quota(Stock::FileMemory);
+        memory.taken().saturating_add(bytes) > memory.most() / 3
     }
 
-    pub(super) fn usage(task: &CurrentTask) -> StatFs {
-        let (capacity, free) = (Self::capacity(task), Self::free(task));
+    pub fn usage(task: &CurrentTask) -> StatFs {
+        let (capacity, free) = (Self::capacity(task), task.quota(Self::shown(task)).left());
         StatFs {
             blocks: capacity / PAGE_SIZE,
             free_blocks: free / PAGE_SIZE,
@@ -50,36 +49,38 @@ impl Space {
 
 /// A share of the space, which dropping gives back.
 pub struct Charge {
-    space: Arc<Space>,
-    bytes: usize,
+    pub memory: Share,
+    pub disk: Share,
 }
 
 impl Charge {
     pub fn new(task: &CurrentTask) -> Self {
-        Self { space: task.kernel().vfs().space.clone(), bytes: 0 }
+        Self {
+            memory: task.quota(Stock::FileMemory).share(),
+            disk: task.quota(Stock::Disk).share(),
+        }
     }
 
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    /// Takes `bytes` more. The caller has checked that there is room.
+    /// Takes `bytes` more of both. The caller has [checked](Space::check) that there is room.
     pub fn add(&mut self, bytes: usize) {
-        self.set(self.bytes + bytes);
+        let all = self.memory.count() + bytes as u64;
+        self.settle([all; 2]);
     }
 
     pub fn subtract(&mut self, bytes: usize) {
-        self.set(self.bytes.saturating_sub(bytes));
+        let all = self.memory.count().saturating_sub(bytes as u64);
+        self.settle([all; 2]);
     }
 
-    pub fn set(&mut self, bytes: usize) {
-        self.space.0.fetch_add((bytes as u64).wrapping_sub(self.bytes as u64), Ordering::Relaxed);
-        self.bytes = bytes;
+    /// Changes both or, with `ENOSPC`, neither.
+    pub fn resize(&mut self, [memory, disk]: [u64; 2]) -> Result<()> {
+        let before = self.disk.count();
+        self.disk.resize(disk)?;
+        self.memory.resize(memory).inspect_err(|_| self.disk.settle(before))
     }
-}
 
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.set(0);
+    pub fn settle(&mut self, [memory, disk]: [u64; 2]) {
+        self.memory.settle(memory);
+        self.disk.settle(disk);
     }
 }

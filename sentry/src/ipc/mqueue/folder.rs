@@ -10,7 +10,7 @@ use ravelin_abi::{Errno, Gid, Result, Uid, raw};
 
 use super::{OpenQueue, Queue};
 use crate::CurrentTask;
-use crate::quota::Quota;
+use crate::limits::Quota;
 use crate::sync::{Mutex, rank};
 use crate::vfs::{
     self, Attributes, Change, DirEntry, File, Inode, InodeOps, Location, Name, NewFile,
@@ -28,7 +28,7 @@ struct Folder {
     attributes: Mutex<Attributes>,
     queues: Mutex<BTreeMap<Name, Arc<Inode>>, { rank::IPC_TABLE }>,
     /// Counts those that have no name any more too.
-    count: Quota<{ u64::MAX }>,
+    count: Quota,
 }
 
 /// The root of the `mqueue` file system of the task's IPC namespace.
@@ -63,7 +63,7 @@ impl Folder {
         }
         let most =
             if who.has(Caps::SYS_RESOURCE) { u64::MAX } else { task.ipc().limits.queues_max.get() };
-        let place = self.count.take(most).ok_or(Errno::ENOSPC)?;
+        let place = self.count.take_within(1, most).ok_or(Errno::ENOSPC)?;
         let attributes =
             Attributes::new(mode, who.uid.fs, who.gid.fs, task.kernel().clocks().realtime());
         let queue = Queue::new(task, Attributes { size: FILE_SIZE, ..attributes }, sizes, place)?;

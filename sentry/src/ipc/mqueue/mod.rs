@@ -21,7 +21,7 @@ pub use self::notice::Notice;
 use super::Payload;
 use super::line::Line;
 use crate::CurrentTask;
-use crate::quota::Share;
+use crate::limits::Share;
 use crate::sync::{Mutex, MutexGuard, rank};
 use crate::time::Instant;
 use crate::vfs::{Attributes, Change, File, FileOps, Inode, InodeOps, LockOwner, Shape};

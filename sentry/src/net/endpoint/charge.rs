@@ -26,7 +26,7 @@ impl Endpoint {
         let cost = bytes.len() + OVERHEAD;
         self.charged.fetch_add(cost, Ordering::SeqCst);
         self.sent.add(bytes.len());
-        let budget = self.budget().inspect(|budget| budget.spend(cost));
+        let budget = self.budget().inspect(|budget| budget.queued.spend(cost as u64));
         budget.filter(|_| self.kind.is_internet()).inspect(|it| it.loopback.add(bytes.len()));
         Charge { payer: self.clone(), cost, is_budgeted: budget.is_some(), is_absorbed: false }
     }
@@ -101,7 +101,10 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         let before = self.payer.charged.fetch_sub(self.cost, Ordering::SeqCst);
-        self.payer.budget().filter(|_| self.is_budgeted).inspect(|it| it.refund(self.cost));
+        self.payer
+            .budget()
+            .filter(|_| self.is_budgeted)
+            .inspect(|it| it.queued.refund(self.cost as u64));
         let ends_hunger =
             before == self.cost && self.payer.is_starved.swap(false, Ordering::SeqCst);
         // An edge-triggered poll of a Unix socket hears of all that its peer takes.

@@ -160,7 +160,7 @@ impl Endpoint {
     }
 
     fn budget(&self) -> Option<&Budget> {
-        self.place.get().map(|place| &*place.0)
+        self.place.get().map(|place| &*place.budget)
     }
 
     /// Whether the sandbox's queues are so full that this has only its reserve.

@@ -7,7 +7,6 @@ mod poll;
 mod ring;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::Sender;
 
 use ravelin_abi::aio::{Completion, Operation, Request, RequestFlags};
@@ -19,14 +18,11 @@ use self::ring::Ring;
 use super::{File, UserBuffers};
 use crate::CurrentTask;
 use crate::event::EventFd;
-use crate::quota::{Quota, Share};
+use crate::limits::{Quota, Share, Stock};
 use crate::sync::Mutex;
 use crate::time::Instant;
 use crate::user::UserPtr;
 use crate::wait::WaitQueue;
-
-/// Each takes one of the Sentry's descriptors.
-const MAX_CONTEXTS: u64 = 4096;
 
 /// The most requests that one context may be asked to take.
 const MAX_CAPACITY: u32 = 1 << 22;
@@ -34,15 +30,14 @@ const MAX_CAPACITY: u32 = 1 << 22;
 /// What all of a sandbox's contexts share.
 #[derive(Default)]
 pub struct Totals {
-    contexts: Quota<MAX_CONTEXTS>,
-    events: Arc<AtomicU64>,
+    events: Quota,
     completer: Mutex<Option<Sender<Arc<poll::Trigger>>>>,
 }
 
 impl Totals {
     /// `aio-nr`: the sum of the capacities that were asked for.
     pub fn events(&self) -> u64 {
-        self.events.load(Ordering::Relaxed)
+        self.events.taken()
     }
 }
 
@@ -56,20 +51,8 @@ pub struct Context {
     outstanding: Arc<()>,
     polls: Mutex<Vec<poll::Poll>>,
     completed: WaitQueue,
-    _charge: Charge,
-}
-
-/// A context's part of the [`Totals`].
-struct Charge {
-    total: Arc<AtomicU64>,
-    events: u64,
-    _share: Share,
-}
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.total.fetch_sub(self.events, Ordering::Relaxed);
-    }
+    /// Of all contexts, and of their events.
+    _shares: [Share; 2],
 }
 
 /// What it takes to complete a request.
@@ -86,18 +69,13 @@ impl Context {
         if !(1..=MAX_CAPACITY).contains(&capacity) {
             return Err(Errno::EINVAL);
         }
-        let (totals, events) = (&task.kernel().vfs().aio, capacity.into());
-        let _share = totals.contexts.take(MAX_CONTEXTS).ok_or(Errno::EAGAIN)?;
-        let _charge = Charge { total: totals.events.clone(), events, _share };
-        if totals.events.fetch_add(events, Ordering::Relaxed) + events
-            > task.kernel().tunables().aio_max_nr.get()
-        {
-            return Err(Errno::EAGAIN);
-        }
+        let most = task.kernel().tunables().aio_max_nr.get();
+        let events = task.kernel().vfs().aio.events.take_within(capacity.into(), most);
+        let _shares = [task.quota(Stock::AioContexts).take(1)?, events.ok_or(Errno::EAGAIN)?];
         // Linux doubles what is asked for, and programs have come to rely on the slack.
         let ring = Ring::new(task, 2 * capacity)?;
         let (id, (outstanding, polls, completed)) = (ring.address, Default::default());
-        let context = Self { ring: Mutex::new(ring), outstanding, polls, completed, _charge };
+        let context = Self { ring: Mutex::new(ring), outstanding, polls, completed, _shares };
         task.memory().aio.0.lock().push((id, Arc::new(context)));
         Ok(id)
     }

@@ -23,16 +23,13 @@ use crate::sync::{Mutex, RwLock, WriteGuard, rank};
 pub(super) struct Budget(AtomicUsize);
 
 impl Budget {
-    const NAMES: usize = 1 << 18;
-
     pub fn spend(&self, names: usize) {
         self.0.fetch_add(names, Ordering::Relaxed);
     }
 
     /// Whether the cache should be pruned now. Only one caller is told so.
-    pub fn take_overdraft(&self) -> bool {
-        self.0.load(Ordering::Relaxed) > Self::NAMES
-            && self.0.swap(0, Ordering::Relaxed) > Self::NAMES
+    pub fn take_overdraft(&self, most: usize) -> bool {
+        self.0.load(Ordering::Relaxed) > most && self.0.swap(0, Ordering::Relaxed) > most
     }
 }
 

@@ -36,7 +36,7 @@ use topology::{GroupId, TreeId};
 
 use super::{Dentry, Location, Name};
 use crate::CurrentTask;
-use crate::quota::Share;
+use crate::limits::Share;
 use crate::sync::{Mutex, RwLock};
 
 pub struct Mount {

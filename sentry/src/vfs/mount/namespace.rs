@@ -32,9 +32,6 @@ pub fn may_mount(task: &CurrentTask) -> Result<()> {
 }
 
 impl MountNamespace {
-    /// Linux's `mount-max`, but for all namespaces together.
-    pub const MAX_MOUNTS: u64 = 100_000;
-
     /// It has no mounts until [`mount_at_boot`](super::mount_at_boot).
     pub(crate) fn first(header: Header) -> Arc<Self> {
         Arc::new(Self { header, tree: TreeId::FIRST, _lease: None })

@@ -7,15 +7,15 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
+use ravelin_abi::Result;
 use ravelin_abi::fs::MountFlags;
 use ravelin_abi::poll::Events;
-use ravelin_abi::{Errno, Result};
 
 use super::propagation::Kinship;
-use super::{Mount, MountNamespace, Superblock};
+use super::{Mount, Superblock};
 use crate::CurrentTask;
+use crate::limits::{Quota, Share};
 use crate::namespace::UserNamespace;
-use crate::quota::{Quota, Share};
 use crate::sync::{Mutex, MutexGuard, rank};
 use crate::vfs::{FileOps, Location, Name};
 use crate::wait::WaitQueue;
@@ -54,8 +54,11 @@ pub(super) struct GroupId(pub u64);
 /// Mounts by a peer group and their own serial numbers.
 pub(super) type Members = BTreeMap<(GroupId, u64), Weak<Mount>>;
 
-#[derive(Clone, Default)]
-pub struct Topology(Arc<Mutex<Forest, { rank::MOUNTS }>>);
+#[derive(Clone)]
+pub struct Topology {
+    forest: Arc<Mutex<Forest, { rank::MOUNTS }>>,
+    quota: Quota,
+}
 
 #[derive(Default)]
 pub(super) struct Forest {
@@ -65,7 +68,6 @@ pub(super) struct Forest {
     pub last_group: u64,
     last_tree: u64,
     last_mount: u64,
-    quota: Quota<{ MountNamespace::MAX_MOUNTS }>,
 }
 
 pub(super) struct Tree {
@@ -86,6 +88,7 @@ pub(super) struct Changes {
 /// The right to look at the topology and to change it.
 pub(super) struct Edit<'a> {
     forest: MutexGuard<'a, Forest>,
+    quota: &'a Quota,
     /// Room for the mounts that are about to be made.
     reserved: Vec<Share>,
     /// Dropped after the lock is released, since a mount can keep a namespace alive.
@@ -93,8 +96,17 @@ pub(super) struct Edit<'a> {
 }
 
 impl Topology {
+    pub fn new(quota: Quota) -> Self {
+        Self { forest: Arc::default(), quota }
+    }
+
     fn edit(&self) -> Edit<'_> {
-        Edit { forest: self.0.lock(), reserved: Vec::new(), released: Vec::new() }
+        Edit {
+            forest: self.forest.lock(),
+            quota: &self.quota,
+            reserved: Vec::new(),
+            released: Vec::new(),
+        }
     }
 }
 
@@ -120,8 +132,7 @@ impl Edit<'_> {
     /// Comes before making mounts, so that no change fails half-way.
     pub fn reserve(&mut self, count: usize) -> Result<()> {
         (0..count).try_for_each(|_| {
-            let share = self.forest.quota.take(u64::MAX).ok_or(Errno::ENOSPC)?;
-            self.reserved.push(share);
+            self.reserved.push(self.quota.take(1)?);
             Ok(())
         })
     }

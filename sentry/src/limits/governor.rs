@@ -1,0 +1,213 @@
+//! Holds a sandbox that has no control group to its memory and processor time.
+//!
+//! One thread measures both while any guest thread is awake, and sleeps for good when none is. To
+//! slow the guest down, it keeps every thread out of guest code for a while.
+//!
+//! Under a control group the thread only looks for sleepers that the host has killed.
+
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use ravelin_abi::poll::Events;
+
+use super::{Care, GroupLimits, Overseer, Scratch};
+use crate::sync::Mutex;
+use crate::task::Task;
+use crate::wait::{WaitQueue, Watcher};
+use crate::{CurrentTask, Kernel};
+
+/// Between two looks at memory.
+const SHORTEST_WAIT: Duration = Duration::from_millis(4);
+const LONGEST_WAIT: Duration = Duration::from_millis(250);
+/// Between two looks at processor time.
+const SLICE: Duration = Duration::from_millis(25);
+/// About the most bytes that one processor faults in each second.
+const FASTEST_GROWTH: f64 = 4e9;
+/// A wait is at least so many times as long as the look before it.
+const REST: u32 = 4;
+
+#[derive(Default)]
+pub struct Governor {
+    thread: OnceLock<(Thread, Enforcer)>,
+    /// Whether a guest thread has woken since the last look.
+    is_stirred: AtomicBool,
+    /// A mask of [`Hold`]s.
+    holds: AtomicU8,
+    released: WaitQueue,
+    /// There is a list only if memory is governed.
+    files: OnceLock<Mutex<Vec<Weak<Scratch>>>>,
+}
+
+/// Who holds a sandbox to its memory and processor time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Enforcer {
+    Host,
+    Sentry,
+}
+
+/// Why no guest code may run.
+#[derive(Clone, Copy)]
+enum Hold {
+    Overtime = 1,
+    OutOfMemory = 2,
+    Unwatched = 4,
+}
+
+impl Governor {
+    pub(super) fn count(&self, file: &Arc<Scratch>) {
+        self.files.get().inspect(|files| files.lock().push(Arc::downgrade(file)));
+    }
+
+    fn file_memory(&self) -> u64 {
+        let Some(mut files) = self.files.get().map(Mutex::lock) else { return 0 };
+        files.retain(|file| file.strong_count() > 0);
+        let alive: Vec<_> = files.iter().filter_map(Weak::upgrade).collect();
+        drop(files);
+        alive.iter().map(|file| file.size()).sum()
+    }
+}
+
+impl Kernel {
+    /// Sees to the group's limits on memory and processor time. Only the first call that finds
+    /// anything to do counts, and for [`Enforcer::Sentry`] it comes before any guest runs.
+    pub fn govern(self: &Arc<Self>, enforcer: Enforcer) -> std::io::Result<()> {
+        let (kernel, governor, group) =
+            (self.clone(), &self.limits().governor, self.limits().group());
+        let own = if enforcer == Enforcer::Sentry { group } else { GroupLimits::default() };
+        if (group.memory.is_none() && own.cpu.is_none()) || governor.thread.get().is_some() {
+            return Ok(());
+        }
+        if own.memory.is_some() {
+            governor.files.get_or_init(Mutex::default);
+        }
+        let builder = thread::Builder::new().name("governor".into());
+        let started = builder.spawn(move || kernel.keep_watch(own))?;
+        governor.thread.get_or_init(|| (started.thread().clone(), enforcer));
+        Ok(())
+    }
+
+    /// While the overseer is stopped, the Sentry can measure nothing, and so lets nothing run.
+    pub fn set_unwatched(&self, is_unwatched: bool) {
+        if let Some((_, Enforcer::Sentry)) = self.limits().governor.thread.get() {
+            self.hold(Hold::Unwatched, is_unwatched);
+        }
+    }
+
+    fn keep_watch(&self, own: GroupLimits) {
+        let governor = &self.limits().governor;
+        let Some(overseer) = self.limits().alarm.overseer.get() else { return };
+        let mut allowance = own.cpu.map(Allowance::new);
+        loop {
+            governor.is_stirred.swap(false, Ordering::SeqCst);
+            let is_awake = |it: &Arc<Task>| !it.is_asleep() && it.exit_status().is_none();
+            let is_busy = self.tasks().threads().iter().any(is_awake);
+            let start = Instant::now();
+            let for_memory = own.memory.and_then(|limit| self.check_memory(&**overseer, limit));
+            let for_time = allowance.as_mut().and_then(|it| self.check_time(&**overseer, it));
+            let wait = for_memory.into_iter().chain(for_time).min().unwrap_or(LONGEST_WAIT);
+
+            let next_look = Instant::now() + wait.max(start.elapsed() * REST);
+            while let Some(left) = next_look.checked_duration_since(Instant::now()) {
+                thread::park_timeout(left);
+            }
+            if own == GroupLimits::default() {
+                self.end_lost_sleepers();
+            }
+            let is_holding = governor.holds.load(Ordering::Relaxed) & !(Hold::Unwatched as u8) != 0;
+            while !is_busy && !is_holding && !governor.is_stirred.load(Ordering::SeqCst) {
+                thread::park();
+            }
+        }
+    }
+
+    /// Holds the guest while it is in debt, and says when to look again.
+    fn check_time(&self, overseer: &dyn Overseer, allowance: &mut Allowance) -> Option<Duration> {
+        let debt = overseer.cpu_time().map(|used| allowance.debt(used));
+        self.hold(Hold::Overtime, debt.is_some_and(|debt| !debt.is_zero()));
+        debt.map(|debt| if debt.is_zero() { SLICE } else { debt })
+    }
+
+    /// Kills until the rest fits, and says how long that will surely be so.
+    fn check_memory(&self, overseer: &dyn Overseer, limit: u64) -> Option<Duration> {
+        let measure = |care| Some(overseer.memory(care)? + self.limits().governor.file_memory());
+        let room = loop {
+            let used = match measure(Care::Rough) {
+                Some(rough) if rough > limit => measure(Care::Exact),
+                rough => rough,
+            };
+            let is_over = used.is_some_and(|used| used > limit);
+            self.hold(Hold::OutOfMemory, is_over);
+            if !is_over || !self.kill_largest() {
+                break limit.saturating_sub(used?);
+            }
+        };
+        let growth = FASTEST_GROWTH * self.machine().cpus as f64;
+        Some(Duration::from_secs_f64(room as f64 / growth).clamp(SHORTEST_WAIT, LONGEST_WAIT))
+    }
+
+    fn hold(&self, hold: Hold, is_on: bool) {
+        let (holds, bit) = (&self.limits().governor.holds, hold as u8);
+        let before = match is_on {
+            true => holds.fetch_or(bit, Ordering::SeqCst),
+            false => holds.fetch_and(!bit, Ordering::SeqCst),
+        };
+        if is_on {
+            let awake = self.tasks().threads().into_iter().filter(|it| !it.is_asleep());
+            awake.filter_map(|it| it.interrupter()).for_each(|it| it.interrupt());
+        } else if before == bit {
+            self.limits().governor.released.notify_all();
+        }
+    }
+}
+
+impl CurrentTask {
+    /// Whether it must [wait](Self::await_release) before it runs guest code.
+    pub(crate) fn is_held(&self) -> bool {
+        self.kernel().limits().governor.holds.load(Ordering::SeqCst) != 0
+    }
+
+    /// Returns early if the thread is killed.
+    pub(crate) fn await_release(&self) {
+        let mut watcher = Watcher::new(self.sleeper().clone(), Events::all());
+        watcher.watch(&self.kernel().limits().governor.released);
+        let _ = self.sleep_unless_killed(|| !self.is_held());
+    }
+
+    /// Comes after each sleep.
+    pub(crate) fn stir_governor(&self) {
+        let governor = &self.kernel().limits().governor;
+        if let Some((thread, _)) = governor.thread.get()
+            && !governor.is_stirred.swap(true, Ordering::SeqCst)
+        {
+            thread.unpark();
+        }
+    }
+}
+
+/// Processor time is earned as time passes, and one period's worth can be saved.
+struct Allowance {
+    /// Seconds earned in a second.
+    rate: f64,
+    period: Duration,
+    /// When all that has been used will have been earned.
+    paid_at: Instant,
+    used: Duration,
+}
+
+impl Allowance {
+    fn new((quota, period): (u64, u64)) -> Self {
+        let (rate, period) = (quota as f64 / period as f64, Duration::from_micros(period));
+        Self { rate, period, paid_at: Instant::now(), used: Duration::ZERO }
+    }
+
+    /// How long nothing may run, if the sandbox has `used` so much since it began.
+    fn debt(&mut self, used: Duration) -> Duration {
+        let now = Instant::now();
+        let cost = used.saturating_sub(self.used).div_f64(self.rate);
+        self.used = self.used.max(used);
+        self.paid_at = (self.paid_at + cost).max(now.checked_sub(self.period).unwrap_or(now));
+        self.paid_at.saturating_duration_since(now)
+    }
+}

@@ -1,0 +1,171 @@
+//! What a sandbox may use.
+//!
+//! What the Sentry holds is counted exactly, in one [`Quota`] for each [`Stock`], and a call that
+//! would exceed it fails. What only the host can measure, the memory and processor time of guest
+//! code, is left to a control group or else to the [`governor`]. Whichever limit is met, the
+//! [`Overseer`] hears of it.
+
+mod governor;
+mod out_of_memory;
+mod quota;
+mod scratch;
+mod stock;
+
+use std::ops::Index;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::governor::Enforcer;
+use self::governor::Governor;
+pub use self::quota::{Quota, Share};
+pub use self::scratch::Scratch;
+pub use self::stock::Stock;
+use crate::Machine;
+use crate::sync::Mutex;
+
+/// Limits of the kind that a control group has. The guest is shown them as its own group's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupLimits {
+    /// In bytes.
+    pub memory: Option<u64>,
+    /// Microseconds of processor time, and in how many.
+    pub cpu: Option<(u64, u64)>,
+    pub tasks: Option<u64>,
+}
+
+/// A limit that was met.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hit {
+    /// Something was refused, since there may be only `most`. It is told once for each stock.
+    Refused { stock: Stock, most: u64 },
+    /// The sandbox was out of memory, and the Sentry has killed this.
+    Killed(Victim),
+    /// The host has killed this, as it does when a control group is out of memory.
+    Lost(Victim),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Victim {
+    pub pid: i32,
+    pub name: String,
+}
+
+/// How hard to look at memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Care {
+    /// Never too little: pages that a fork shares count on both sides.
+    Rough,
+    /// It takes time in proportion to the memory.
+    Exact,
+}
+
+/// Whoever looks after the sandbox from outside.
+pub trait Overseer: Send + Sync {
+    /// May be called with any lock held.
+    fn report(&self, hit: Hit);
+
+    /// Bytes of private memory in all of the sandbox's host processes.
+    fn memory(&self, care: Care) -> Option<u64>;
+
+    /// The time that they have used, with those that have ended.
+    fn cpu_time(&self) -> Option<Duration>;
+}
+
+/// The way to the overseer.
+#[derive(Default)]
+struct Alarm {
+    overseer: OnceLock<Arc<dyn Overseer>>,
+    /// A bit for each stock that has run out.
+    told: AtomicU64,
+}
+
+impl Alarm {
+    fn raise(&self, hit: Hit) {
+        self.overseer.get().inspect(|overseer| overseer.report(hit));
+    }
+
+    fn raise_once(&self, stock: Stock, most: u64) {
+        let bit = 1 << stock as u32;
+        if self.told.fetch_or(bit, Ordering::Relaxed) & bit == 0 {
+            self.raise(Hit::Refused { stock, most });
+        }
+    }
+}
+
+/// Indexing it by a [`Stock`] gives its quota.
+pub struct Limits {
+    host_memory: u64,
+    group: Mutex<GroupLimits>,
+    quotas: [Quota; Stock::ALL.len()],
+    alarm: Arc<Alarm>,
+    governor: Governor,
+}
+
+impl Limits {
+    pub(crate) fn new(machine: &Machine) -> Self {
+        let alarm = Arc::<Alarm>::default();
+        let quotas = Stock::ALL.map(|stock| Quota::new(Some((stock, alarm.clone()))));
+        let (group, governor) = Default::default();
+        let limits = Self { host_memory: machine.memory, group, quotas, alarm, governor };
+        limits.set_group(GroupLimits::default());
+        // That leaves half of the descriptors for stubs, sockets and the host's own files.
+        limits[Stock::Scratch].set_most(machine.descriptors / 4);
+        limits
+    }
+
+    /// Only the first counts.
+    pub fn report_to(&self, overseer: Arc<dyn Overseer>) {
+        let _ = self.alarm.overseer.set(overseer);
+    }
+
+    pub fn group(&self) -> GroupLimits {
+        *self.group.lock()
+    }
+
+    /// Fits the quotas to them. Memory and processor time are still for someone to enforce.
+    pub fn set_group(&self, group: GroupLimits) {
+        *self.group.lock() = group;
+        let memory = self.memory();
+        for stock in Stock::ALL {
+            self[stock].set_most(match stock {
+                Stock::Disk | Stock::Scratch => continue,
+                Stock::Tasks => {
+                    group.tasks.map_or(stock.most(memory), |it| it.min(stock.most(u64::MAX)))
+                }
+                // Half of the machine, as for Linux's tmpfs. To kill a process frees none of it.
+                Stock::FileMemory => (self.host_memory / 2).min(memory / 4 * 3),
+                _ => stock.most(memory),
+            });
+        }
+    }
+
+    pub fn set_disk(&self, bytes: u64) {
+        self[Stock::Disk].set_most(bytes);
+    }
+
+    pub(crate) fn disk(&self) -> Option<u64> {
+        Some(self[Stock::Disk].most()).filter(|&bytes| bytes != u64::MAX)
+    }
+
+    /// Bytes of RAM, as the guest is told.
+    pub fn memory(&self) -> u64 {
+        self.group().memory.map_or(self.host_memory, |limit| limit.min(self.host_memory))
+    }
+}
+
+impl Index<Stock> for Limits {
+    type Output = Quota;
+
+    fn index(&self, stock: Stock) -> &Quota {
+        &self.quotas[stock as usize]
+    }
+}
+
+impl crate::CurrentTask {
+    pub(crate) fn quota(&self, stock: Stock) -> &Quota {
+        &self.kernel().limits()[stock]
+    }
+}

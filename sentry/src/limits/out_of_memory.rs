@@ -1,0 +1,87 @@
+//! Choosing and ending a process when the sandbox has used up its memory.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ravelin_abi::Errno;
+use ravelin_abi::signal::Signal;
+use ravelin_platform::VDSO;
+
+use super::{Hit, Victim};
+use crate::Kernel;
+use crate::mm::Memory;
+use crate::task::{ExitStatus, Process, Task};
+
+const KILLED: ExitStatus = ExitStatus::Killed(Signal::SIGKILL);
+
+/// How long a victim has to give its memory back before the next is chosen.
+const GRACE: Duration = Duration::from_secs(1);
+const NAP: Duration = Duration::from_millis(1);
+
+impl Kernel {
+    /// Kills all that use the largest address space. Says whether there was one.
+    pub(super) fn kill_largest(&self) -> bool {
+        let Some((largest, users)) = self.largest() else { return false };
+        // It is told first, since the victim's end may be the sandbox's.
+        self.limits().alarm.raise(Hit::Killed(Victim::of(&users[0])));
+        users.iter().for_each(|task| task.process().begin_exit(KILLED));
+        // Its stub may be in the midst of one long call that fills memory.
+        largest.kill();
+        drop(largest);
+        let start = Instant::now();
+        while users.iter().any(|it| it.exit_status().is_none()) && start.elapsed() < GRACE {
+            thread::park_timeout(NAP);
+        }
+        true
+    }
+
+    /// With its threads. As on Linux, `oom_score_adj` adds thousandths of all memory to a size.
+    fn largest(&self) -> Option<(Arc<Memory>, Vec<Arc<Task>>)> {
+        let threads = self.tasks().threads().into_iter();
+        let living = threads.filter(|it| it.process().final_status().is_none());
+        let mut users: Vec<_> = living.filter_map(|it| Some((it.memory()?, it))).collect();
+        users.sort_by_key(|(memory, _)| Arc::as_ptr(memory));
+        let thousandth = (self.limits().memory() / 1000) as i64;
+        let score = |memory: &Memory, process: &Process| {
+            let size = memory.resident();
+            let adjustment = process.oom_score_adjustment.load(Ordering::Relaxed);
+            (size.total + size.page_tables) as i64 + i64::from(adjustment) * thousandth
+        };
+        let spaces = users.chunk_by(|one, other| Arc::ptr_eq(&one.0, &other.0));
+        let largest = spaces.max_by_key(|users| score(&users[0].0, users[0].1.process()))?;
+        Some((largest[0].0.clone(), largest.iter().map(|(_, task)| task.clone()).collect()))
+    }
+
+    /// A thread that runs finds out by itself that its stub has gone.
+    pub(super) fn end_lost_sleepers(&self) {
+        // An `execve` ends a stub too, but only once the thread has another.
+        let is_lost = |thread: &Arc<Task>| {
+            let Some(memory) = thread.memory().filter(|_| thread.is_asleep()) else { return false };
+            memory.read(VDSO.start, &mut [0]) == Err(Errno::ESRCH)
+                && thread.memory().is_some_and(|now| Arc::ptr_eq(&now, &memory))
+        };
+        let firsts =
+            self.tasks().processes().into_iter().filter_map(|it| it.threads().into_iter().next());
+        firsts.filter(is_lost).for_each(|thread| self.end_lost(&thread));
+    }
+
+    /// Ends the process of a thread whose stub has gone.
+    pub(crate) fn end_lost(&self, thread: &Task) {
+        if thread.process().final_status().is_none() {
+            self.limits().alarm.raise(Hit::Lost(Victim::of(thread)));
+        }
+        thread.process().begin_exit(KILLED);
+    }
+}
+
+impl Victim {
+    /// By the number that the process has for itself, and the name of its first thread.
+    fn of(thread: &Task) -> Self {
+        let process = thread.process();
+        let pid = process.pid_namespace().number_of(process.pid()).unwrap_or_default();
+        let name = process.tasks.task(process.pid()).map_or(thread.name(), |first| first.name());
+        Self { pid: pid.0, name: String::from_utf8_lossy(&name).into_owned() }
+    }
+}

@@ -1,0 +1,149 @@
+//! The one way in which the kernel counts what it holds for guests.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use ravelin_abi::{Errno, Result};
+
+use super::{Alarm, Stock};
+
+/// A count with a ceiling. Clones are the same count. The default has no ceiling, and is for those
+/// who bring their own to [`Self::take_within`].
+#[derive(Clone)]
+pub struct Quota(Arc<Count>);
+
+struct Count {
+    taken: AtomicU64,
+    most: AtomicU64,
+    /// What it counts, and who hears that it has run out.
+    stock: Option<(Stock, Arc<Alarm>)>,
+}
+
+/// A part of a quota. Dropping this gives it back.
+pub struct Share {
+    quota: Quota,
+    count: u64,
+}
+
+impl Default for Quota {
+    fn default() -> Self {
+        Self::new(None)
+    }
+}
+
+impl Quota {
+    pub(super) fn new(stock: Option<(Stock, Arc<Alarm>)>) -> Self {
+        Self(Arc::new(Count { taken: 0.into(), most: u64::MAX.into(), stock }))
+    }
+
+    /// What has been taken stays taken.
+    pub(super) fn set_most(&self, most: u64) {
+        self.0.most.store(most, Relaxed);
+    }
+
+    pub fn most(&self) -> u64 {
+        self.0.most.load(Relaxed)
+    }
+
+    pub fn taken(&self) -> u64 {
+        self.0.taken.load(Relaxed)
+    }
+
+    pub fn left(&self) -> u64 {
+        self.most().saturating_sub(self.taken())
+    }
+
+    /// A share of nothing, to be grown.
+    pub fn share(&self) -> Share {
+        Share { quota: self.clone(), count: 0 }
+    }
+
+    pub fn take(&self, count: u64) -> Result<Share> {
+        self.take_within(count, u64::MAX).ok_or_else(|| self.errno())
+    }
+
+    /// Gives nothing if more than `limit`, which the guest may have chosen, would then be taken.
+    pub fn take_within(&self, count: u64, limit: u64) -> Option<Share> {
+        self.add_within(count, limit).then(|| Share { quota: self.clone(), count })
+    }
+
+    /// Fails unless `count` more would fit. It is for changes that cannot fail once they have begun.
+    pub fn check(&self, count: u64) -> Result<()> {
+        if count <= self.left() { Ok(()) } else { Err(self.refuse()) }
+    }
+
+    /// Counts `count` whether or not they fit, for a caller that keeps its own record of them.
+    pub fn spend(&self, count: u64) {
+        self.0.taken.fetch_add(count, Relaxed);
+    }
+
+    pub fn refund(&self, count: u64) {
+        self.0.taken.fetch_sub(count, Relaxed);
+    }
+
+    /// Reports that it has run out, and gives the error for that.
+    pub fn refuse(&self) -> Errno {
+        self.0.stock.iter().for_each(|(stock, alarm)| alarm.raise_once(*stock, self.most()));
+        self.errno()
+    }
+
+    fn errno(&self) -> Errno {
+        self.0.stock.as_ref().map_or(Errno::ENOMEM, |(stock, _)| stock.terms().errno)
+    }
+
+    fn add_within(&self, count: u64, limit: u64) -> bool {
+        let most = self.most();
+        let next = |taken: u64| taken.checked_add(count).filter(|&all| all <= limit.min(most));
+        let fits = self.0.taken.fetch_update(Relaxed, Relaxed, next).is_ok();
+        if !fits && most <= limit {
+            self.refuse();
+        }
+        fits
+    }
+}
+
+impl Share {
+    pub fn quota(&self) -> &Quota {
+        &self.quota
+    }
+
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// Fails, and stays as it is, if that is more than it has and than fits.
+    pub fn resize(&mut self, count: u64) -> Result<()> {
+        match count.checked_sub(self.count) {
+            None | Some(0) => self.settle(count),
+            Some(more) if self.quota.add_within(more, u64::MAX) => self.count = count,
+            Some(_) => return Err(self.quota.errno()),
+        }
+        Ok(())
+    }
+
+    /// Records what is in use already, whether or not it fits.
+    pub fn settle(&mut self, count: u64) {
+        if count != self.count {
+            self.quota.spend(count.wrapping_sub(self.count));
+            self.count = count;
+        }
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.settle(0);
+    }
+}
+
+#[test]
+fn a_share_grows_only_while_it_fits_and_always_shrinks() {
+    let quota = Quota::default();
+    quota.set_most(10);
+    let (mut one, other) = (quota.take(4).unwrap(), quota.take(4).unwrap());
+    assert_eq!((one.resize(7), one.resize(6), quota.left()), (Err(Errno::ENOMEM), Ok(()), 0));
+    quota.set_most(1);
+    assert_eq!((one.resize(5), quota.taken()), (Ok(()), 9));
+    drop((one, other));
+    assert!(quota.take_within(1, 0).is_none() && quota.take_within(1, 5).is_some());
+}

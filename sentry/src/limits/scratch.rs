@@ -1,0 +1,51 @@
+//! Nameless host files that hold a guest's data: large or mapped files, and shared memory.
+//!
+//! Stubs fill them without the Sentry's knowledge, and no process's size need show it.
+
+use std::sync::Arc;
+
+use ravelin_abi::Result;
+use ravelin_abi::fs::AllocateFlags;
+use ravelin_platform::HostFile;
+
+use super::{Limits, Share, Stock};
+use crate::fs::host_io;
+
+/// Stands for one such file, for as long as a guest can reach it.
+pub struct Scratch {
+    file: Arc<HostFile>,
+    /// A stub keeps the last file that it has mapped, and with that, pages that nobody counts.
+    is_emptied: bool,
+    _share: Share,
+}
+
+impl Limits {
+    /// `is_in_memory` tells a `memfd` from a file on disk.
+    pub(crate) fn hold(&self, file: &Arc<HostFile>, is_in_memory: bool) -> Result<Arc<Scratch>> {
+        let is_emptied = if is_in_memory { self.group().memory } else { self.disk() }.is_some();
+        let _share = self[Stock::Scratch].take(1)?;
+        let scratch = Arc::new(Scratch { file: file.clone(), is_emptied, _share });
+        if is_in_memory {
+            self.governor.count(&scratch);
+        }
+        Ok(scratch)
+    }
+}
+
+impl Scratch {
+    /// The bytes that it takes.
+    pub(super) fn size(&self) -> u64 {
+        host_io::stat(&self.file).map_or(0, |stat| stat.blocks * 512)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if self.is_emptied
+            && let Ok(stat) = host_io::stat(&self.file)
+        {
+            let hole = AllocateFlags::PUNCH_HOLE | AllocateFlags::KEEP_SIZE;
+            let _ = host_io::allocate(&self.file, hole, 0, stat.size);
+        }
+    }
+}

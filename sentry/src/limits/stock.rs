@@ -1,0 +1,92 @@
+//! The kinds of things that the Sentry holds for guests, and how many of each a sandbox may have.
+//!
+//! Each has a fixed ceiling, and a lower one in a sandbox with little memory. The guest's root can
+//! raise neither.
+
+use ravelin_abi::Errno;
+use serde::{Deserialize, Serialize};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+
+pub struct Terms {
+    /// What is counted, for people.
+    pub name: &'static str,
+    ceiling: u64,
+    /// There may be one for so many bytes of the sandbox's memory.
+    memory_each: u64,
+    pub errno: Errno,
+}
+
+macro_rules! stocks {
+    ($($(#[$doc:meta])* $stock:ident: $name:literal, $ceiling:expr, $memory_each:expr, $errno:ident;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum Stock { $($(#[$doc])* $stock,)* }
+
+        impl Stock {
+            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$stock),*];
+
+            pub const fn terms(self) -> Terms {
+                match self {
+                    $(Self::$stock => Terms {
+                        name: $name,
+                        ceiling: $ceiling,
+                        memory_each: $memory_each,
+                        errno: Errno::$errno,
+                    },)*
+                }
+            }
+        }
+    };
+}
+
+stocks! {
+    /// With zombies. The limit on tasks lowers it.
+    Tasks: "threads and processes", 32_767, 64 * KIB, EAGAIN;
+    /// All that is stored in tmpfs and overlays, wherever it lies. Only the limit on disk bounds it.
+    Disk: "bytes in files", u64::MAX, 0, ENOSPC;
+    /// What of that is in RAM, and `memfd`s. It has a rule of its own.
+    FileMemory: "bytes of files in memory", u64::MAX, 0, ENOSPC;
+    /// Each takes up to two of the Sentry's descriptors, which is what bounds them.
+    Scratch: "large, mapped or shared files", u64::MAX, 0, ENOSPC;
+    OpenFiles: "open files", 1 << 20, 4 * KIB, ENFILE;
+    /// A table has one for each number up to its highest.
+    Descriptors: "places in descriptor tables", 1 << 24, 128, ENOMEM;
+    Mappings: "mappings", 1 << 22, 2 * KIB, ENOMEM;
+    PipeData: "bytes in pipes", GIB, 4, ENFILE;
+    /// Each end of a connection counts, from the moment that it is made.
+    Sockets: "sockets", 1 << 16, 8 * KIB, ENFILE;
+    SocketData: "bytes in sockets", 256 * MIB, 4, ENOBUFS;
+    /// In epoll instances, and in long lists that `poll` or `select` waits on.
+    Polled: "polled files", 1 << 21, 4 * KIB, ENOSPC;
+    Notifiers: "inotify instances", 256, 256 * KIB, EMFILE;
+    Watches: "inotify watches", 1 << 20, 4 * KIB, ENOSPC;
+    Notices: "queued inotify events", 1 << 20, 4 * KIB, ENOSPC;
+    Locks: "record locks", 1 << 20, KIB, ENOLCK;
+    /// What open directories and files of `/proc` keep between reads.
+    Snapshots: "bytes of listings being read", GIB, 4, ENOMEM;
+    Signals: "queued signals and POSIX timers", 1 << 17, 8 * KIB, EAGAIN;
+    Ipc: "bytes of messages, semaphores and keys", 256 * MIB, 8, ENOMEM;
+    Mounts: "mounts", 100_000, 16 * KIB, ENOSPC;
+    Namespaces: "namespaces", 4096, 64 * KIB, ENOSPC;
+    Filters: "seccomp filters", 4096, 256 * KIB, ENOMEM;
+    Terminals: "pseudo-terminals", 4096, 256 * KIB, ENOSPC;
+    /// Each takes one of the Sentry's descriptors.
+    AioContexts: "AIO contexts", 4096, 256 * KIB, EAGAIN;
+    /// Never refused: beyond this many, the caches of names are emptied.
+    CachedNames: "cached names", 1 << 18, 8 * KIB, ENOMEM;
+}
+
+impl Stock {
+    /// Whether there could be more than `most` with more memory.
+    pub fn follows_memory(self, most: u64) -> bool {
+        self == Self::FileMemory || (self.terms().memory_each > 0 && most < self.terms().ceiling)
+    }
+
+    /// How many there may be with so many bytes of memory.
+    pub(super) fn most(self, memory: u64) -> u64 {
+        let Terms { ceiling, memory_each, .. } = self.terms();
+        memory.checked_div(memory_each).map_or(ceiling, |most| most.min(ceiling))
+    }
+}

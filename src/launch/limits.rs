@@ -1,0 +1,161 @@
+//! The launcher's part in a sandbox's limits: the timeout, the control group, and telling of each
+//! limit that is met. The rest is [the Sentry's](ravelin_sentry::limits).
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use ravelin_sentry::GroupLimits;
+use ravelin_sentry::limits::{Hit, Stock, Victim};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::termios::{OutputModes, tcgetattr};
+
+use crate::cli::quantity::show_size;
+use crate::failure::{Attempt, Failure, Result};
+use crate::oci::cgroup::Transient;
+use crate::spec::Limits;
+
+/// The user is told no more than this. The log has all.
+const MOST_NOTICES: usize = 20;
+
+pub struct Keeper {
+    limits: Limits,
+    timer: Option<TimerFd>,
+    group: Option<Transient>,
+    /// How many of the group's kills have been put down to a process.
+    explained_kills: u64,
+    notices: usize,
+    /// Those that standard error has had no room for.
+    untold: Vec<String>,
+}
+
+/// A limit that was met.
+enum Event {
+    Timeout,
+    /// The host's victim may be unknown.
+    OutOfMemory(Option<Victim>),
+    Refused {
+        stock: Stock,
+        most: u64,
+    },
+}
+
+impl Keeper {
+    /// Starts the clock.
+    pub fn new(limits: Limits) -> Result<Self> {
+        let start = |timeout| {
+            let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
+            timer.set(Expiration::OneShot(timeout), TimerSetTimeFlags::empty()).map(|()| timer)
+        };
+        let timer = limits.timeout.map(|it| start(it.into())).transpose().to("set --timeout")?;
+        Ok(Self { limits, timer, group: None, explained_kills: 0, notices: 0, untold: Vec::new() })
+    }
+
+    /// It can be read once the time is up.
+    pub fn timer(&self) -> Option<BorrowedFd<'_>> {
+        self.timer.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Puts processes in a control group that has the limits, and says whether the host allowed that.
+    pub fn enclose(&mut self, members: &[i32]) -> Result<bool> {
+        // The Sentry counts tasks exactly. This is for the threads that it does not know of: each
+        // guest thread takes two, and a stub keeps those of threads that have ended.
+        let tasks = self.limits.pids.map(|count| 4 * count + 128);
+        if self.group.is_some() {
+            return Err(super::out_of_turn());
+        }
+        match Transient::make(GroupLimits { tasks, ..self.limits.of_group() }) {
+            Ok(group) => {
+                let group = self.group.insert(group);
+                members.iter().try_for_each(|&pid| group.add(pid))?;
+                tracing::info!("a cgroup holds the sandbox to its limits");
+            }
+            Err(why) => {
+                tracing::info!("the Sentry holds the sandbox to its limits: {}", why.message)
+            }
+        }
+        Ok(self.group.is_some())
+    }
+
+    pub fn hear(&mut self, hit: Hit) {
+        match hit {
+            Hit::Refused { stock, most } => self.report(Event::Refused { stock, most }),
+            Hit::Killed(victim) => self.report(Event::OutOfMemory(Some(victim))),
+            Hit::Lost(victim) if self.has_unexplained_kills() => {
+                self.explained_kills += 1;
+                self.report(Event::OutOfMemory(Some(victim)));
+            }
+            Hit::Lost(Victim { pid, name }) => {
+                tracing::warn!(pid, name, "the host has killed a stub")
+            }
+        }
+    }
+
+    /// Gives the exit status. The sandbox has been killed.
+    pub fn time_out(&mut self) -> u8 {
+        self.report(Event::Timeout);
+        Failure::TIMED_OUT
+    }
+
+    fn has_unexplained_kills(&self) -> bool {
+        self.group.as_ref().is_some_and(|group| group.memory_kills() > self.explained_kills)
+    }
+
+    /// Every limit that is met passes through here. All are logged, and the user is told of those
+    /// that a flag has set.
+    fn report(&mut self, event: Event) {
+        let Limits { memory, pids, disk, timeout, .. } = self.limits;
+        let memory = memory.map(|bytes| format!("--memory {}", show_size(bytes)));
+        let is_last = matches!(event, Event::Timeout);
+        let (what, flag) = match event {
+            Event::Timeout => (
+                "out of time: killed the sandbox".into(),
+                timeout.map(|it| format!("--timeout {it:?}")),
+            ),
+            Event::OutOfMemory(Some(Victim { pid, name })) => {
+                (format!("out of memory: killed process {pid}, {name:.16}"), memory)
+            }
+            Event::OutOfMemory(None) => ("out of memory: killed a process".into(), memory),
+            Event::Refused { stock, most } => {
+                let flag = match stock {
+                    Stock::Tasks if pids.is_some() => Some(format!("--pids {most}")),
+                    Stock::Disk => disk.map(|bytes| format!("--disk {}", show_size(bytes))),
+                    _ if stock.follows_memory(most) => memory,
+                    _ => None,
+                };
+                (format!("no room for more than {most} {}", stock.terms().name), flag)
+            }
+        };
+        tracing::warn!("{what}");
+        let Some(flag) = flag else { return };
+        self.notices += 1;
+        if self.notices <= MOST_NOTICES || is_last {
+            self.untold.push(format!("{what} ({flag})"));
+        }
+        // A launcher that waited for a full pipe would enforce nothing meanwhile.
+        let stderr = io::stderr();
+        if poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1) {
+            self.tell();
+        }
+    }
+
+    fn tell(&mut self) {
+        for notice in self.untold.drain(..) {
+            crate::tell(&notice);
+            if tcgetattr(io::stderr()).is_ok_and(|it| !it.output_modes.contains(OutputModes::OPOST))
+            {
+                let _ = rustix::io::write(io::stderr(), b"\r");
+            }
+        }
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        if self.has_unexplained_kills() {
+            self.report(Event::OutOfMemory(None));
+        }
+        self.group = None;
+        self.tell();
+    }
+}
