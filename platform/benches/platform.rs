@@ -1,6 +1,7 @@
 //! Times a syscall, a fork and a fresh address space through each platform alone, with no kernel.
 
-#[path = "../tests/rig/mod.rs"]
+#[path = "../tests/contract/rig.rs"]
+#[expect(dead_code, reason = "the tests use the rest")]
 mod rig;
 
 use std::hint::black_box;
@@ -13,7 +14,8 @@ use rig::{DATA, Guest, SYSCALL_LOOP, map, page};
 fn main() {
     time("native", "syscall", 100_000, || _ = black_box(nix::unistd::getppid()));
     for kind in Kind::ALL {
-        let (name, platform) = (&kind.to_string(), &*rig::platform(kind));
+        let Some(platform) = rig::platform(kind) else { continue };
+        let (name, platform) = (&kind.to_string(), &*platform);
         let mut guest = Guest::new(platform, SYSCALL_LOOP);
         time(name, "syscall, trapped", 10_000, || _ = guest.run());
         if guest.patch(platform).is_some() {

@@ -49,7 +49,7 @@ impl AsFd for HostFile {
 }
 
 /// The Sentry's own view of a [`HostFile::memory`], which cannot shrink under it.
-pub(crate) struct Mapping {
+pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
 }
@@ -71,6 +71,11 @@ impl Mapping {
 
     pub fn start(&self) -> NonNull<u8> {
         self.start
+    }
+
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is aligned and this long, and any bytes are valid atomics.
+        unsafe { std::slice::from_raw_parts(self.start.cast().as_ptr(), self.len / 8) }
     }
 }
 

@@ -17,17 +17,20 @@ use crate::{FpState, HostFile, Timekeeper};
 /// The platforms, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
+    /// Started by the `ravelin-kvm` crate, and the best only where hardware backs it.
+    Kvm,
     Seccomp,
     Ptrace,
 }
 
 impl Kind {
-    pub const ALL: [Self; 2] = [Self::Seccomp, Self::Ptrace];
+    pub const ALL: [Self; 3] = [Self::Kvm, Self::Seccomp, Self::Ptrace];
 }
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
+            Self::Kvm => "kvm",
             Self::Seccomp => "seccomp",
             Self::Ptrace => "ptrace",
         })
@@ -153,6 +156,9 @@ pub trait AddressSpace: Send + Sync {
     /// Ends every thread at once: each of their contexts gives [`Stop::Gone`].
     fn kill(&self);
 
+    /// Says why the platform has killed it, to the first who asks.
+    fn take_diagnosis(&self) -> Option<String>;
+
     /// The time used by all threads that have ever run here.
     fn cpu_time(&self) -> CpuTime;
 
@@ -161,8 +167,8 @@ pub trait AddressSpace: Send + Sync {
 
 /// One guest thread. It may move to another thread of the Sentry until it is first used.
 ///
-/// Addresses that are not mapped as needed give `EFAULT`. Everything fails with `ESRCH` once the
-/// address space is gone.
+/// Addresses that are not mapped as needed give `EFAULT`, and so do the platform's own. Everything
+/// fails with `ESRCH` once the address space is gone.
 pub trait Context: Send {
     fn space(&self) -> Arc<dyn AddressSpace>;
 
@@ -264,6 +270,10 @@ pub enum Width {
 }
 
 impl Width {
+    pub(crate) fn bytes(self) -> usize {
+        if self == Self::Bits32 { 4 } else { 8 }
+    }
+
     pub(crate) fn truncate(self, register: u64) -> u64 {
         if self == Self::Bits32 { u64::from(register as u32) } else { register }
     }

@@ -21,9 +21,10 @@ pub use arch::{FpState, hardware_capabilities, patch};
 pub use clock::Timekeeper;
 pub use host_file::HostFile;
 pub use interface::*;
+pub use seccomp::monitor;
 pub use stub::layout::{GUEST_RANGE, VDSO};
 
-/// Starts a platform: the given one, or the best that works on this host.
+/// Starts one of the platforms of this crate: the given one, or the best that works on this host.
 pub fn start(kind: Option<Kind>, meter: Arc<dyn Meter>) -> Result<Arc<dyn Platform>, StartError> {
     let Some(kind) = kind else {
         return start(Some(Kind::Seccomp), meter.clone()).or_else(|best| {
@@ -35,6 +36,7 @@ pub fn start(kind: Option<Kind>, meter: Arc<dyn Meter>) -> Result<Arc<dyn Platfo
         });
     };
     let started = FpState::check_processor().and_then(|()| match kind {
+        Kind::Kvm => Err("it is not started this way".into()),
         Kind::Seccomp => seccomp::start(meter),
         Kind::Ptrace => ptrace::start(meter),
     });

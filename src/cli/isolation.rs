@@ -19,6 +19,8 @@ pub struct IsolationOptions {
 enum Platform {
     /// The best that works on this host
     Auto,
+    /// In virtual machines; needs /dev/kvm
+    Kvm,
     /// The fast one
     Seccomp,
     /// Slower, for hosts that allow no seccomp listener
@@ -29,6 +31,7 @@ impl IsolationOptions {
     pub fn platform(self) -> Option<Kind> {
         match self.platform {
             Platform::Auto => None,
+            Platform::Kvm => Some(Kind::Kvm),
             Platform::Seccomp => Some(Kind::Seccomp),
             Platform::Ptrace => Some(Kind::Ptrace),
         }

@@ -2,5 +2,6 @@
 
 pub mod gofer;
 mod job;
+mod platform;
 mod prepare;
 pub mod sentry;

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use ravelin_sentry::{CurrentTask, Kernel, KernelConfig, Machine};
 
 use super::job::{Runner, StandIn};
+use super::platform::Choice;
 use super::prepare;
 use crate::confine;
 use crate::failure::{Attempt, Failure};
@@ -53,9 +54,10 @@ fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
     let strace = spec.strace.then(|| rustix::stdio::stderr().try_clone_to_owned());
     let strace = strace.transpose().to("trace to standard error")?.map(Into::into);
 
+    let choice = Choice::make(spec.platform).map_err(Failure::new)?;
     confine::sentry(in_namespaces, spec.allow_weak_confinement)?;
     let meter = Arc::new(meter);
-    let platform = ravelin_platform::start(spec.platform, meter.clone()).map_err(Failure::new)?;
+    let platform = choice.start(meter.clone()).map_err(Failure::new)?;
     tracing::info!(platform = %platform.kind(), "started the platform");
     let filter = confine::seccomp::sentry(&platform.host_syscalls(), platform.handover_socket());
     sockets.widen(filter).install()?;

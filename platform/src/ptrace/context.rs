@@ -86,7 +86,7 @@ impl TracedContext {
         let space = self.space.clone();
         let _scratch = lock(&space.platform.file);
         self.inject(call)?;
-        space.read(layout::SCRATCH, answer)
+        space.process.read(layout::SCRATCH, answer)
     }
 
     fn resume(&mut self, registers: &mut Registers) -> Result<Stop> {
@@ -166,6 +166,7 @@ impl Context for TracedContext {
     }
 
     fn compare_exchange(&mut self, at: GuestAddr, width: Width, old: u64, new: u64) -> Result<u64> {
+        layout::check_copy(at, width.bytes())?;
         Ok(width.truncate(self.tracee()?.run_stub(&for_exchange(at, width, old, new))?))
     }
 

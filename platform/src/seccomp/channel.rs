@@ -42,8 +42,12 @@ impl Channel {
 
     /// Makes room for one more order, and gives the offset of `len` bytes for its data.
     pub fn reserve(&mut self, len: usize) -> Result<usize> {
+        self.reserve_for(1, len)
+    }
+
+    pub fn reserve_for(&mut self, orders: usize, len: usize) -> Result<usize> {
         // The last place is for the order that ends the list.
-        if self.orders + 1 == MAX_ORDERS || self.data_end + len > STACK {
+        if self.orders + orders >= MAX_ORDERS || self.data_end + len > STACK {
             self.flush()?;
         }
         let offset = self.data_end;
@@ -123,7 +127,7 @@ impl Channel {
             None => slot.sleep(|| {
                 ticks += u32::from(is_due());
                 if ticks == DEADLINE_TICKS {
-                    self.kill("does not answer");
+                    self.condemn("its stub does not answer".into());
                 }
             }),
         }
@@ -160,14 +164,13 @@ impl Channel {
 
     /// Kills a stub whose report makes no sense.
     pub fn misbehaved(&self) -> Errno {
-        self.kill("broke the protocol");
-        Errno::ESRCH
+        self.condemn("its stub broke the protocol".into())
     }
 
-    fn kill(&self, offence: &str) {
-        tracing::warn!("killing a stub that {offence}");
-        self.thread.stub.process.kill();
+    pub fn condemn(&self, diagnosis: String) -> Errno {
+        self.thread.stub.process.condemn(diagnosis);
         self.slot().mailbox().close();
+        Errno::ESRCH
     }
 }
 

@@ -15,6 +15,7 @@ use super::channel::Channel;
 use super::protocol::{self, Header, Order, Report, SLOT_LEN, STACK};
 use super::warden::{Permit, Thread};
 use crate::arch::stub;
+use crate::stub::layout::check_copy;
 use crate::stub::{Doorbell, HostCall, HostProcess, Overtime, Space, lock, stop_for_signal};
 use crate::{AddressSpace, Change, Context, FpState, Interrupt, Stop, Width};
 
@@ -29,7 +30,7 @@ pub struct Siblings {
     /// Host threads never exit. Those whose guest thread has ended wait here for the next.
     idle: Mutex<Vec<Arc<Thread>>>,
     /// Held while orders rely on the one descriptor for files.
-    changing: Mutex<()>,
+    pub changing: Mutex<()>,
 }
 
 /// Where the floating-point state of a stopped thread is.
@@ -43,9 +44,9 @@ enum FpHome {
 }
 
 pub struct MailboxContext {
-    channel: Channel,
-    space: Arc<Space<Siblings>>,
-    doorbell: Arc<Doorbell>,
+    pub(super) channel: Channel,
+    pub(super) space: Arc<Space<Siblings>>,
+    pub(super) doorbell: Arc<Doorbell>,
     overtime: Overtime,
     fp: FpHome,
 }
@@ -65,6 +66,27 @@ impl MailboxContext {
         let channel = Channel::new(shared, thread);
         channel.await_report(channel.patience(), || true)?;
         Self::new(channel, Arc::new(space))
+    }
+
+    pub fn fork_stub(&mut self) -> Result<Self> {
+        let process = HostProcess::new(None, self.channel.shared.meter.clone());
+        let child = Thread::first(process.clone())?;
+        let mailbox = child.slot.mailbox().file.clone();
+        lock(&child.permits).push(Permit::new(protocol::MAP_MAILBOX, Some(mailbox)));
+        let space = Arc::new(Space { process, platform: Siblings::default() });
+        self.clone_as(HostCall::FORK, child, space)
+    }
+
+    pub fn add_thread(&mut self) -> Result<Self> {
+        let (shared, space) = (self.channel.shared.clone(), self.space.clone());
+        self.channel.flush()?;
+        let idle = lock(&self.space.platform.idle).pop();
+        if let Some(thread) = idle {
+            return Self::new(Channel::new(shared, thread), space);
+        }
+        let child = Thread::new(&self.channel.thread.stub)?;
+        let call = HostCall::thread(child.slot.address(SLOT_LEN));
+        self.clone_as(call, child, space)
     }
 
     /// Has the stub make the `clone` call, from which `child` is to come.
@@ -144,13 +166,41 @@ impl MailboxContext {
         Ok(())
     }
 
-    fn resume(&mut self, registers: &mut Registers) -> Result<Stop> {
-        self.load(registers)?;
+    /// Comes before each run. False if it is to end at once.
+    pub fn begin_run(&mut self) -> bool {
+        self.channel.set_busy(true);
+        self.doorbell.may_run()
+    }
+
+    /// Ends a list of orders that runs guest code, and so may take any time unless interrupted.
+    pub fn let_go(&mut self, last: Order) -> Result<Report> {
         if self.channel.slot().stub_is_asleep() || self.overtime.is_new() {
             self.charge_overtime();
         }
         let doorbell = &self.doorbell;
-        let report = self.channel.exchange(Order::RESUME, || doorbell.has_rung())?;
+        self.channel.exchange(last, || doorbell.has_rung())
+    }
+
+    pub fn end_run(&mut self, stop: Result<Stop>, registers: &mut Registers) -> Stop {
+        self.doorbell.stopped();
+        match stop {
+            Ok(stop) => stop,
+            // A write that was put off has failed.
+            Err(Errno::EFAULT) => {
+                registers.set_result(Errno::EFAULT.to_register());
+                Stop::Interrupted
+            }
+            Err(Errno::ESRCH) => Stop::Gone,
+            Err(_) => {
+                self.channel.misbehaved();
+                Stop::Gone
+            }
+        }
+    }
+
+    fn resume(&mut self, registers: &mut Registers) -> Result<Stop> {
+        self.load(registers)?;
+        let report = self.let_go(Order::RESUME)?;
         if report == Report::INTERRUPTED {
             return Ok(Stop::Interrupted);
         }
@@ -214,23 +264,8 @@ impl Context for MailboxContext {
     }
 
     fn run(&mut self, registers: &mut Registers) -> Stop {
-        self.channel.set_busy(true);
-        let stop =
-            if self.doorbell.may_run() { self.resume(registers) } else { Ok(Stop::Interrupted) };
-        self.doorbell.stopped();
-        match stop {
-            Ok(stop) => stop,
-            // A write that was put off has failed.
-            Err(Errno::EFAULT) => {
-                registers.set_result(Errno::EFAULT.to_register());
-                Stop::Interrupted
-            }
-            Err(Errno::ESRCH) => Stop::Gone,
-            Err(_) => {
-                self.channel.misbehaved();
-                Stop::Gone
-            }
-        }
+        let stop = if self.begin_run() { self.resume(registers) } else { Ok(Stop::Interrupted) };
+        self.end_run(stop, registers)
     }
 
     fn linger(&mut self, is_over: &dyn Fn() -> bool) {
@@ -258,27 +293,15 @@ impl Context for MailboxContext {
     }
 
     fn fork(&mut self) -> Result<Box<dyn Context>> {
-        let process = HostProcess::new(None, self.channel.shared.meter.clone());
-        let child = Thread::first(process.clone())?;
-        let mailbox = child.slot.mailbox().file.clone();
-        lock(&child.permits).push(Permit::new(protocol::MAP_MAILBOX, Some(mailbox)));
-        let space = Arc::new(Space { process, platform: Siblings::default() });
-        Ok(Box::new(self.clone_as(HostCall::FORK, child, space)?))
+        Ok(Box::new(self.fork_stub()?))
     }
 
     fn spawn(&mut self) -> Result<Box<dyn Context>> {
-        let (shared, space) = (self.channel.shared.clone(), self.space.clone());
-        self.channel.flush()?;
-        let idle = lock(&self.space.platform.idle).pop();
-        if let Some(thread) = idle {
-            return Ok(Box::new(Self::new(Channel::new(shared, thread), space)?));
-        }
-        let child = Thread::new(&self.channel.thread.stub)?;
-        let call = HostCall::thread(child.slot.address(SLOT_LEN));
-        Ok(Box::new(self.clone_as(call, child, space)?))
+        Ok(Box::new(self.add_thread()?))
     }
 
     fn read(&mut self, from: GuestAddr, buffer: &mut [u8]) -> Result<()> {
+        check_copy(from, buffer.len())?;
         if !self.stub_copies_faster(buffer.len())
             && let Some(copied) = self.copy_directly(|process| process.read(from, buffer))
         {
@@ -295,6 +318,7 @@ impl Context for MailboxContext {
     }
 
     fn write(&mut self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+        check_copy(to, bytes.len())?;
         if !self.stub_copies_faster(bytes.len())
             && let Some(copied) = self.copy_directly(|process| process.write(to, bytes))
         {
@@ -308,6 +332,7 @@ impl Context for MailboxContext {
 
     fn write_soon(&mut self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
         if bytes.len() <= SMALL_COPY {
+            check_copy(to, bytes.len())?;
             self.channel.push_write(to, bytes)
         } else {
             self.write(to, bytes)
@@ -324,6 +349,7 @@ impl Context for MailboxContext {
     }
 
     fn compare_exchange(&mut self, at: GuestAddr, width: Width, old: u64, new: u64) -> Result<u64> {
+        check_copy(at, width.bytes())?;
         self.channel.reserve(0)?;
         self.channel.push(Order::exchange(at, width, old, new));
         self.channel.flush()?;

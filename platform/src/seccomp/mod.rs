@@ -12,6 +12,7 @@ mod channel;
 mod context;
 mod listener;
 mod mailbox;
+pub mod monitor;
 mod pace;
 pub mod protocol;
 mod warden;
@@ -28,6 +29,7 @@ use self::listener::Listener;
 use self::pace::Pace;
 use self::warden::{Thread, Warden};
 use crate::stub::boot::Script;
+use crate::stub::filter::Requests;
 use crate::stub::{self, FAULT_SIGNALS, HostCall, HostProcess, INTERRUPT_SIGNAL, filter, lock};
 use crate::{Context, Kind, Meter, Platform, Timekeeper, arch};
 
@@ -49,12 +51,18 @@ struct Seccomp {
 
 pub fn start(meter: Arc<dyn Meter>) -> Result<Arc<dyn Platform>, String> {
     arch::check_mailbox_support()?;
-    boot(meter).map_err(|error| error.to_string())
+    let booted = boot(Script::new(), &[], Requests::default(), meter);
+    Ok(Arc::new(booted.map_err(|error| error.to_string())?))
 }
 
-fn boot(meter: Arc<dyn Meter>) -> io::Result<Arc<dyn Platform>> {
+/// Goes on with `script`. Stubs may also make `calls`, with consent, and `requests`.
+fn boot(
+    mut script: Script,
+    calls: &[libc::c_long],
+    requests: Requests,
+    meter: Arc<dyn Meter>,
+) -> io::Result<Seccomp> {
     let thread = Thread::first(HostProcess::new(None, meter.clone()))?;
-    let mut script = Script::new();
     let mut map = protocol::MAP_MAILBOX.args;
     map[4] = script.inherit(&thread.slot.mailbox().file)?;
     script.call("map its mailbox", libc::SYS_mmap, map);
@@ -76,25 +84,21 @@ fn boot(meter: Arc<dyn Meter>) -> io::Result<Arc<dyn Platform>> {
     // As in the handler, in which every later stub is forked.
     script.block_signals(mask);
 
-    let gated = [&HostCall::NUMBERS[..], &[libc::SYS_prctl]].concat();
-    let (strict, consent) = (filter::gate_and_mailbox(&gated), filter::ask_consent());
+    let gated = [&HostCall::NUMBERS[..], &[libc::SYS_prctl], calls].concat();
+    let (strict, consent) = (filter::gate_and_mailbox(&gated, requests), filter::ask_consent());
     let template = script.boot(&strict, Some(&consent), arch::stub::first_report())?;
     let listener = Listener::new(template.listener.ok_or(Errno::EBADF)?);
     let warden = Warden::new(listener, &thread, template.pid);
-    Ok(Arc::new(Seccomp {
+    Ok(Seccomp {
         shared: Arc::new(Shared { warden, pace: Pace::new(), meter, _lifeline: template.lifeline }),
         clock: template.clock,
         template_thread: thread,
         template: Mutex::new(None),
-    }))
+    })
 }
 
-impl Platform for Seccomp {
-    fn kind(&self) -> Kind {
-        Kind::Seccomp
-    }
-
-    fn create(&self) -> Result<Box<dyn Context>> {
+impl Seccomp {
+    fn fresh_stub(&self) -> Result<MailboxContext> {
         let mut template = lock(&self.template);
         let template = match &mut *template {
             Some(template) => template,
@@ -104,7 +108,17 @@ impl Platform for Seccomp {
                 template.insert(MailboxContext::template(self.shared.clone(), thread)?)
             }
         };
-        template.fork()
+        template.fork_stub()
+    }
+}
+
+impl Platform for Seccomp {
+    fn kind(&self) -> Kind {
+        Kind::Seccomp
+    }
+
+    fn create(&self) -> Result<Box<dyn Context>> {
+        Ok(Box::new(self.fresh_stub()?))
     }
 
     fn clock(&self) -> &Timekeeper {

@@ -45,8 +45,9 @@ pub struct Header {
     pub yielded_until: u64,
     /// The signal frame that holds the guest's state, or null if `registers` does.
     pub frame: GuestAddr,
+    /// The signal and its code, if an order has failed by a fault.
+    pub fault: [i32; 2],
     /// The waiting side keeps taking the cache line of `turn`, so these start on the next.
-    _padding: u64,
     pub registers: Registers,
 }
 
@@ -77,6 +78,7 @@ pub enum Op {
     Resume,
     Copy,
     Call,
+    CallUnaided,
     Clone,
     Exchange32,
     Exchange64,
@@ -102,6 +104,11 @@ impl Order {
 
     pub fn call(HostCall { number, args: [a, b, c, d, e, f] }: HostCall) -> Self {
         Self::new(Op::Call, [number as u64, a, b, c, d, e, f])
+    }
+
+    /// Makes a call that needs no consent. The order does not fail if the call does.
+    pub fn call_unaided(call: HostCall) -> Self {
+        Self { op: Op::CallUnaided as u64, ..Self::call(call) }
     }
 
     /// Makes a `clone` call. The child makes the call [`check_in`]; a new process then makes

@@ -71,8 +71,7 @@ impl Thread {
     fn use_permit(&self, call: HostCall) -> Result<Option<Arc<HostFile>>> {
         let mut permits = lock(&self.permits);
         let Some(index) = permits.iter().position(|permit| permit.call == call) else {
-            tracing::warn!("killing a stub that tried {call:x?} unasked");
-            self.stub.process.kill();
+            self.stub.process.condemn(format!("its stub tried host call {} unasked", call.number));
             return Err(Errno::EPERM);
         };
         permits.drain(..index);

@@ -17,7 +17,7 @@ pub struct HostCall {
 }
 
 impl HostCall {
-    /// The calls that both platforms have their stubs make.
+    /// The calls that every platform has its stubs make.
     pub const NUMBERS: [c_long; 9] = [
         libc::SYS_mmap,
         libc::SYS_mprotect,

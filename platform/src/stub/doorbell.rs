@@ -32,6 +32,10 @@ impl Doorbell {
         })
     }
 
+    pub fn thread(&self) -> HostPid {
+        self.thread
+    }
+
     /// Comes before each run. False if the bell has rung since the last one.
     pub fn may_run(&self) -> bool {
         self.count_edge();

@@ -25,7 +25,7 @@ enum Test<'a> {
     Is(usize, u32),
     AtLeast(usize, u32),
     Below(usize, u32),
-    NumberIn(&'a [c_long]),
+    In(usize, &'a [c_long]),
 }
 
 const ARCH: usize = offset_of!(seccomp_data, arch);
@@ -46,28 +46,43 @@ pub fn ask_consent() -> Vec<Instruction> {
 
 /// Lets `gated` calls through the gate, and traps everything else.
 pub fn gate_only(gated: &[c_long]) -> Vec<Instruction> {
-    let rules: [&[Test]; 1] = [&in_stub(&[at_gate(), Test::NumberIn(gated)])];
+    let rules: [&[Test]; 1] = [&in_stub(&[at_gate(), Test::In(NUMBER, gated)])];
     assemble(&rules, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_TRAP)
+}
+
+/// The `ioctl` requests of a stub that holds a virtual machine.
+#[derive(Clone, Copy, Default)]
+pub struct Requests<'a> {
+    /// These need consent.
+    pub gated: &'a [c_long],
+    pub unaided: &'a [c_long],
 }
 
 /// As [`gate_only`], and with all that a thread may do unaided: use its mailbox, leave a signal
 /// handler, and exit.
-pub fn gate_and_mailbox(gated: &[c_long]) -> Vec<Instruction> {
+pub fn gate_and_mailbox(gated: &[c_long], requests: Requests) -> Vec<Instruction> {
     const _: () = assert!(libc::FUTEX_WAIT == 0 && libc::FUTEX_WAKE == 1);
-    let rules: [&[Test]; 3] = [
-        &in_stub(&[Test::NumberIn(&[
-            libc::SYS_sched_yield,
-            libc::SYS_rt_sigreturn,
-            libc::SYS_exit,
-        ])]),
-        &in_stub(&[
-            Test::NumberIn(&[libc::SYS_futex]),
+    let ioctl = Test::In(NUMBER, &[libc::SYS_ioctl]);
+    let mut rules = vec![
+        in_stub(&[Test::In(
+            NUMBER,
+            &[libc::SYS_sched_yield, libc::SYS_rt_sigreturn, libc::SYS_exit],
+        )]),
+        in_stub(&[
+            Test::In(NUMBER, &[libc::SYS_futex]),
             Test::Is(ARG0_HIGH, STUB_HIGH),
             Test::AtLeast(ARG0_LOW, layout::MAILBOX.0 as u32),
             Test::Below(ARG1_LOW, 2),
         ]),
-        &in_stub(&[at_gate(), Test::NumberIn(gated)]),
+        in_stub(&[at_gate(), Test::In(NUMBER, gated)]),
     ];
+    if !requests.gated.is_empty() {
+        rules.push(in_stub(&[at_gate(), ioctl, Test::In(ARG1_LOW, requests.gated)]));
+    }
+    if !requests.unaided.is_empty() {
+        rules.push(in_stub(&[ioctl, Test::In(ARG1_LOW, requests.unaided)]));
+    }
+    let rules: Vec<_> = rules.iter().map(Vec::as_slice).collect();
     assemble(&rules, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_TRAP)
 }
 
@@ -108,11 +123,11 @@ fn assemble(rules: &[&[Test]], action: u32, otherwise: u32) -> Vec<Instruction> 
                 Test::Below(word, value) => {
                     backwards.extend([op(at_least, value, fail, 0), load(word)]);
                 }
-                Test::NumberIn(numbers) => {
+                Test::In(word, numbers) => {
                     backwards.extend(numbers.iter().rev().enumerate().map(|(later, &number)| {
                         op(equal, number as u32, later, if later == 0 { fail } else { 0 })
                     }));
-                    backwards.push(load(NUMBER));
+                    backwards.push(load(word));
                 }
             }
         }

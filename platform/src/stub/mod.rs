@@ -1,8 +1,8 @@
 //! Stubs: the host processes in which guest code runs, one for each address space.
 //!
-//! This is what the `seccomp` and `ptrace` platforms share. Guest private memory is the stub's own,
-//! and a guest's `fork` is a host fork of its stub. Each fresh stub is a fork of the *template*, a
-//! freestanding program of three pages in which no guest code ever runs.
+//! This is what all platforms share. Guest private memory is the stub's own, and a guest's `fork` is
+//! a host fork of its stub. Each fresh stub is a fork of the *template*, a freestanding program of
+//! three pages in which no guest code ever runs.
 
 pub mod boot;
 mod call;
@@ -30,7 +30,7 @@ pub const INTERRUPT_SIGNAL: Signal = Signal::SIGURG;
 pub const FAULT_SIGNALS: [Signal; 5] =
     [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Signal::SIGILL, Signal::SIGTRAP];
 
-/// The host calls that the Sentry makes for both platforms.
+/// The host calls that the Sentry makes for every platform.
 pub const HOST_SYSCALLS: &[libc::c_long] = &[
     libc::SYS_clock_gettime,
     libc::SYS_close,
@@ -61,7 +61,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// A stub's addresses. Its own pages lie above all of the guest's.
 pub mod layout {
-    use ravelin_abi::{GuestAddr, GuestRange, PAGE_SIZE};
+    use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
 
     /// The stub's code.
     pub const BASE: GuestAddr = GuestAddr(0x7ff0_0000_0000);
@@ -77,6 +77,19 @@ pub mod layout {
     /// The addresses at which the Sentry may map things.
     pub const GUEST_RANGE: GuestRange = GuestRange::new(GuestAddr(0x1_0000), BASE);
 
+    /// The vDSO and its clock: all of the stub's own that a guest has a use for.
+    pub const SHOWN: GuestRange = GuestRange::new(VDSO.start, SCRATCH);
+    /// What a [monitor](crate::monitor) may map for its virtual machine.
+    pub const MACHINE: GuestRange = GuestRange::new(page(1 << 19), page(1 << 21));
+
+    /// Fails unless the guest may have these bytes copied. A monitor's own pages are out of its
+    /// guest's reach, and no syscall may change that.
+    pub fn check_copy(start: GuestAddr, len: usize) -> Result<()> {
+        let range = start.checked_add(len as u64).map(|end| GuestRange::new(start, end));
+        let is_guests = range.is_some_and(|it| GUEST_RANGE.covers(it) || SHOWN.covers(it));
+        (is_guests || len == 0).then_some(()).ok_or(Errno::EFAULT)
+    }
+
     const fn page(index: u64) -> GuestAddr {
         GuestAddr(BASE.0 + index * PAGE_SIZE)
     }
@@ -90,4 +103,6 @@ pub mod fd {
     pub const FILE: u64 = 1;
     /// The socket over which `ptrace` hands files in.
     pub const HANDOVER: u64 = 2;
+    /// The device from which a monitor makes its virtual machine. Those that follow are of that.
+    pub const DEVICE: u64 = 2;
 }

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
 use nix::sys::signal::{self, Signal};
@@ -15,7 +15,8 @@ use nix::time::{self, ClockId};
 use nix::unistd::Pid;
 use ravelin_abi::{Errno, GuestAddr, GuestRange, Result};
 
-use super::layout::{GUEST_RANGE, VDSO};
+use super::layout::{GUEST_RANGE, VDSO, check_copy};
+use super::lock;
 use crate::{AddressSpace, CpuTime, HostPid, Meter, Resident, Window};
 
 pub struct HostProcess {
@@ -26,11 +27,13 @@ pub struct HostProcess {
     memory: OnceLock<File>,
     /// Nanoseconds of [`Overtime`](super::Overtime), for all of its threads.
     pub(super) charged: AtomicU64,
+    diagnosis: Mutex<Option<String>>,
 }
 
 impl HostProcess {
     pub fn new(pid: Option<HostPid>, meter: Arc<dyn Meter>) -> Arc<Self> {
-        Arc::new(Self { pid: RwLock::new(pid), meter, memory: OnceLock::new(), charged: 0.into() })
+        let (memory, diagnosis) = Default::default();
+        Arc::new(Self { pid: RwLock::new(pid), meter, memory, charged: 0.into(), diagnosis })
     }
 
     pub fn pid(&self) -> Option<HostPid> {
@@ -57,6 +60,13 @@ impl HostProcess {
 
     pub fn kill(&self) {
         let _ = self.with_pid(|pid| signal::kill(pid, Signal::SIGKILL));
+    }
+
+    /// Kills it for a reason that the guest's user should hear.
+    pub fn condemn(&self, diagnosis: String) {
+        tracing::warn!("killing a stub: {diagnosis}");
+        lock(&self.diagnosis).get_or_insert(diagnosis);
+        self.kill();
     }
 
     pub fn read(&self, from: GuestAddr, buffer: &mut [u8]) -> Result<()> {
@@ -121,10 +131,12 @@ pub struct Space<T> {
 
 impl<T: Send + Sync> AddressSpace for Space<T> {
     fn read(&self, from: GuestAddr, buffer: &mut [u8]) -> Result<()> {
+        check_copy(from, buffer.len())?;
         self.process.read(from, buffer)
     }
 
     fn write(&self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+        check_copy(to, bytes.len())?;
         self.process.write(to, bytes)
     }
 
@@ -142,6 +154,10 @@ impl<T: Send + Sync> AddressSpace for Space<T> {
 
     fn kill(&self) {
         self.process.kill();
+    }
+
+    fn take_diagnosis(&self) -> Option<String> {
+        lock(&self.process.diagnosis).take()
     }
 
     /// As Linux does, splits the exact time in the ratio of the ticks.

@@ -8,8 +8,9 @@ use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
 use super::Cgroup;
 use crate::failure::{Failure, Result};
 
-/// What our own processes need: the devices that every container has, terminals, and making nodes.
-const OWN_DEVICES: [&str; 10] = [
+/// What our own processes need: the devices that every container has, KVM, terminals, and making
+/// nodes.
+const OWN_DEVICES: [&str; 11] = [
     "c 1:3 rwm",
     "c 1:5 rwm",
     "c 1:7 rwm",
@@ -17,6 +18,7 @@ const OWN_DEVICES: [&str; 10] = [
     "c 1:9 rwm",
     "c 5:0 rwm",
     "c 5:2 rwm",
+    "c 10:232 rw",
     "c 136:* rwm",
     "c *:* m",
     "b *:* m",

@@ -54,8 +54,13 @@ impl FpState {
     /// The part that every frame has, and that says whether there is more.
     pub const LEGACY_LEN: usize = HEADER;
 
-    pub(crate) fn check_processor() -> Result<(), String> {
+    pub fn check_processor() -> Result<(), String> {
         is_x86_feature_detected!("xsave").then_some(()).ok_or("the processor lacks XSAVE".into())
+    }
+
+    /// The `XSAVE` components that it can hold.
+    pub fn components() -> u64 {
+        HOST.components
     }
 
     pub fn len() -> usize {
@@ -72,7 +77,7 @@ impl FpState {
     }
 
     /// Takes an `XSAVE` area that the host saved.
-    pub(crate) fn from_host(area: &[u8]) -> Self {
+    pub fn from_host(area: &[u8]) -> Self {
         let mut state = Self(area[..area.len().min(HOST.size as usize)].to_vec());
         state.0.resize(Self::len(), 0);
         state.put(DESCRIPTION, *HOST);
@@ -133,7 +138,7 @@ impl FpState {
     }
 
     /// The `XSAVE` area alone.
-    pub(crate) fn area(&self) -> &[u8] {
+    pub fn area(&self) -> &[u8] {
         &self.0[..HOST.size as usize]
     }
 

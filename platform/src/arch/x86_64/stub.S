@@ -226,6 +226,8 @@ label entry_without_gs
     je .Lcopy
     cmp eax, {CALL}
     je .Lcall
+    cmp eax, {CALL_UNAIDED}
+    je .Lcall_unaided
     cmp eax, {CLONE}
     je .Lclone
     cmp eax, {EXCHANGE32}
@@ -246,11 +248,12 @@ label entry_without_gs
 .Lexchange32:
     mov eax, edx
     lock cmpxchg [rdi], esi
-    jmp 1f
+    jmp .Lresult
 .Lexchange64:
     mov rax, rdx
     lock cmpxchg [rdi], rsi
-1:  mov [rbx + {RESULT}], rax
+.Lresult:
+    mov [rbx + {RESULT}], rax
     jmp .Lnext
 .Lfaulted:
     mov rax, -{EFAULT}
@@ -265,7 +268,11 @@ label entry_without_gs
 .Lcalled:
     cmp rax, -4095
     jae .Lfailed
-    jmp .Lnext
+    jmp .Lresult
+.Lcall_unaided:
+    load_call rbp
+    syscall
+    jmp .Lresult
 
 // A forked child still sees its parent's mailbox, and the parent may have moved on. So all that the
 // child needs is in registers, and it touches no memory until it has a mailbox of its own.
@@ -350,6 +357,9 @@ label handler
     je 1f
     unless_within .Lmay_fault, .Lfaulted, .Ltrapped
     mov [rbp + .Lrip], rcx
+    mov eax, [rsi + 8]
+    mov [rbx + {FAULT}], edi
+    mov [rbx + {FAULT} + 4], eax
     jmp .Lsigreturn
     // An interrupt of the stub's own code waits for the way out.
 1:  unless_within ravelin_stub_image, ravelin_stub_image_end, .Ltrapped

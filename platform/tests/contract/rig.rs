@@ -1,12 +1,14 @@
 //! A guest with a page of code and a page of data, and no kernel.
 
 use std::fs::File;
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ravelin_abi::arch::Registers;
 use ravelin_abi::memory::Prot;
 use ravelin_abi::{GuestAddr, GuestRange, PAGE_SIZE};
+use ravelin_kvm::{Host, Limits};
 use ravelin_platform::patch::{self, Site};
 use ravelin_platform::*;
 
@@ -35,8 +37,24 @@ impl Meter for PlainMeter {
     }
 }
 
-pub fn platform(kind: Kind) -> Arc<dyn Platform> {
-    start(Some(kind), Arc::new(PlainMeter)).unwrap()
+/// Gives nothing, and says so, on a host that lacks it.
+pub fn platform(kind: Kind) -> Option<Arc<dyn Platform>> {
+    match kind {
+        Kind::Kvm => kvm(|_| {}),
+        _ => Some(start(Some(kind), Arc::new(PlainMeter)).unwrap()),
+    }
+}
+
+pub fn kvm(lower: impl FnOnce(&mut Limits)) -> Option<Arc<dyn Platform>> {
+    if let Err(error) = File::options().read(true).write(true).open("/dev/kvm") {
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "cannot open /dev/kvm: {error}");
+        // Unlike `eprintln!`, this gets past the test runner's capture.
+        let _ = writeln!(std::io::stderr(), "SKIPPED on kvm: cannot open /dev/kvm: {error}");
+        return None;
+    }
+    let mut host = Host::probe().unwrap();
+    lower(&mut host.limits);
+    Some(host.start(Arc::new(PlainMeter)).unwrap())
 }
 
 pub fn page(start: GuestAddr) -> GuestRange {
@@ -63,6 +81,11 @@ impl Guest {
 
     pub fn run(&mut self) -> Stop {
         self.context.run(&mut self.registers)
+    }
+
+    /// Another thread, which starts where this one is.
+    pub fn spawn(&mut self) -> Self {
+        Self { context: self.context.spawn().unwrap(), registers: self.registers }
     }
 
     /// Patches the call at which the guest has stopped, if the platform gains by that.

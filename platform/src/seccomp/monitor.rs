@@ -1,0 +1,198 @@
+//! Monitors: stubs that hold a virtual machine, and run no guest code themselves.
+//!
+//! KVM takes requests only from the process whose memory the machine has. So the `kvm` platform
+//! keeps guest memory in stubs, as the others do, and has them make its requests, with the mailbox
+//! and the consent of the `seccomp` platform. Interrupts stay blocked in a monitor, but for the
+//! request that enters the machine.
+
+use std::mem::offset_of;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use ravelin_abi::arch::Registers;
+use ravelin_abi::signal::{SigSet, Signal};
+use ravelin_abi::{Errno, GuestAddr, Plain, Result};
+use zerocopy::IntoBytes;
+
+use super::Seccomp;
+use super::context::MailboxContext;
+use super::protocol::{Header, Order, Report};
+use super::warden::Permit;
+pub use crate::arch::cycles;
+pub use crate::host_file::Mapping;
+use crate::stub::boot::Script;
+pub use crate::stub::filter::Requests;
+pub use crate::stub::layout::{CLOCK, MACHINE, SHOWN};
+pub use crate::stub::{HostCall, INTERRUPT_SIGNAL, fd, lock};
+use crate::{
+    AddressSpace, Context, HostFile, HostPid, Interrupt, Meter, Platform, Stop, Timekeeper, Width,
+    arch,
+};
+
+/// The calls that a monitor makes besides those of any stub, each with consent.
+pub const CALLS: [libc::c_long; 2] = [libc::SYS_close_range, libc::SYS_rt_sigtimedwait];
+
+/// The template of monitors.
+pub struct Monitors(Seccomp);
+
+impl Monitors {
+    /// Every monitor has `device` at [`fd::DEVICE`], and can make no `ioctl` but `requests`.
+    pub fn start(
+        device: OwnedFd,
+        requests: Requests,
+        meter: Arc<dyn Meter>,
+    ) -> Result<Self, String> {
+        arch::check_mailbox_support()?;
+        let boot = || {
+            let mut script = Script::new();
+            let device = script.inherit(device)?;
+            script.call("hold the device", libc::SYS_dup2, [device, fd::DEVICE]);
+            super::boot(script, &CALLS, requests, meter)
+        };
+        boot().map(Self).map_err(|error| error.to_string())
+    }
+
+    pub fn create(&self) -> Result<Monitor> {
+        self.0.fresh_stub().map(Monitor)
+    }
+
+    pub fn clock(&self) -> &Timekeeper {
+        self.0.clock()
+    }
+
+    pub fn host_syscalls(&self) -> Vec<libc::c_long> {
+        self.0.host_syscalls()
+    }
+}
+
+/// One thread of a monitor.
+pub struct Monitor(MailboxContext);
+
+impl Monitor {
+    /// For all that does not run guest code, nor make threads.
+    pub fn stub(&mut self) -> &mut dyn Context {
+        &mut self.0
+    }
+
+    pub fn space(&self) -> Arc<dyn AddressSpace> {
+        self.0.space()
+    }
+
+    pub fn interrupter(&self) -> Arc<dyn Interrupt> {
+        self.0.interrupter()
+    }
+
+    /// No other thread of the monitor ever has this id.
+    pub fn id(&self) -> HostPid {
+        self.0.doorbell.thread()
+    }
+
+    /// The copy has guest memory, and nothing of this one's machine.
+    pub fn fork(&mut self) -> Result<Self> {
+        let mut child = Self(self.0.fork_stub()?);
+        child.call(HostCall::new(libc::SYS_munmap, [MACHINE.start.0, MACHINE.len()]), None)?;
+        child
+            .call(HostCall::new(libc::SYS_close_range, [fd::DEVICE + 1, u32::MAX.into()]), None)?;
+        Ok(child)
+    }
+
+    pub fn spawn(&mut self) -> Result<Self> {
+        self.0.add_thread().map(Self)
+    }
+
+    /// Makes a host call, with `file` at [`fd::FILE`].
+    pub fn call(&mut self, call: HostCall, file: Option<&Arc<HostFile>>) -> Result<u64> {
+        let _changing = file.map(|_| lock(&self.0.space.platform.changing));
+        let channel = &mut self.0.channel;
+        channel.reserve(0)?;
+        channel.push_with_permit(Order::call(call), Permit::new(call, file.cloned()));
+        channel.flush().map(|()| channel.result())
+    }
+
+    /// Makes a host call on a copy of `data`, and copies back what the call has left there.
+    pub fn call_on(
+        &mut self,
+        data: &mut [u8],
+        call: impl FnOnce(GuestAddr, &mut [u8]) -> HostCall,
+    ) -> Result<u64> {
+        let channel = &mut self.0.channel;
+        let offset = channel.reserve(data.len())?;
+        let call = call(channel.slot().address(offset), data);
+        channel.slot().write(offset, data);
+        channel.push_with_permit(Order::call(call), Permit::new(call, None));
+        channel.flush()?;
+        channel.slot().read(offset, data);
+        Ok(channel.result())
+    }
+
+    /// Does for `guest` what [`Context::run`] does around guest code. `guest` fails with `EFAULT` if
+    /// a write that was put off does, and else with `ESRCH`.
+    pub fn run(
+        &mut self,
+        registers: &mut Registers,
+        guest: impl FnOnce(&mut Self, &mut Registers) -> Result<Stop>,
+    ) -> Stop {
+        let stop = if self.0.begin_run() { guest(self, registers) } else { Ok(Stop::Interrupted) };
+        self.0.end_run(stop, registers)
+    }
+
+    /// Makes the call that enters the machine, and gives its result. `state` stands for the memory
+    /// at `home`: the bytes in `changed` go there before the call, and all come back after it.
+    pub fn enter(
+        &mut self,
+        call: HostCall,
+        home: GuestAddr,
+        state: &mut impl Plain,
+        changed: Range<usize>,
+    ) -> Result<Result<u64>> {
+        let (channel, state) = (&mut self.0.channel, state.as_mut_bytes());
+        let offset = channel.reserve_for(3, state.len())?;
+        let (copy, skipped) = (channel.slot().address(offset), changed.start as u64);
+        channel.slot().write(offset + changed.start, &state[changed.clone()]);
+        channel.push(Order::copy(home + skipped, copy + skipped, changed.len()));
+        channel.push(Order::call_unaided(call));
+        channel.push(Order::copy(copy, home, state.len()));
+        if self.0.let_go(Order::DONE)? != Report::DONE {
+            return Err(self.0.channel.misbehaved());
+        }
+        self.0.channel.slot().read(offset, state);
+        Ok(Errno::check(self.0.channel.result()))
+    }
+
+    /// Takes the interrupt that has ended [`Self::enter`], which would end the next one too.
+    pub fn take_interrupt(&mut self) -> Result<()> {
+        let mut set_and_timeout = [SigSet::from(INTERRUPT_SIGNAL), SigSet::EMPTY, SigSet::EMPTY];
+        let taken = self.call_on(set_and_timeout.as_mut_bytes(), |at, _| {
+            HostCall::new(libc::SYS_rt_sigtimedwait, [at.0, 0, at.0 + 8, 8])
+        });
+        match taken {
+            Ok(_) | Err(Errno::EAGAIN | Errno::EINTR) => Ok(()),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    /// Reads a page of the guest's, or writes what is there already. If the host will not have that,
+    /// gives the signal and the code with which it says so.
+    pub fn touch(&mut self, at: GuestAddr, for_writing: bool) -> Result<Option<(Signal, i32)>> {
+        let (channel, page) = (&mut self.0.channel, at.page_down());
+        let offset = channel.reserve(1)?;
+        channel.push(match for_writing {
+            true => Order::exchange(page, Width::Bits32, 0, 0),
+            false => Order::copy(channel.slot().address(offset), page, 1),
+        });
+        match channel.flush() {
+            Err(Errno::EFAULT) => {
+                let [signal, code]: [i32; 2] = channel.slot().get(offset_of!(Header, fault));
+                let signal = if signal == libc::SIGBUS { Signal::SIGBUS } else { Signal::SIGSEGV };
+                Ok(Some((signal, code)))
+            }
+            touched => touched.map(|()| None),
+        }
+    }
+
+    /// Kills the address space, and gives the error that says so.
+    pub fn condemn(&self, diagnosis: String) -> Errno {
+        self.0.channel.condemn(diagnosis)
+    }
+}
