@@ -88,6 +88,9 @@ impl Keeper {
             Hit::Lost(Victim { pid, name }) => {
                 tracing::warn!(pid, name, "the host has killed a stub")
             }
+            Hit::Condemned(Victim { pid, name }, diagnosis) => {
+                self.notify(format!("killed process {pid}, {name:.16}: {diagnosis:.200}"), false);
+            }
         }
     }
 
@@ -127,10 +130,15 @@ impl Keeper {
             }
         };
         tracing::warn!("{what}");
-        let Some(flag) = flag else { return };
+        if let Some(flag) = flag {
+            self.notify(format!("{what} ({flag})"), is_last);
+        }
+    }
+
+    fn notify(&mut self, notice: String, is_last: bool) {
         self.notices += 1;
         if self.notices <= MOST_NOTICES || is_last {
-            self.untold.push(format!("{what} ({flag})"));
+            self.untold.push(notice);
         }
         // A launcher that waited for a full pipe would enforce nothing meanwhile.
         let stderr = io::stderr();

@@ -20,7 +20,7 @@ pub const PATIENCE: Duration = Duration::from_secs(180);
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const NOBODY: u32 = 65534;
 
-/// Makes four tests of each function: on both platforms, as root and as an ordinary user.
+/// Makes four tests of each function: on each platform, and on `seccomp` as both kinds of user.
 ///
 /// ```ignore
 /// sandbox_tests! {
@@ -37,7 +37,7 @@ macro_rules! sandbox_tests {
         mod $name {
             site_tests! { super::$name;
                 seccomp_root: Seccomp Root, seccomp_user: Seccomp Ordinary,
-                ptrace_root: Ptrace Root, ptrace_user: Ptrace Ordinary
+                ptrace_user: Ptrace Ordinary, kvm_root: Kvm Root
             }
         }
     )*};
@@ -57,6 +57,7 @@ macro_rules! site_tests {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Platform {
+    Kvm,
     Seccomp,
     Ptrace,
 }
@@ -81,10 +82,14 @@ pub struct Site {
 }
 
 impl Site {
-    /// Gives nothing, and says so, if the tests cannot act as this user.
+    /// Gives nothing, and says so, if the tests cannot act as this user, or the host has no KVM.
     pub fn new(platform: Platform, user: User) -> Option<Self> {
         if user == User::Root && !is_root() {
             cannot_run("it needs root");
+            return None;
+        }
+        if platform == Platform::Kvm && !Path::new("/dev/kvm").exists() {
+            cannot_run("it needs /dev/kvm");
             return None;
         }
         let scratch = tempfile::Builder::new().prefix("ravelin-e2e.").tempdir().unwrap();

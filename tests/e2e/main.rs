@@ -9,6 +9,7 @@ mod files;
 mod host;
 mod install;
 mod isolation;
+mod kvm;
 mod loopback;
 mod mounts;
 mod outside;

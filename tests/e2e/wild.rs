@@ -110,7 +110,9 @@ sandbox_tests! {
 fn soak() {
     let minutes: u64 = env::var("SOAK_MINUTES").map_or(1, |it| it.parse().unwrap());
     let platform = env::var("RAVELIN_PLATFORM").unwrap_or("auto".into());
-    let site = Site::new(Platform::Seccomp, User::Ordinary).unwrap();
+    // `/dev/kvm` may be root's alone.
+    let user = if platform == "kvm" { User::Root } else { User::Ordinary };
+    let site = Site::new(Platform::Seccomp, user).unwrap();
     let mut guest = Guest::start(Guest::command(&site).env("RAVELIN_PLATFORM", &platform));
     let (start, first) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros());
     let mut rounds = 0;

@@ -51,8 +51,9 @@ fn read_until(master: &mut File, wanted: &str) {
 }
 
 #[test]
-fn a_container_runs_on_both_platforms_as_root_and_rootless() {
+fn a_container_runs_on_every_platform_as_root_and_rootless() {
     for (platform, user) in [
+        (Platform::Kvm, User::Root),
         (Platform::Ptrace, User::Root),
         (Platform::Seccomp, User::Ordinary),
         (Platform::Ptrace, User::Ordinary),

@@ -45,6 +45,8 @@ pub enum Hit {
     Killed(Victim),
     /// The host has killed this, as it does when a control group is out of memory.
     Lost(Victim),
+    /// The platform has killed this, and says why.
+    Condemned(Victim, String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

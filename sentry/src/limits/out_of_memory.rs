@@ -69,7 +69,9 @@ impl Kernel {
 
     /// Ends the process of a thread whose stub has gone.
     pub(crate) fn end_lost(&self, thread: &Task) {
-        if thread.process().final_status().is_none() {
+        if let Some(diagnosis) = thread.memory().and_then(|memory| memory.take_diagnosis()) {
+            self.limits().alarm.raise(Hit::Condemned(Victim::of(thread), diagnosis));
+        } else if thread.process().final_status().is_none() {
             self.limits().alarm.raise(Hit::Lost(Victim::of(thread)));
         }
         thread.process().begin_exit(KILLED);

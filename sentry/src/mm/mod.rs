@@ -146,6 +146,11 @@ impl Memory {
         self.space.resident()
     }
 
+    /// Why the platform has killed it, if it has.
+    pub(crate) fn take_diagnosis(&self) -> Option<String> {
+        self.space.take_diagnosis()
+    }
+
     /// Ends its stub at once, and so every thread that uses it.
     pub(crate) fn kill(&self) {
         self.space.kill();
