@@ -66,6 +66,11 @@ impl Timekeeper {
         Ok((clock, file))
     }
 
+    /// Opens no more windows, so that the vDSO always asks.
+    pub(crate) fn distrust_cycles(&mut self) {
+        self.steady = false;
+    }
+
     /// The time since the sandbox booted.
     pub fn monotonic(&self) -> Duration {
         Duration::from_nanos(self.read().unwrap_or_else(|| self.refresh()))

@@ -10,7 +10,7 @@ use ravelin_platform::{AddressSpace, Change, Context, FpState, Interrupt, Stop, 
 
 use crate::Model;
 use crate::arch::{Arrival, Exception, RunState, Shim, Tables, Witness};
-use crate::memory::{self, Memory, Rights};
+use crate::memory::{FIRST_PIECE, Memory, Rights};
 use crate::pool::Pool;
 use crate::request::Vcpu;
 
@@ -50,7 +50,7 @@ impl KvmContext {
 
     fn new(monitor: Monitor, machine: Arc<Machine>) -> Self {
         machine.pool.set_fp_state(monitor.id(), FpState::initial());
-        Self { monitor, machine, state: Box::new(RunState::new(Tables::root(memory::physical(0)))) }
+        Self { monitor, machine, state: Box::new(RunState::new(Tables::root(FIRST_PIECE))) }
     }
 }
 

@@ -20,7 +20,7 @@ use zerocopy::IntoBytes;
 
 pub use crate::arch::has_virtualization;
 use crate::arch::{self, Arrival, Processor, RunState, Shim, Tables, shim};
-use crate::memory::{self, MOST_WINDOWS, OWN_SLOTS, WINDOW};
+use crate::memory::{FIRST_PIECE, FIRST_WINDOW, MOST_WINDOWS, PIECES, WINDOW};
 use crate::{Model, request};
 
 const DEVICE: &CStr = c"/dev/kvm";
@@ -66,6 +66,8 @@ pub struct Limits {
 pub struct Host {
     kvm: Kvm,
     processor: Processor,
+    /// Whether every vCPU's cycle counter stays the host's, so that the vDSO can go by it.
+    shares_cycles: bool,
     pub flavour: Flavour,
     /// The most that the host allows. They may be lowered.
     pub limits: Limits,
@@ -82,24 +84,28 @@ impl Host {
             let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES);
             let processor =
                 Processor::new(supported.map_err(failed("describe a processor"))?.as_slice());
-            let flavour = self_test(&kvm, &processor)?;
-            let slots = (processor.physical_limit() - memory::physical(0)) / WINDOW;
-            let slots = slots.min(kvm.get_nr_memslots() as u64) as u32;
-            let windows = (slots - OWN_SLOTS).min(MOST_WINDOWS);
+            let (flavour, shares_cycles) = self_test(&kvm, &processor)?;
+            let windows = (processor.physical_limit() - FIRST_WINDOW) / WINDOW;
+            let slots = kvm.get_nr_memslots() as u32 - PIECES;
+            let windows = windows.min(slots.min(MOST_WINDOWS).into()) as u32;
             let limits = Limits { vcpus: kvm.get_max_vcpus().min(shim::MOST_VCPUS), windows };
-            Ok(Self { kvm, processor, flavour, limits })
+            Ok(Self { kvm, processor, shares_cycles, flavour, limits })
         };
         probe().map_err(refusal)
     }
 
     /// Afterwards only monitors have `/dev/kvm`.
     pub fn start(self, meter: Arc<dyn Meter>) -> Result<Arc<dyn Platform>, StartError> {
-        let Self { kvm, processor, limits, .. } = self;
+        let Self { kvm, processor, shares_cycles, limits, .. } = self;
         let device = kvm.as_raw_fd();
         std::mem::forget(kvm);
         // SAFETY: the descriptor is open, and what owned it is forgotten.
         let device = unsafe { OwnedFd::from_raw_fd(device) };
-        let monitors = Monitors::start(device, request::ALLOWED, meter).map_err(refusal)?;
+        let mut monitors = Monitors::start(device, request::ALLOWED, meter).map_err(refusal)?;
+        if !shares_cycles {
+            tracing::info!("KVM does not keep the host's cycle counter, so clocks take a syscall");
+            monitors.distrust_cycles();
+        }
         Ok(Arc::new(crate::Kvm { monitors, model: Arc::new(Model { processor, limits }) }))
     }
 }
@@ -144,15 +150,16 @@ fn failed(step: &'static str) -> impl Fn(kvm_ioctls::Error) -> String {
     }
 }
 
-/// Runs two instructions above the shim, in a machine of this process.
-fn self_test(kvm: &Kvm, processor: &Processor) -> Result<Flavour, String> {
+/// Runs two instructions above the shim, in a machine of this process. Also says whether the machine
+/// has the host's cycle counter.
+fn self_test(kvm: &Kvm, processor: &Processor) -> Result<(Flavour, bool), String> {
     const LEN: u64 = 64 * PAGE_SIZE;
     const PROGRAM: GuestRange = GuestRange::at(GuestAddr(0x40_0000), PAGE_SIZE);
     let memory =
         HostFile::memory("ravelin-machine", LEN).and_then(|it| Mapping::new(&it, 0, LEN as usize));
     let memory =
         Arc::new(memory.map_err(|errno| format!("cannot make a machine's memory: {errno}"))?);
-    let physical = memory::physical(0);
+    let physical = FIRST_PIECE;
     let (shim, mut tables) = (Shim::install(memory.clone()), Tables::new(memory.clone(), physical));
     shim.add_task(0);
     let code = u32::from_ne_bytes(arch::SELF_TEST);
@@ -183,10 +190,15 @@ fn self_test(kvm: &Kvm, processor: &Processor) -> Result<Flavour, String> {
     run(&mut vcpu, &mut state).map_err(failed("run a vCPU"))?;
     let flavour = if state.has_bounced() { Flavour::Pvm } else { Flavour::Standard };
     let fault = match state.arrive(&shim, 0, &mut registers) {
-        Ok(Arrival::Syscall) if (before..cycles()).contains(&arch::cycles_in(&registers)) => {
-            return Ok(flavour);
+        Ok(Arrival::Syscall) => {
+            // Where the host's counter is not stable, KVM shifts that of a vCPU whenever it moves.
+            let stays = flavour == Flavour::Pvm
+                || vm.get_clock().is_ok_and(|clock| clock.flags & KVM_CLOCK_TSC_STABLE != 0);
+            return Ok((
+                flavour,
+                stays && (before..cycles()).contains(&arch::cycles_in(&registers)),
+            ));
         }
-        Ok(Arrival::Syscall) => "its cycle counter is not the host's".into(),
         Ok(arrival) => format!("it came back with {arrival:x?}"),
         Err(diagnosis) => diagnosis,
     };

@@ -22,13 +22,21 @@ use crate::arch::{Access, Shim, Tables, shim};
 use crate::request::Vm;
 
 pub const WINDOW: u64 = 32 << 20;
-/// The first slots hold the shim and the page tables, with room for those of [`MOST_WINDOWS`].
-pub const OWN_SLOTS: u32 = 32;
 pub const MOST_WINDOWS: u32 = 8192;
+/// The first slots hold the shim and the page tables, in pieces of this length.
+const PIECE: u64 = 2 << 20;
+/// Enough for the tables of [`MOST_WINDOWS`].
+pub const PIECES: u32 = 512;
 
-/// Slots lie one after another, above the addresses at which KVM expects devices.
-pub const fn physical(slot: u32) -> u64 {
-    (1 << 32) + slot as u64 * WINDOW
+/// The physical address of the first piece: above those at which KVM expects devices.
+pub const FIRST_PIECE: u64 = 1 << 32;
+pub const FIRST_WINDOW: u64 = FIRST_PIECE + PIECES as u64 * PIECE;
+
+const fn physical(slot: u32) -> u64 {
+    match slot.checked_sub(PIECES) {
+        None => FIRST_PIECE + slot as u64 * PIECE,
+        Some(window) => FIRST_WINDOW + window as u64 * WINDOW,
+    }
 }
 
 /// What the guest may do at each address that is mapped.
@@ -98,7 +106,7 @@ pub struct Memory {
 impl Memory {
     /// Makes a machine in a monitor that has none, and whose guest has `rights`.
     pub fn new(monitor: &mut Monitor, rights: Rights, most_windows: u32) -> Result<Self> {
-        let len = u64::from(OWN_SLOTS) * WINDOW;
+        let len = u64::from(PIECES) * PIECE;
         let file = Arc::new(HostFile::memory("ravelin-machine", len)?);
         let (prot, flags) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
@@ -106,8 +114,8 @@ impl Memory {
         monitor.call(HostCall::new(libc::SYS_mmap, args), Some(&file))?;
 
         let vm = Vm::create(monitor)?;
-        let first = add_own_slot(monitor, vm, &file, 0)?;
-        let (shim, tables) = (Shim::install(first.clone()), Tables::new(first, physical(0)));
+        let first = add_piece(monitor, vm, &file, 0)?;
+        let (shim, tables) = (Shim::install(first.clone()), Tables::new(first, FIRST_PIECE));
         Ok(Self {
             vm,
             shim,
@@ -157,7 +165,7 @@ impl Memory {
         self.open_window(monitor, address)?;
         if self.tables.room() < Tables::ROOM_FOR_BLOCK {
             let slot = self.tables.pieces() as u32;
-            self.tables.add_piece(add_own_slot(monitor, self.vm, &self.file, slot)?);
+            self.tables.add_piece(add_piece(monitor, self.vm, &self.file, slot)?);
         }
         self.tables.extend_to(address);
         let len = if self.searches > 0 { PAGE_SIZE } else { Tables::BLOCK };
@@ -194,7 +202,7 @@ impl Memory {
             if self.slots.len() == self.most_windows as usize {
                 self.close_windows(monitor)?;
             }
-            let slot = OWN_SLOTS + self.slots.len() as u32;
+            let slot = PIECES + self.slots.len() as u32;
             self.vm.set_slot(monitor, slot, physical(slot), window)?;
             self.slots.insert(window.start, slot);
         }
@@ -223,9 +231,9 @@ fn window(address: GuestAddr) -> GuestRange {
 }
 
 /// Gives the machine one more piece of `file`, and gives the Sentry's view of it.
-fn add_own_slot(monitor: &mut Monitor, vm: Vm, file: &HostFile, slot: u32) -> Result<Arc<Mapping>> {
-    let offset = u64::from(slot) * WINDOW;
-    let view = Mapping::new(file, offset as usize, WINDOW as usize)?;
-    vm.set_slot(monitor, slot, physical(slot), GuestRange::at(shim::START + offset, WINDOW))?;
+fn add_piece(monitor: &mut Monitor, vm: Vm, file: &HostFile, slot: u32) -> Result<Arc<Mapping>> {
+    let offset = u64::from(slot) * PIECE;
+    let view = Mapping::new(file, offset as usize, PIECE as usize)?;
+    vm.set_slot(monitor, slot, physical(slot), GuestRange::at(shim::START + offset, PIECE))?;
     Ok(Arc::new(view))
 }

@@ -61,6 +61,11 @@ impl Monitors {
         self.0.clock()
     }
 
+    /// For machines whose cycle counter is not the host's.
+    pub fn distrust_cycles(&mut self) {
+        self.0.clock.distrust_cycles();
+    }
+
     pub fn host_syscalls(&self) -> Vec<libc::c_long> {
         self.0.host_syscalls()
     }

@@ -100,7 +100,7 @@ fn a_guest_may_use_more_windows_than_its_machine_can_have_at_once() {
 #[test]
 fn page_tables_grow_beyond_their_first_slot() {
     const BLOCK: u64 = 2 << 20;
-    const BLOCKS: u64 = 8500;
+    const BLOCKS: u64 = 600;
     let Some(platform) = platform(Kind::Kvm) else { return };
     // 1: mov (%rdi),%al; add %rsi,%rdi; dec %rdx; jnz 1b; syscall
     let code = [0x8a, 0x07, 0x48, 0x01, 0xf7, 0x48, 0xff, 0xca, 0x75, 0xf6, 0x0f, 0x05];
