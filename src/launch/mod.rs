@@ -10,6 +10,7 @@ mod limits;
 mod machine;
 mod meter;
 mod network;
+mod orphans;
 mod process;
 mod signals;
 mod stand_in;
@@ -26,6 +27,7 @@ use self::limits::Keeper;
 pub use self::meter::RemoteMeter;
 use self::meter::{Census, Question};
 pub use self::network::Sockets;
+use self::orphans::Orphans;
 pub use self::process::{Child, close_all_but, exit, wipe_environment};
 pub use self::signals::{Event, Signals, ignored_signals};
 pub use self::stand_in::{News, StandIn};
@@ -91,10 +93,12 @@ pub fn start(
     let sentry = sentry.to("start the Sentry")?;
     let_go_of_streams();
 
+    let orphans = (!sentry.is_isolated).then(|| Orphans::adopt(sentry.id()));
     let census = Census::new(sentry.outer_pid());
     let stand_in = StandIn { sentry: control, terminal, signals, has_job_control };
     Ok(Sandbox {
         sentry,
+        _orphans: orphans,
         gofer,
         network_gofer,
         questions: Some(questions),
@@ -107,6 +111,7 @@ pub fn start(
 /// A running sandbox. Dropping it ends its processes, and only then restores the terminal.
 pub struct Sandbox {
     sentry: Child,
+    _orphans: Option<Orphans>,
     gofer: Child,
     network_gofer: Option<Child>,
     /// Missing once the Sentry has hung up.

@@ -17,6 +17,8 @@ pub struct Child {
     pid: Pid,
     /// Once this is known, `pid` may name some other process.
     status: Option<ExitStatus>,
+    /// Whether it has got namespaces.
+    pub is_isolated: bool,
 }
 
 impl Child {
@@ -41,7 +43,7 @@ impl Child {
         let refused = |error: &io::Error| tracing::info!("cannot make namespaces: {error}");
         let isolated = namespaces.iter().find_map(|&flags| fork(flags).inspect_err(refused).ok());
         if let Some(pid) = isolated.map_or_else(|| fork(0), Ok)? {
-            return Ok(Self { pid, status: None });
+            return Ok(Self { pid, status: None, is_isolated: isolated.is_some() });
         }
         exit(role(isolated.is_some()))
     }
@@ -49,6 +51,10 @@ impl Child {
     /// Lets it live on.
     pub fn release(self) {
         std::mem::forget(self);
+    }
+
+    pub(super) fn id(&self) -> Pid {
+        self.pid
     }
 
     pub fn pid(&self) -> i32 {

@@ -2,9 +2,11 @@
 //!
 //! If the sandbox has it to itself, it is made raw, so that the guest's line discipline does the
 //! editing and makes the signals. In a pipeline or in the background it stays as it is.
+//!
+//! A launcher that is killed cannot undo that, so it leaves a process behind that does.
 
-use std::io;
-use std::os::fd::BorrowedFd;
+use std::io::{self, PipeWriter, Read};
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::sys::termios::{self, OutputFlags, SetArg, Termios};
 use ravelin_abi::tty as guest;
@@ -13,6 +15,7 @@ use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{isatty, tcgetpgrp, tcgetwinsize};
 
 use super::channel::Order;
+use super::process::{Child, close_all_but};
 
 /// Dropping it restores the terminal's settings.
 pub struct Terminal {
@@ -20,25 +23,58 @@ pub struct Terminal {
     stream: BorrowedFd<'static>,
     original: Termios,
     raw: Option<Termios>,
+    /// It acts when the pipe closes, so it must be killed before that.
+    restorer: Option<(Child, PipeWriter)>,
 }
 
 impl Terminal {
     /// Gives nothing if no standard stream is a terminal. With `shares_output`, lines that bypass
     /// the guest's terminal still start at the left edge.
     pub fn take(shares_output: bool) -> io::Result<Option<Self>> {
+        Self::new(shares_output, true)
+    }
+
+    /// The same for a terminal that was made for this process, and that nobody uses after it.
+    pub fn take_own() -> io::Result<Option<Self>> {
+        Self::new(false, false)
+    }
+
+    fn new(shares_output: bool, is_borrowed: bool) -> io::Result<Option<Self>> {
         let Some(stream) = [stdout(), stderr(), stdin()].into_iter().find(|it| isatty(it)) else {
             return Ok(None);
         };
-        let mut terminal = Self { stream, original: termios::tcgetattr(stream)?, raw: None };
+        let original = termios::tcgetattr(stream)?;
+        let mut terminal = Self { stream, original, raw: None, restorer: None };
         let in_background = tcgetpgrp(stream).is_ok_and(|it| it != rustix::process::getpgrp());
         if terminal.is(stdin()) && terminal.is(stdout()) && !in_background {
             let mut raw = terminal.original.clone();
             termios::cfmakeraw(&mut raw);
             raw.output_flags.set(OutputFlags::OPOST, shares_output);
+            terminal.raw = Some(raw.clone());
+            terminal.restorer = is_borrowed.then(|| terminal.start_restorer()).transpose()?;
             termios::tcsetattr(stream, SetArg::TCSANOW, &raw)?;
-            terminal.raw = Some(raw);
         }
         Ok(Some(terminal))
+    }
+
+    fn start_restorer(&self) -> io::Result<(Child, PipeWriter)> {
+        let (mut launcher, lifeline) = io::pipe()?;
+        let restorer = Child::fork(&[], move |_| {
+            let _ = rustix::thread::set_name(c"ravelin-tty");
+            // Outside the job, it is not killed with it, nor stopped for touching the terminal.
+            let _ = rustix::process::setsid();
+            let kept = close_all_but(vec![self.stream.as_raw_fd(), launcher.as_raw_fd()]);
+            let _ = kept.and_then(|()| launcher.read_to_end(&mut Vec::new()));
+            // A shell may have been quicker, and have put its own settings there.
+            let modes = |it: &Termios| (it.input_flags, it.output_flags, it.local_flags);
+            if termios::tcgetattr(self.stream).ok().as_ref().map(modes)
+                == self.raw.as_ref().map(modes)
+            {
+                self.restore();
+            }
+            0
+        })?;
+        Ok((restorer, lifeline))
     }
 
     /// Whether `stream` is this terminal.

@@ -65,7 +65,7 @@ fn offer(job: &Process, socket: &Path) -> io::Result<Option<Terminal>> {
     process::ioctl_tiocsctty(&slave)?;
     stdio::dup2_stdin(&slave).and(stdio::dup2_stdout(&slave)).and(stdio::dup2_stderr(&slave))?;
     // It must be raw before the engine types into it.
-    let terminal = Terminal::take(false)?;
+    let terminal = Terminal::take_own()?;
 
     let (files, mut space) =
         ([master.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
