@@ -213,9 +213,9 @@ impl Allowlist {
             .with_rules(SYS_setsockopt, SOCKET_OPTIONS.map(option))
     }
 
-    /// Adds what it needs to wait for callers of published ports, and to take them.
+    /// Adds what it needs to take the callers of published ports.
     pub fn with_listeners(self, listeners: impl IntoIterator<Item = RawFd>) -> Self {
-        self.with_rules(SYS_ppoll, []).with_values(SYS_accept4, 0, listeners)
+        self.with_values(SYS_accept4, 0, listeners)
     }
 
     /// Adds what it needs to take callers from the listeners that a container's gofer makes.

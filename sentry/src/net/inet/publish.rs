@@ -4,13 +4,13 @@
 //! While that is full, one caller of the port waits here and the rest in the host's backlog.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
+use nix::poll::{PollFd, PollFlags, poll};
 use ravelin_abi::poll::Events;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::sockopt;
 
@@ -19,8 +19,8 @@ use crate::net::endpoint::{Endpoint, State};
 use crate::net::outside::next_caller;
 use crate::net::{Network, Outside};
 
-/// How long callers are left in the host's backlog when the sandbox can take no more.
-const RESPITE: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+/// For how many milliseconds callers are left in the host's backlog when the sandbox can take no more.
+const RESPITE: u8 = 2;
 
 /// A host socket that listens and does not block, and the guest's port that it leads to.
 pub struct Published {
@@ -49,19 +49,20 @@ impl Network {
 impl Doorman {
     fn serve(&self, all: &[Published]) {
         let mut ready: Vec<_> =
-            all.iter().map(|it| PollFd::new(&it.listener, PollFlags::IN)).collect();
+            all.iter().map(|it| PollFd::new(it.listener.as_fd(), PollFlags::POLLIN)).collect();
         let mut waiting: Vec<Option<Caller>> = all.iter().map(|_| None).collect();
         let mut stalled = vec![false; all.len()];
         loop {
             // Only a signal makes this fail.
-            let _ = poll(&mut ready, stalled.contains(&true).then_some(&RESPITE));
+            let _ = poll(&mut ready, stalled.contains(&true).then_some(RESPITE));
             for (index, published) in all.iter().enumerate() {
-                if stalled[index] || !ready[index].revents().is_empty() {
+                if stalled[index] || ready[index].any() == Some(true) {
                     let outcome = self.accept(published, &mut waiting[index]);
                     stalled[index] =
                         !matches!(outcome, Ok(()) | Err(Errno::AGAIN | Errno::CONNABORTED));
-                    let interest = if stalled[index] { PollFlags::empty() } else { PollFlags::IN };
-                    ready[index] = PollFd::new(&published.listener, interest);
+                    let interest =
+                        if stalled[index] { PollFlags::empty() } else { PollFlags::POLLIN };
+                    ready[index] = PollFd::new(published.listener.as_fd(), interest);
                 }
             }
         }
