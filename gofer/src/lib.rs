@@ -7,6 +7,8 @@
 #![forbid(unsafe_code)]
 
 mod client;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod net;
 mod policy;
 mod protocol;

@@ -14,6 +14,8 @@ pub mod dev;
 pub mod event;
 pub mod fs;
 pub mod futex;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod ipc;
 mod kernel;
 pub mod keys;

@@ -27,22 +27,22 @@ use crate::oci::install::{InstallOptions, install};
 /// Runs Linux programs on a kernel of their own, in user space.
 #[derive(Parser)]
 #[command(name = "ravelin", version)]
-struct Cli {
+pub struct Cli {
     #[command(subcommand)]
-    command: Command,
+    pub command: Command,
 
     #[command(flatten)]
-    isolation: IsolationOptions,
+    pub isolation: IsolationOptions,
 
     #[command(flatten)]
-    runtime: RuntimeOptions,
+    pub runtime: RuntimeOptions,
 
     #[command(flatten)]
     log: LogOptions,
 }
 
 #[derive(Subcommand)]
-enum Command {
+pub enum Command {
     /// Run one command in a new sandbox
     ///
     /// The host's system folders and the current folder are visible, copy-on-write: the command may
@@ -52,6 +52,12 @@ enum Command {
     Runtime(RuntimeCommand),
     /// Register the runtime with Docker, and print the settings for containerd and Podman
     Install(InstallOptions),
+    /// Try each platform and fence, and say what this host can give and how to get more
+    Doctor {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// List Linux's syscalls, and how much of each works
     Syscalls {
         /// Print JSON
@@ -83,6 +89,7 @@ pub fn run() -> Result<u8> {
                 .map_err(|it| RuntimeCommand::failed(is_exec, it))
         }
         Command::Install(options) => install(&options),
+        Command::Doctor { json } => crate::doctor::run(json),
         Command::Syscalls { json: false } => print(support::table().as_bytes()),
         Command::Syscalls { json: true } => print(support::json().as_bytes()),
         Command::Completions { shell } => {

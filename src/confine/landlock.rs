@@ -14,6 +14,14 @@ use ravelin_gofer::{Policy, Rights};
 /// The first version that can keep signals inside a domain.
 const VERSION: ABI = ABI::V6;
 
+/// The version that the host has.
+pub fn version() -> io::Result<u32> {
+    const ASK_VERSION: u32 = 1;
+    // SAFETY: with this flag, the call reads no memory and makes nothing.
+    let answer = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0, 0, ASK_VERSION) };
+    answer.try_into().map_err(|_| io::Error::last_os_error())
+}
+
 /// Denies everything. A `memfd` is outside Landlock's reach, so the stub still runs from one.
 ///
 /// Says whether the host enforces all of it.

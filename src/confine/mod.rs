@@ -10,7 +10,7 @@
 //! The network gofer has no capability and no file, and can make only TCP and UDP clients. That
 //! of a container can make servers too, and keeps `CAP_NET_BIND_SERVICE` if its guest may have that.
 
-mod landlock;
+pub mod landlock;
 pub mod namespaces;
 pub mod seccomp;
 

@@ -5,7 +5,7 @@
 //! exits with the workload's status. Each later command finds it through the [`store`], and gives it
 //! orders through a socket there.
 
-mod bundle;
+pub mod bundle;
 pub mod cgroup;
 mod console;
 pub mod create;

@@ -14,7 +14,7 @@
 mod address;
 mod broker;
 mod client;
-mod inspect;
+pub(crate) mod inspect;
 mod policy;
 mod protocol;
 mod refusal;
@@ -31,19 +31,3 @@ pub use protocol::{RESOLVER, RESOLVER_IP, Transport};
 pub use refusal::{Notices, Refusal};
 pub use rule::{BadRule, Rule};
 pub use upstream::HostNames;
-
-/// Copies of `original` with a few bytes changed and sometimes cut short, the same on every run.
-#[cfg(test)]
-fn mutations(original: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-    let mut state = 1_u64;
-    let mut random = move |below: usize| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (state >> 33) as usize % below
-    };
-    (0..20_000).map(move |_| {
-        let mut bytes = original.to_vec();
-        (0..=random(4)).for_each(|_| bytes[random(original.len())] = random(256) as u8);
-        bytes.truncate(random(4 * original.len()));
-        bytes
-    })
-}

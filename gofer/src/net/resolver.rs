@@ -132,7 +132,8 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::net::{HostNames, Notices, Policy, mutations};
+    use crate::fuzz::target::mutations;
+    use crate::net::{HostNames, Notices, Policy};
 
     /// It has no name server to ask.
     fn broker(hosts: &str, is_open: bool) -> Arc<Broker> {

@@ -41,7 +41,7 @@ pub struct Server {
 }
 
 /// An encoded reply, and the descriptors that go with it.
-pub(crate) struct Reply(Vec<u8>, Vec<OwnedFd>);
+pub(crate) struct Reply(pub Vec<u8>, pub Vec<OwnedFd>);
 
 impl Server {
     /// Opens the roots of the grants; attaching one that failed reports why. It clears the
@@ -61,7 +61,7 @@ impl Server {
         serve(socket, MAX_MESSAGE, |bytes| self.answer(bytes))
     }
 
-    fn answer(&mut self, bytes: &[u8]) -> Result<Reply> {
+    pub(crate) fn answer(&mut self, bytes: &[u8]) -> Result<Reply> {
         let Message { released, request } =
             postcard::from_bytes(bytes).map_err(|_| Errno::PROTO)?;
         for id in released {

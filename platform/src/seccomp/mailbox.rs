@@ -182,7 +182,7 @@ impl Slot {
         }
     }
 
-    fn futex(&self, op: i32, value: u32, timeout: Option<Timespec>) -> Result<()> {
+    pub(super) fn futex(&self, op: i32, value: u32, timeout: Option<Timespec>) -> Result<()> {
         let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
         // SAFETY: the word and the timeout outlive the call.
         let result = unsafe { libc::syscall(libc::SYS_futex, self.turn(), op, value, timeout) };

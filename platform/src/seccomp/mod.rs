@@ -10,6 +10,8 @@
 
 mod channel;
 mod context;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod listener;
 mod mailbox;
 pub mod monitor;

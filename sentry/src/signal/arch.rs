@@ -13,7 +13,7 @@ use crate::user::UserPtr;
 
 impl CurrentTask {
     /// Saves the thread's state on its stack, to come back to with `mask`, and enters the handler.
-    pub(super) fn push_frame(
+    pub(crate) fn push_frame(
         &self,
         info: &SigInfo,
         action: &SigAction,
@@ -62,7 +62,7 @@ impl CurrentTask {
     }
 
     /// Goes back to the state in the frame, whose return address the handler has popped.
-    pub(super) fn pop_frame(&self) -> Result<()> {
+    pub(crate) fn pop_frame(&self) -> Result<()> {
         let at = UserPtr::<UContext>::new(self.registers().sp());
         let UContext { stack, context, mask, .. } = self.read(at)?;
         self.set_signal_mask(mask);

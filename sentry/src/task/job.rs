@@ -114,7 +114,7 @@ impl Job {
         }
     }
 
-    fn first_thread(&self) -> Result<CurrentTask> {
+    pub(crate) fn first_thread(&self) -> Result<CurrentTask> {
         let context = self.kernel.platform().create()?;
         let memory = Arc::new(Memory::new(context.space()));
         let namespaces = self.kernel.namespaces().clone();

@@ -1,5 +1,5 @@
 use super::*;
-use crate::net::mutations;
+use crate::fuzz::target::mutations;
 
 const GOOD: &str = "GET / HTTP/1.1\r\nHost: good.org\r\n\r\n";
 const EVIL: &str = "GET / HTTP/1.1\r\nHost: evil.org\r\n\r\n";

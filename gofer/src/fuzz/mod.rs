@@ -1,0 +1,9 @@
+//! Fuzz targets for all that the gofers parse.
+
+mod files;
+mod network;
+#[path = "../../../fuzz/target.rs"]
+pub(crate) mod target;
+
+pub use files::PROTOCOL;
+pub use network::{RULES, TRAFFIC};

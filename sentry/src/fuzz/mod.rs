@@ -1,0 +1,92 @@
+//! Fuzz targets for what the kernel parses of a guest's. They run as a task of a real kernel, with a
+//! real stub for its memory, in which no guest code ever runs.
+
+mod frames;
+mod netlink;
+mod programs;
+#[path = "../../../fuzz/target.rs"]
+mod target;
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use ravelin_abi::fs::{Mode, MountFlags};
+use ravelin_abi::memory::{MapFlags, Prot};
+use ravelin_abi::{Errno, GuestAddr, GuestRange};
+use ravelin_gofer::net::Notices;
+use ravelin_gofer::{Client, Policy, Server};
+use ravelin_platform::{HostPid, Kind, Meter, Resident, Window};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+pub use self::frames::SIGNAL_FRAMES;
+pub use self::netlink::NETLINK;
+pub use self::programs::PROGRAMS;
+use crate::mm::MapRequest;
+use crate::net::Outside;
+use crate::{CurrentTask, Kernel, KernelConfig, Machine, fs, vfs};
+
+/// All the memory that the task has.
+const MEMORY: GuestRange = GuestRange::new(GuestAddr(0x10_0000), GuestAddr(0x11_0000));
+
+/// The calling thread's task, which is root in an empty tmpfs. It lasts as long as the process.
+fn task() -> &'static CurrentTask {
+    thread_local!(static TASK: &'static CurrentTask = Box::leak(Box::new(boot())));
+    TASK.with(|task| *task)
+}
+
+/// Puts as much of `input` as fits at the start of [`MEMORY`], and says how much that is.
+fn plant(input: &[u8]) -> usize {
+    let len = input.len().min(MEMORY.len() as usize);
+    task().write_bytes(MEMORY.start, &input[..len]).unwrap();
+    len
+}
+
+fn boot() -> CurrentTask {
+    let (ours, theirs) =
+        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
+    thread::spawn(move || Server::new(&Policy::default()).serve(theirs.as_fd()));
+    let kernel = Kernel::new(KernelConfig {
+        platform: ravelin_platform::start(Some(Kind::Seccomp), Arc::new(NoMeter)).unwrap(),
+        gofer: Client::new(ours, (0, 0)),
+        outside: Outside::new(None, Notices::on_standard_error(), 0),
+        syscalls: |_, _, _| Err(Errno::ENOSYS),
+        machine: Machine { cpus: 1, memory: 1 << 30, ..Machine::default() },
+        hostname: Vec::new(),
+        is_command_init: false,
+        strace: None,
+    });
+    let task = kernel.command().first_thread().unwrap();
+    let root = fs::tmpfs(&task, Mode::new(0o755));
+    vfs::mount_at_boot(&task, b"/", root, MountFlags::empty()).unwrap();
+    let flags = MapFlags::PRIVATE | MapFlags::ANONYMOUS | MapFlags::FIXED;
+    let (address, len, prot) = (MEMORY.start, MEMORY.len(), Prot::READ_WRITE);
+    task.map(&MapRequest { address, len, prot, flags, file: None, offset: 0 }).unwrap();
+    task
+}
+
+struct NoMeter;
+
+impl Meter for NoMeter {
+    fn resident(&self, _process: HostPid) -> Option<Resident> {
+        None
+    }
+
+    fn thread_time(&self, _process: HostPid, _thread: HostPid) -> Option<Duration> {
+        None
+    }
+
+    fn open(&self, _process: HostPid, _window: Window) -> Option<File> {
+        None
+    }
+}
+
+/// One test, since a process can have only one platform: it reaps all children.
+#[test]
+fn no_program_signal_frame_or_netlink_request_harms_the_kernel() {
+    PROGRAMS.exercise(150);
+    SIGNAL_FRAMES.exercise(500);
+    NETLINK.exercise(200);
+}

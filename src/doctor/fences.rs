@@ -1,0 +1,86 @@
+//! Tries a fence by raising it around a child process, which then checks that it holds.
+
+use std::fs;
+use std::io::{self, Read, Write};
+
+use libc::c_int;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+use super::Finding;
+use crate::confine::{landlock, namespaces, seccomp};
+use crate::failure::{Attempt, Failure, Result};
+use crate::launch::Child;
+use crate::oci::cgroup;
+
+pub fn seccomp() -> Finding {
+    let trial = in_child(&[], || {
+        rustix::thread::set_no_new_privs(true).to("give up privileges")?;
+        seccomp::sentry(&[], None).install()?;
+        expect_no_files(Errno::NOSYS)?;
+        Ok("the Sentry, the gofers and the stubs can make only listed host calls".into())
+    });
+    Finding::new("seccomp", trial, "No sandbox runs without it. It needs CONFIG_SECCOMP_FILTER.")
+}
+
+pub fn namespaces() -> Finding {
+    let trial = in_child(&namespaces::CHOICES, || {
+        if !rustix::process::getpid().is_init() {
+            return Err(Failure::new("this process may not make any"));
+        }
+        namespaces::leave_host_files().to("empty a mount namespace")?;
+        match fs::read_dir("/").to("list the empty root")?.next() {
+            None => Ok("the Sentry sees no host file, process or network".into()),
+            Some(_) => Err(Failure::new("the host's files still show")),
+        }
+    });
+    let advice = "Allow user namespaces: see the sysctls user.max_user_namespaces and \
+                  kernel.apparmor_restrict_unprivileged_userns, or a container's seccomp profile.";
+    Finding::new("namespaces", trial, advice)
+}
+
+pub fn landlock() -> Finding {
+    let trial = in_child(&[], || {
+        let version = landlock::version().to("use it")?;
+        rustix::thread::set_no_new_privs(true).to("give up privileges")?;
+        let is_whole = landlock::sentry().to("enter a domain")?;
+        expect_no_files(Errno::ACCESS)?;
+        match is_whole {
+            true => Ok(format!("version {version}: the Sentry reaches no host file or process")),
+            false => Err(Failure::new(format!("version {version} does not hold back signals"))),
+        }
+    });
+    let advice = "It needs `landlock` in the kernel's lsm= list, and in a container, a seccomp \
+                  profile that allows it.";
+    Finding::new("landlock", trial, advice)
+}
+
+pub fn cgroups() -> Finding {
+    let trial = cgroup::try_out().map(|()| "the host can limit memory, processes and CPU".into());
+    let advice =
+        "Run as root, or in a delegated group: systemd-run --user --scope -p Delegate=yes.";
+    Finding::new("cgroups", trial, advice)
+}
+
+fn expect_no_files(errno: Errno) -> Result<()> {
+    match rustix::fs::open("/", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) {
+        Err(found) if found == errno => Ok(()),
+        _ => Err(Failure::new("the host accepts it, but does not enforce it")),
+    }
+}
+
+/// Runs `trial` in a child, which gets the first of `namespaces` that the host allows.
+fn in_child(namespaces: &[c_int], trial: fn() -> Result<String>) -> Result<String> {
+    let (mut reader, mut writer) = io::pipe().to("make a pipe")?;
+    let report = move |_| {
+        let (status, text) = trial().map_or_else(|it| (1, it.message), |text| (0, text));
+        writer.write_all(text.as_bytes()).map_or(Failure::OURS, |()| status)
+    };
+    let (mut child, mut text) = (Child::fork(namespaces, report).to("fork")?, String::new());
+    let status = reader.read_to_string(&mut text).and_then(|_| child.join()).to("hear a trial")?;
+    match status.code() {
+        Some(0) => Ok(text),
+        Some(1) => Err(Failure::new(text)),
+        _ => Err(Failure::new(format_args!("a trial ended with {status}"))),
+    }
+}

@@ -1,0 +1,66 @@
+//! Fuzz targets for what people write: command lines and bundles. No sandbox is started.
+
+#[path = "../fuzz/target.rs"]
+mod target;
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+
+use clap::Parser;
+use tracing::subscriber::{NoSubscriber, with_default};
+
+use self::target::Target;
+use crate::cli::{Cli, Command};
+use crate::oci::bundle::Config;
+
+/// The input is the arguments, with a space between each two.
+pub const COMMAND_LINES: Target = Target {
+    seeds: || {
+        let lines = [
+            "do --ro /usr/share:/data --hide /usr/share/doc --cwd /tmp --env A=b --user 1:2 -- true",
+            "do --net open --allow-net *.a.org:443 --publish [::1]:8080:80 --platform ptrace true",
+            "--root state --log-format json exec --user 1:2 --cap CAP_KILL --env A=b name true",
+            "update --memory 512m --cpu-quota 50000 --pids-limit 9 name",
+            "kill --all name SIGRTMIN+3",
+            "events --interval 1.5s name",
+        ];
+        lines.map(Vec::from).into()
+    },
+    run: |input| {
+        let words = input.split(|&byte| byte == b' ').map(OsStr::from_bytes);
+        let parsed = Cli::try_parse_from([OsStr::new("ravelin")].into_iter().chain(words));
+        if let Ok(Cli { command: Command::Do(options), isolation, .. }) = parsed {
+            let _ = options.into_spec(isolation);
+        }
+    },
+};
+
+/// The input is a `config.json`.
+pub const BUNDLES: Target =
+    Target { seeds: || vec![include_bytes!("../fuzz/config.json").into()], run: read_bundle };
+
+fn read_bundle(input: &[u8]) {
+    let bundle = tempfile::tempdir().unwrap();
+    fs::create_dir(bundle.path().join("rootfs")).unwrap();
+    fs::write(bundle.path().join("config.json"), input).unwrap();
+    let cli = Cli::parse_from(["ravelin", "list"]);
+    let runtime = cli.runtime.into_runtime(cli.isolation, None);
+    // With no log at all, warnings would be printed.
+    with_default(NoSubscriber::new(), || {
+        match Config::load(bundle.path()).and_then(|config| config.sandbox(&runtime)) {
+            Ok(spec) => assert!(spec.mounts.iter().all(|mount| mount.path.is_absolute())),
+            Err(failure) => assert!(failure.message.contains("config.json"), "{failure:?}"),
+        }
+    });
+}
+
+#[test]
+fn no_command_line_causes_a_panic() {
+    COMMAND_LINES.exercise(30);
+}
+
+#[test]
+fn any_bundle_is_understood_or_blamed() {
+    BUNDLES.exercise(500);
+}

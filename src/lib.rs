@@ -1,0 +1,55 @@
+//! All of the `ravelin` binary, as a library so that fuzzers can link it.
+//!
+//! [`cli`] turns a command line into a [`spec::SandboxSpec`]. [`launch`] forks the two processes
+//! of [`roles`] for it, the gofer and the Sentry, and stays outside to relay signals and the exit
+//! status. Each of the two [`confine`]s itself before it reads a byte from the guest. [`oci`]
+//! does the same for a bundle, with a launcher that outlives the command.
+// To prove that the kernel is `Send`, the compiler follows all that hangs from it.
+#![recursion_limit = "256"]
+
+mod cli;
+mod confine;
+mod doctor;
+mod failure;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod launch;
+mod oci;
+mod roles;
+mod spec;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+/// Does what the command line says.
+pub fn main() -> ExitCode {
+    ExitCode::from(cli::run().unwrap_or_else(report))
+}
+
+/// Tells the user of a failure, and gives the exit status for it.
+fn report(failure: failure::Failure) -> u8 {
+    tell(&failure.message);
+    failure.status
+}
+
+/// Puts a warning in the log, or with no log, tells the user.
+fn warn(message: &str) {
+    match tracing::dispatcher::has_been_set() {
+        true => tracing::warn!("{message}"),
+        false => tell(&format!("warning: {message}")),
+    }
+}
+
+/// Prints one line for the user. A path or a taken-over Sentry may have supplied the text, so
+/// control characters are spelled out.
+fn tell(message: &str) {
+    let mut line = String::from("ravelin: ");
+    for character in message.chars() {
+        match character.is_control() {
+            true => line.extend(character.escape_default()),
+            false => line.push(character),
+        }
+    }
+    line.push('\n');
+    let _ = io::stderr().write_all(line.as_bytes());
+}
