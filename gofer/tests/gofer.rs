@@ -5,11 +5,12 @@ use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ravelin_abi::Errno;
 use ravelin_abi::time::Timespec;
 use ravelin_gofer::*;
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, RenameFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 /// A folder with `file`, `a/b/deep` and `secret/key`.
@@ -161,6 +162,30 @@ fn symlinks_are_reported_and_never_followed() {
 }
 
 #[test]
+fn a_name_that_the_host_keeps_swapping_with_a_symlink_leads_nowhere_else() {
+    let (host, outside) = (Host::new(), Host::new());
+    fs::write(outside.path("file"), "outside").unwrap();
+    symlink(outside.path("file"), host.path("link")).unwrap();
+    let (client, root) = host.serve(Rights::Write);
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let (file, link) = (host.path("file"), host.path("link"));
+            while !is_over.load(Ordering::Relaxed) {
+                rustix::fs::renameat_with(CWD, &file, CWD, &link, RenameFlags::EXCHANGE).unwrap();
+            }
+        });
+        let leaks = (0..5000).any(|_| {
+            let _ = client.set_attributes(&root, b"file", with_mode(0o600));
+            read(&client, &root, "file").is_ok_and(|text| text != "file")
+        });
+        is_over.store(true, Ordering::Relaxed);
+        assert!(!leaks);
+    });
+    assert_eq!(outside.mode("file"), 0o644);
+}
+
+#[test]
 fn a_descriptor_has_exactly_the_access_that_was_asked_for() {
     let host = Host::new();
     let (client, root) = host.serve(Rights::Write);
@@ -177,7 +202,7 @@ fn a_descriptor_has_exactly_the_access_that_was_asked_for() {
 #[test]
 fn only_regular_files_are_opened() {
     let host = Host::new();
-    rustix::fs::mknodat(rustix::fs::CWD, host.path("fifo"), FileType::Fifo, Mode::RWXU, 0).unwrap();
+    rustix::fs::mknodat(CWD, host.path("fifo"), FileType::Fifo, Mode::RWXU, 0).unwrap();
     let _listener = std::os::unix::net::UnixListener::bind(host.path("socket")).unwrap();
     let (client, root) = host.serve(Rights::Write);
     fails(read(&client, &root, "fifo"), Errno::EACCES);

@@ -5,10 +5,13 @@ mod harness;
 
 mod bad_input;
 mod command_line;
+mod doctor;
+mod edges;
 mod files;
 mod host;
 mod install;
 mod isolation;
+mod kills;
 mod kvm;
 mod loopback;
 mod mounts;

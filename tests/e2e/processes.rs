@@ -6,7 +6,7 @@ use std::process::{Child, Command};
 use rustix::process::{self, Pid, Signal};
 
 use crate::harness::{Run, Site, Start, cannot_run};
-use crate::host::{Process, all_end, named};
+use crate::host::{Process, all_end, named, restricted};
 
 /// Starts processes that do their best to stay, then waits for the end of its input.
 const STUBBORN: &str = "trap '' HUP TERM
@@ -20,15 +20,6 @@ fn start(mut command: Command) -> (Child, Vec<Process>) {
     let processes = Process::tree(child.id() as i32);
     assert!(named(&processes, "ravelin-stub").count() >= 4);
     (child, processes)
-}
-
-/// `ravelin do`, on a host that denies namespaces and maybe Landlock.
-fn restricted(site: &Site, denied: &str, args: &[&str]) -> Command {
-    site.write("deny.c", include_str!("../programs/deny.c"));
-    site.native(&["gcc", "-o", "deny", "deny.c"]).succeeds();
-    let (deny, ravelin) = (site.work.join("deny"), site.binary.to_str().unwrap());
-    let start = [deny.to_str().unwrap(), denied, ravelin, "do"];
-    site.native(&[&start, args].concat())
 }
 
 fn survives_no_kill(command: impl Fn() -> Command) {
@@ -61,7 +52,7 @@ sandbox_tests! {
     }
 
     fn nothing_outlives_kill_9_without_namespaces(site: &Site) {
-        let args = ["--allow-weak-confinement", "sh", "-c", STUBBORN];
+        let args = ["do", "--allow-weak-confinement", "sh", "-c", STUBBORN];
         survives_no_kill(|| restricted(site, "namespaces", &args));
     }
 
@@ -83,14 +74,14 @@ sandbox_tests! {
     }
 
     fn landlock_alone_is_enough_and_no_fence_needs_a_flag(site: &Site) {
-        let outcome = restricted(site, "namespaces,landlock", &["true"]).outcome();
+        let outcome = restricted(site, "namespaces,landlock", &["do", "true"]).outcome();
         assert_eq!(outcome.status, 125);
         assert!(outcome.stderr.contains("--allow-weak-confinement"), "{outcome:?}");
-        restricted(site, "namespaces,landlock", &["--allow-weak-confinement", "true"]).succeeds();
+        restricted(site, "namespaces,landlock", &["do", "--allow-weak-confinement", "true"]).succeeds();
 
         site.sandbox(&["--log", "log"], &["true"]).succeeds();
         match fs::read_to_string(site.work.join("log")).unwrap().contains("landlock=true") {
-            true => drop(restricted(site, "namespaces", &["true"]).succeeds()),
+            true => drop(restricted(site, "namespaces", &["do", "true"]).succeeds()),
             false => cannot_run("this host has no Landlock 6"),
         }
     }

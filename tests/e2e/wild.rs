@@ -1,13 +1,13 @@
 //! Seeded syscalls with hostile arguments cause no panic, hang or leak. Only a sandbox ever runs them.
 
 use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 use std::{env, thread};
 
 use crate::harness::{PATIENCE, Platform, Run, Site, User};
-use crate::host::{Process, named};
+use crate::host::{Process, comes_true, named};
 
 /// `tests/programs/wild.c`, between two rounds.
 struct Guest {
@@ -60,7 +60,7 @@ impl Guest {
     }
 
     fn start(command: &mut Command) -> Self {
-        let mut launcher = command.stdin(std::process::Stdio::piped()).spawn().unwrap();
+        let mut launcher = command.stdin(Stdio::piped()).spawn().unwrap();
         let (output, (sender, answers)) = (launcher.stdout.take().unwrap(), mpsc::channel());
         let mut lines = BufReader::new(output).lines().map_while(Result::ok);
         thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
@@ -81,15 +81,13 @@ impl Guest {
 
     /// Waits until the sandbox has let go of what the rounds so far have made.
     fn settle(&self, round: &str) -> Holdings {
-        let deadline = Instant::now() + PATIENCE;
-        loop {
-            let (now, at_first) = (Holdings::of(&self.launcher), self.at_first);
-            if !now.exceed(at_first) {
-                return now;
-            }
-            assert!(Instant::now() < deadline, "{round}: from {at_first:?} to {now:?}");
-            thread::sleep(Duration::from_millis(20));
-        }
+        let (mut now, at_first) = (self.at_first, self.at_first);
+        let settles = comes_true(|| {
+            now = Holdings::of(&self.launcher);
+            !now.exceed(at_first)
+        });
+        assert!(settles, "{round}: from {at_first:?} to {now:?}");
+        now
     }
 }
 

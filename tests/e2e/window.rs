@@ -40,6 +40,10 @@ impl Window {
         }
     }
 
+    pub fn pid(&self) -> i32 {
+        self.child.id() as i32
+    }
+
     pub fn resize(&self, rows: u16, columns: u16) {
         termios::tcsetwinsize(&self.master, size(rows, columns)).unwrap();
     }

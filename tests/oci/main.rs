@@ -22,5 +22,6 @@ mod network;
 mod node;
 mod podman;
 mod settings;
+mod unprivileged;
 mod validation;
 mod volumes;

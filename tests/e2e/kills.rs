@@ -1,0 +1,120 @@
+//! Killing any process of a sandbox at any moment ends it cleanly: with a status that tells what
+//! happened, no process left, the terminal as it was, and all that was synced on the disk.
+
+use std::time::{Duration, Instant, SystemTime};
+use std::{env, fs, thread};
+
+use rustix::process::Signal;
+
+use crate::harness::{PATIENCE, Platform, Site, User};
+use crate::host::{Process, comes_true, named, restricted};
+use crate::window::Window;
+
+const RECORDS: usize = 6;
+const VICTIMS: [&str; 4] = ["ravelin", "ravelin-sentry", "ravelin-gofer", "ravelin-stub"];
+
+/// Stands in for the user's shell, which keeps the terminal open afterwards.
+const SHELL: &str = r#""$@"; echo $? >status; echo ended; read _"#;
+
+/// Forks, runs programs, makes files and uses the terminal, with a busy process beside it.
+const WORK: &str = "while :; do echo >/tmp/busy; done &
+    for record; do
+        echo $record | dd of=journal oflag=append conv=notrunc,fsync status=none
+        echo synced $record.
+    done";
+
+/// Kills a process with the name `victim`, at the first moment after `delay` at which there is one.
+/// Gives the time that the sandbox has run.
+fn trial(
+    site: &Site,
+    has_namespaces: bool,
+    victim: &str,
+    delay: Duration,
+    pick: usize,
+) -> Duration {
+    let (status, journal) = (site.work.join("status"), site.write("journal", ""));
+    let _ = fs::remove_file(&status);
+    let args = ["do", "--allow-weak-confinement", "--rw", ".", "sh", "-ec", WORK, "sh"];
+    let inner =
+        if has_namespaces { site.ravelin(&args) } else { restricted(site, "namespaces", &args) };
+    let mut command = site.native(&["setsid", "--wait", "--ctty", "sh", "-c", SHELL, "sh"]);
+    command.arg(inner.get_program()).args(inner.get_args());
+    command.args((1..=RECORDS).map(|record| record.to_string()));
+    command.envs(env::var("RAVELIN_PLATFORM").map(|it| ("RAVELIN_PLATFORM", it)));
+    let (mut window, start) = (Window::new(command), Instant::now());
+
+    thread::sleep(delay);
+    let mut seen = Vec::new();
+    while !status.exists() && !victim.is_empty() {
+        assert!(start.elapsed() < PATIENCE, "there never was a {victim}");
+        seen = Process::tree(window.pid());
+        // A child of the launcher has its name at first.
+        let most = if victim == "ravelin" { 1 } else { usize::MAX };
+        let found: Vec<_> = named(&seen, victim).take(most).collect();
+        if !found.is_empty() {
+            found[pick % found.len()].signal(Signal::KILL);
+            break;
+        }
+    }
+    let (shown, took) = (window.expect("ended\r"), start.elapsed());
+    let story = format!("{victim} killed after {delay:?}: {shown:?}");
+
+    let sessions: Vec<_> = named(&seen, "ravelin-sentry").map(|it| it.pid).collect();
+    let is_ours = |it: &Process| it.runs(&site.binary) || it.lives_in(&sessions);
+    assert!(comes_true(|| !Process::all().any(|it| is_ours(&it))), "a process is left; {story}");
+    window.press("\n");
+    window.close();
+
+    let written = fs::read_to_string(journal).unwrap();
+    let (count, synced) = (written.lines().count(), shown.matches("synced").count());
+    assert_eq!(written, (1..=count).map(|it| format!("{it}\n")).collect::<String>(), "{story}");
+    assert!(count >= synced, "{written:?}; {story}");
+
+    let complaint = shown.lines().find_map(|line| line.split_once("ravelin: "));
+    let is_blamed = |role| complaint.is_some_and(|(_, it)| it.to_lowercase().contains(role));
+    let is_explained = match (fs::read_to_string(status).unwrap().trim(), victim) {
+        // It came too late to matter, or hit a process that did not.
+        ("0", _) => synced == RECORDS,
+        ("137", "ravelin" | "ravelin-stub") => true,
+        ("125", "ravelin-sentry") => is_blamed("sentry"),
+        ("125", "ravelin-gofer") => is_blamed("gofer"),
+        ("125", "ravelin-stub") => is_blamed("stub"),
+        // The guest has lost a process of a pipeline, or cannot fork.
+        (_, "ravelin-stub") => shown.contains("Killed") || shown.contains("fork"),
+        _ => false,
+    };
+    assert!(is_explained, "status {:?}; {story}", fs::read_to_string(site.work.join("status")));
+    took
+}
+
+fn kill_at_random(site: &Site, mut seed: u64, times: usize) {
+    let mut random = move || {
+        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (seed >> 40) as usize
+    };
+    let whole = trial(site, true, "", Duration::ZERO, 0);
+    for round in 0..times {
+        // Squared, so that many fall into the boot.
+        let delay = whole.mul_f64((random() as f64 / f64::from(1 << 24)).powi(2));
+        trial(
+            site,
+            round / VICTIMS.len() % 2 == 0,
+            VICTIMS[round % VICTIMS.len()],
+            delay,
+            random(),
+        );
+    }
+}
+
+#[test]
+fn a_kill_at_any_moment_ends_the_sandbox_cleanly() {
+    kill_at_random(&Site::new(Platform::Seccomp, User::Ordinary).unwrap(), 1, 8);
+}
+
+/// On `RAVELIN_PLATFORM`, if that is set.
+#[test]
+#[ignore = "takes a minute or two"]
+fn two_hundred_kills() {
+    let seed = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    kill_at_random(&Site::new(Platform::Seccomp, User::Ordinary).unwrap(), seed, 200);
+}
