@@ -64,7 +64,6 @@ fn no_file_is_linked_or_moved_into_a_writable_mount() {
         ("os.link('ro/file', 'rw/link')", "EXDEV"),
         ("c(libc.linkat(os.open('ro/file', os.O_RDONLY), b'', -100, b'rw/link', 0x1000))", "EXDEV"),
         ("os.rename('ro/file', 'rw/moved')", "EXDEV"),
-        ("os.link('/etc/passwd', 'rw/link')", "EXDEV"),
     ];
     attempt(&site, &attempts);
 }

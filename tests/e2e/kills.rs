@@ -4,10 +4,10 @@
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, thread};
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::harness::{PATIENCE, Platform, Site, User};
-use crate::host::{Process, comes_true, named, restricted};
+use crate::host::{Process, all_end, comes_true, named, restricted};
 use crate::window::Window;
 
 const RECORDS: usize = 6;
@@ -109,6 +109,22 @@ fn kill_at_random(site: &Site, mut seed: u64, times: usize) {
 #[test]
 fn a_kill_at_any_moment_ends_the_sandbox_cleanly() {
     kill_at_random(&Site::new(Platform::Seccomp, User::Ordinary).unwrap(), 1, 8);
+}
+
+#[test]
+fn the_terminal_is_restored_after_a_kill_of_the_whole_job() {
+    let site = Site::new(Platform::Seccomp, User::Ordinary).unwrap();
+    let (shell, binary) = (format!("set -m; {SHELL}"), site.binary.to_str().unwrap());
+    let mut command = site.native(&["setsid", "--wait", "--ctty", "sh", "-c", &shell, "sh"]);
+    command.args([binary, "do", "sh", "-c", "echo ready; read _"]);
+    let mut window = Window::new(command);
+    window.expect("ready");
+    let tree = Process::tree(window.pid());
+    let launcher = Pid::from_raw(named(&tree, "ravelin").next().unwrap().pid).unwrap();
+    kill_process_group(launcher, Signal::KILL).unwrap();
+    all_end(&tree.into_iter().filter(|it| it.name.starts_with("ravelin")).collect::<Vec<_>>());
+    window.press("\n");
+    window.close();
 }
 
 /// On `RAVELIN_PLATFORM`, if that is set.

@@ -28,7 +28,7 @@ struct Holdings {
 
 impl Holdings {
     /// Idle threads, caches, and memory that the allocator keeps.
-    const SLACK: Self = Self { processes: 2, threads: 32, descriptors: 32, kilobytes: 96 << 10 };
+    const SLACK: Self = Self { processes: 2, threads: 32, descriptors: 32, kilobytes: 24 << 10 };
 
     fn of(launcher: &Child) -> Self {
         let tree = Process::tree(launcher.id() as i32);
