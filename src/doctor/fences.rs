@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{self, Read, Write};
 
 use libc::c_int;
+use ravelin_sentry::GroupLimits;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
@@ -11,7 +12,7 @@ use super::Finding;
 use crate::confine::{landlock, namespaces, seccomp};
 use crate::failure::{Attempt, Failure, Result};
 use crate::launch::Child;
-use crate::oci::cgroup;
+use crate::oci::cgroup::Transient;
 
 pub fn seccomp() -> Finding {
     let trial = in_child(&[], || {
@@ -56,9 +57,10 @@ pub fn landlock() -> Finding {
 }
 
 pub fn cgroups() -> Finding {
-    let trial = cgroup::try_out().map(|()| "the host can limit memory, processes and CPU".into());
-    let advice =
-        "Run as root, or in a delegated group: systemd-run --user --scope -p Delegate=yes.";
+    let limits = GroupLimits { memory: Some(1 << 30), cpu: Some((1000, 100_000)), tasks: Some(1) };
+    let trial = Transient::make(limits).map(|_| "the host enforces --memory and --cpus".into());
+    let advice = "The Sentry enforces limits itself, less exactly. For a cgroup, run as root or \
+                  under `systemd-run --user --scope`.";
     Finding::new("cgroups", trial, advice)
 }
 

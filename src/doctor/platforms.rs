@@ -43,7 +43,7 @@ fn try_out(platform: &str) -> Result<String> {
     mount.push(":/ravelin");
     let mut command = Command::new(program);
     command.args(["do", "--platform", platform, "--allow-weak-confinement", "--log=/dev/stdout"]);
-    command.args(["--cwd=/", "--ro"]).arg(mount).args(["/ravelin", "--version"]);
+    command.args(["--timeout=60s", "--cwd=/", "--ro"]).arg(mount).args(["/ravelin", "--version"]);
     let output = command.current_dir("/").stdin(Stdio::null()).output().to("start a sandbox")?;
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into());

@@ -6,6 +6,7 @@
 
 pub mod channel;
 mod family;
+mod heir;
 mod limits;
 mod machine;
 mod meter;
@@ -23,6 +24,7 @@ use std::process::ExitStatus;
 use ravelin_gofer::Client;
 
 use self::channel::{Channel, Report, Verdict};
+pub use self::heir::Heir;
 use self::limits::Keeper;
 pub use self::meter::RemoteMeter;
 use self::meter::{Census, Question};

@@ -5,7 +5,7 @@
 //!
 //! A launcher that is killed cannot undo that, so it leaves a process behind that does.
 
-use std::io::{self, PipeWriter, Read};
+use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::sys::termios::{self, OutputFlags, SetArg, Termios};
@@ -15,7 +15,7 @@ use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{isatty, tcgetpgrp, tcgetwinsize};
 
 use super::channel::Order;
-use super::process::{Child, close_all_but};
+use super::heir::Heir;
 
 /// Dropping it restores the terminal's settings.
 pub struct Terminal {
@@ -23,8 +23,7 @@ pub struct Terminal {
     stream: BorrowedFd<'static>,
     original: Termios,
     raw: Option<Termios>,
-    /// It acts when the pipe closes, so it must be killed before that.
-    restorer: Option<(Child, PipeWriter)>,
+    restorer: Option<Heir>,
 }
 
 impl Terminal {
@@ -57,24 +56,15 @@ impl Terminal {
         Ok(Some(terminal))
     }
 
-    fn start_restorer(&self) -> io::Result<(Child, PipeWriter)> {
-        let (mut launcher, lifeline) = io::pipe()?;
-        let restorer = Child::fork(&[], move |_| {
-            let _ = rustix::thread::set_name(c"ravelin-tty");
-            // Outside the job, it is not killed with it, nor stopped for touching the terminal.
-            let _ = rustix::process::setsid();
-            let kept = close_all_but(vec![self.stream.as_raw_fd(), launcher.as_raw_fd()]);
-            let _ = kept.and_then(|()| launcher.read_to_end(&mut Vec::new()));
+    fn start_restorer(&self) -> io::Result<Heir> {
+        Heir::start(c"ravelin-tty", Some(self.stream.as_raw_fd()), || {
             // A shell may have been quicker, and have put its own settings there.
             let modes = |it: &Termios| (it.input_flags, it.output_flags, it.local_flags);
-            if termios::tcgetattr(self.stream).ok().as_ref().map(modes)
-                == self.raw.as_ref().map(modes)
-            {
+            let now = termios::tcgetattr(self.stream).ok();
+            if now.as_ref().map(modes) == self.raw.as_ref().map(modes) {
                 self.restore();
             }
-            0
-        })?;
-        Ok((restorer, lifeline))
+        })
     }
 
     /// Whether `stream` is this terminal.

@@ -198,20 +198,6 @@ impl Cgroup {
     }
 }
 
-/// Makes a group below the caller's, sees that it has the controllers for limits, and removes it.
-pub fn try_out() -> Result<()> {
-    let name = format!("ravelin-trial-{}", std::process::id());
-    let folders = Folder::in_each_hierarchy(name.as_ref());
-    ["memory", "pids", "cpu"].into_iter().try_for_each(|controller| {
-        let missing = || Failure::new(format_args!("there is no {controller} controller"));
-        let folder = folders.iter().find(|it| it.serves(controller)).ok_or_else(missing)?;
-        let made = folder.make().to(format_args!("make a group for {controller}"));
-        let is_there = !folder.is_only_hierarchy() || folder.has(&format!("{controller}.max"));
-        let _ = folder.remove();
-        made.and(is_there.then_some(()).ok_or_else(missing))
-    })
-}
-
 fn blame_resources(failure: Failure) -> Failure {
     Failure::new(format_args!("{} (linux.resources)", failure.message))
 }

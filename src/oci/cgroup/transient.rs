@@ -3,16 +3,14 @@
 //! So a sweeper waits in a session of its own, and removes the group if the launcher is killed. If
 //! both are, the next sandbox that gets a group beside it does.
 
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use ravelin_sentry::GroupLimits;
-use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::{Cgroup, Folder};
 use crate::failure::{Attempt, Failure, Result};
-use crate::launch::{Child, close_all_but};
+use crate::launch::Heir;
 
 const PREFIX: &str = "ravelin.do-";
 
@@ -22,8 +20,7 @@ const STALE: Duration = Duration::from_secs(60);
 /// Dropping it kills what is left in the group, and removes it.
 pub struct Transient {
     group: Cgroup,
-    _sweeper: Child,
-    _lifeline: OwnedFd,
+    _sweeper: Heir,
 }
 
 impl Transient {
@@ -46,8 +43,8 @@ impl Transient {
         folders.iter().for_each(|folder| folder.remove_stale_siblings(PREFIX, STALE));
 
         let group = Cgroup { folders, scope: None };
-        let (_sweeper, _lifeline) = start_sweeper(&group).to("start a process")?;
-        let this = Self { group, _sweeper, _lifeline };
+        let sweeper = Heir::start(c"ravelin-sweeper", None, || _ = group.remove());
+        let this = Self { group, _sweeper: sweeper.to("start a process")? };
         this.group
             .folders
             .iter()
@@ -96,17 +93,4 @@ impl Drop for Transient {
     fn drop(&mut self) {
         let _ = self.group.remove().inspect_err(|it| crate::warn(&it.message));
     }
-}
-
-/// It acts once the descriptor that this gives has been closed.
-fn start_sweeper(group: &Cgroup) -> std::io::Result<(Child, OwnedFd)> {
-    let (waited_on, lifeline) = pipe_with(PipeFlags::CLOEXEC)?;
-    let sweeper = Child::fork(&[], |_| {
-        let _ = rustix::process::setsid();
-        let _ = rustix::thread::set_name(c"ravelin-sweeper");
-        let _ = close_all_but(vec![waited_on.as_raw_fd()]);
-        let _ = rustix::io::retry_on_intr(|| rustix::io::read(&waited_on, &mut [0]));
-        group.remove().is_err().into()
-    })?;
-    Ok((sweeper, lifeline))
 }
