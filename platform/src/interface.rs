@@ -82,6 +82,12 @@ pub trait Meter: Send + Sync {
     fn thread_time(&self, process: HostPid, thread: HostPid) -> Option<Duration>;
 
     fn open(&self, process: HostPid, window: Window) -> Option<File>;
+
+    /// Sends a signal for a Sentry that may send none, and says whether it arrived. Gives nothing if
+    /// the Sentry is to send it itself.
+    fn relay(&self, _process: HostPid, _thread: Option<HostPid>, _signal: i32) -> Option<bool> {
+        None
+    }
 }
 
 /// Processor time that guest code has used.

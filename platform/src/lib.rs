@@ -21,9 +21,10 @@ pub use arch::{FpState, hardware_capabilities, patch};
 pub use clock::Timekeeper;
 pub use host_file::HostFile;
 pub use interface::*;
-pub use seccomp::monitor;
 #[cfg(fuzzing)]
 pub use seccomp::fuzz;
+pub use seccomp::monitor;
+pub use stub::INTERRUPT_SIGNAL;
 pub use stub::layout::{GUEST_RANGE, VDSO};
 
 /// Starts one of the platforms of this crate: the given one, or the best that works on this host.

@@ -10,7 +10,7 @@ pub struct IsolationOptions {
     #[arg(long, global = true, env = "RAVELIN_PLATFORM", default_value = "auto")]
     platform: Platform,
 
-    /// Run even on a host that offers neither namespaces nor Landlock 6
+    /// Run even on a host that offers neither namespaces nor Landlock
     #[arg(long, global = true)]
     pub allow_weak_confinement: bool,
 }

@@ -22,12 +22,17 @@ pub fn version() -> io::Result<u32> {
     answer.try_into().map_err(|_| io::Error::last_os_error())
 }
 
+/// Whether the host has Landlock, but one that is too old to keep signals inside a domain.
+pub fn lets_signals_out() -> bool {
+    version().is_ok_and(|version| version < VERSION as u32)
+}
+
 /// Denies everything. A `memfd` is outside Landlock's reach, so the stub still runs from one.
 ///
-/// Says whether the host enforces all of it.
+/// Says whether the host has any Landlock.
 pub fn sentry() -> io::Result<bool> {
     let status = deny_all().and_then(RulesetCreated::restrict_self).map_err(io::Error::other)?;
-    Ok(status.ruleset == RulesetStatus::FullyEnforced)
+    Ok(status.ruleset != RulesetStatus::NotEnforced)
 }
 
 /// Allows what the gofer's own checks allow, should those fail.

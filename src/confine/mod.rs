@@ -11,6 +11,8 @@
 //! of a container can make servers too, and keeps `CAP_NET_BIND_SERVICE` if its guest may have that.
 
 pub mod landlock;
+#[cfg(test)]
+mod listing;
 pub mod namespaces;
 pub mod seccomp;
 
@@ -21,22 +23,29 @@ use crate::failure::{Attempt, Failure, Result};
 
 /// Raises the fences that the Sentry's stubs inherit. Its seccomp filter follows once the platform
 /// has started.
-pub fn sentry(in_namespaces: bool, allow_weak: bool) -> Result<()> {
+pub fn sentry(in_namespaces: bool, has_courier: bool, allow_weak: bool) -> Result<()> {
     // Some hosts hand out namespaces, but no right to do anything in them.
-    let in_namespaces = in_namespaces
+    let is_alone = in_namespaces
         && namespaces::leave_host_files()
             .inspect_err(|error| tracing::info!("cannot empty the mount namespace: {error}"))
             .is_ok();
     keep_capabilities(CapabilitySet::empty())?;
     let in_landlock = landlock::sentry().to("confine the Sentry with Landlock")?;
-    tracing::info!(namespaces = in_namespaces, landlock = in_landlock, "confined the Sentry");
-    if in_namespaces || in_landlock || allow_weak {
+    tracing::info!(namespaces = is_alone, landlock = in_landlock, "confined the Sentry");
+    let holds_signals = in_namespaces || has_courier || !landlock::lets_signals_out();
+    if is_alone || (in_landlock && holds_signals) || allow_weak {
         return Ok(());
     }
     Err(Failure::new(
-        "cannot confine the Sentry: this host allows no user namespaces and has no Landlock 6 \
-         (Linux 6.12); enable either, or pass --allow-weak-confinement",
+        "cannot confine the Sentry: this host allows no user namespaces and has no Landlock \
+         (Linux 5.13); enable either, or pass --allow-weak-confinement",
     ))
+}
+
+/// It keeps no capability: the stubs are its own user's.
+pub fn courier() -> Result<()> {
+    keep_capabilities(CapabilitySet::empty())?;
+    seccomp::courier().install()
 }
 
 pub fn gofer(policy: &Policy) -> Result<()> {

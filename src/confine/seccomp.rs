@@ -131,6 +131,9 @@ const SHARED_NETWORK_GOFER: &[c_long] = &[
     SYS_setsockopt,
 ];
 
+const COURIER: &[c_long] =
+    &[SYS_getsid, SYS_pidfd_open, SYS_pidfd_send_signal, SYS_recvmsg, SYS_tgkill];
+
 /// What the Sentry may set on a host socket. None bears on where packets go.
 const SOCKET_OPTIONS: [(c_int, c_int); 6] = [
     (SOL_SOCKET, SO_KEEPALIVE),
@@ -203,7 +206,22 @@ pub fn shared_network_gofer() -> Allowlist {
         .with_values(SYS_fcntl, 1, [F_GETFD, F_DUPFD_CLOEXEC])
 }
 
+pub fn courier() -> Allowlist {
+    Allowlist::new(&[COURIER]).with_values(SYS_fcntl, 1, [F_GETFD])
+}
+
 impl Allowlist {
+    /// For a Sentry that has a courier.
+    pub fn without_signals(self) -> Self {
+        self.with_values(SYS_kill, 0, []).with_values(SYS_tgkill, 0, [])
+    }
+
+    /// Each call, and whether its arguments are checked.
+    #[cfg(test)]
+    pub fn calls(&self) -> impl Iterator<Item = (c_long, bool)> {
+        self.0.iter().map(|(&call, rules)| (call, !rules.is_empty()))
+    }
+
     /// Adds what the Sentry needs to move bytes on host sockets. No call here takes an address.
     pub fn with_sockets(self) -> Self {
         let option =
@@ -311,6 +329,15 @@ mod tests {
             assert!(stops(sentry(&[], None), call, [-1; 3]), "{call}");
         }
         assert!(!stops(sentry(&[], None), SYS_fstat, [-1; 3]));
+    }
+
+    #[test]
+    fn a_sentry_that_has_a_courier_sends_no_signal() {
+        let filter = || sentry(&[SYS_kill, SYS_tgkill], None);
+        for call in [SYS_kill, SYS_tgkill] {
+            assert!(stops(filter().without_signals(), call, [c_int::MAX, -1, -1]), "{call}");
+            assert!(!stops(filter(), call, [c_int::MAX, -1, -1]), "{call}");
+        }
     }
 
     #[test]

@@ -44,12 +44,13 @@ pub fn landlock() -> Finding {
     let trial = in_child(&[], || {
         let version = landlock::version().to("use it")?;
         rustix::thread::set_no_new_privs(true).to("give up privileges")?;
-        let is_whole = landlock::sentry().to("enter a domain")?;
+        landlock::sentry().to("enter a domain")?;
         expect_no_files(Errno::ACCESS)?;
-        match is_whole {
-            true => Ok(format!("version {version}: the Sentry reaches no host file or process")),
-            false => Err(Failure::new(format!("version {version} does not hold back signals"))),
-        }
+        let reach = match landlock::lets_signals_out() {
+            true => "file, and without namespaces it signals through a courier",
+            false => "file or process",
+        };
+        Ok(format!("version {version}: the Sentry reaches no host {reach}"))
     });
     let advice = "It needs `landlock` in the kernel's lsm= list, and in a container, a seccomp \
                   profile that allows it.";

@@ -25,6 +25,10 @@ pub fn auto() -> Option<String> {
 /// What a platform gives, and how to get it.
 fn about(kind: Kind) -> (&'static str, &'static str) {
     match kind {
+        Kind::Kvm => (
+            "guest code runs in virtual machines",
+            "It needs a /dev/kvm that this user may read and write.",
+        ),
         Kind::Seccomp => (
             "guest code runs in host processes, and a filter catches its syscalls",
             "It needs Linux 5.9, a processor with FSGSBASE, and no outer seccomp listener.",

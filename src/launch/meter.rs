@@ -19,6 +19,7 @@ use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabiliti
 use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
+use super::courier::Courier;
 use crate::failure::{Attempt, Result};
 use crate::spec::Limits;
 
@@ -57,11 +58,16 @@ pub struct RemoteMeter {
     launcher: Channel<Question, Answer>,
     /// Held from a question to its answer.
     turn: Mutex<()>,
+    courier: Option<Courier>,
 }
 
 impl RemoteMeter {
-    pub fn new(launcher: Channel<Question, Answer>) -> Self {
-        Self { launcher, turn: Mutex::default() }
+    pub fn new(launcher: Channel<Question, Answer>, courier: Option<Courier>) -> Self {
+        Self { launcher, turn: Mutex::default(), courier }
+    }
+
+    pub fn has_courier(&self) -> bool {
+        self.courier.is_some()
     }
 
     /// Has the launcher or else the kernel enforce `limits`. It comes before any guest runs.
@@ -111,6 +117,10 @@ impl Overseer for RemoteMeter {
 }
 
 impl Meter for RemoteMeter {
+    fn relay(&self, process: HostPid, thread: Option<HostPid>, signal: i32) -> Option<bool> {
+        Some(self.courier.as_ref()?.send(process, thread, signal))
+    }
+
     fn resident(&self, process: HostPid) -> Option<Resident> {
         let answer = self.ask(Question::Stub(process.0, Topic::Resident), Channel::receive)?;
         let [total, private, peak, page_tables, minor_faults, major_faults] =

@@ -5,6 +5,7 @@
 //! and the Sentry with the launcher, and the launcher kills each when the other has gone.
 
 pub mod channel;
+mod courier;
 mod family;
 mod heir;
 mod limits;
@@ -24,6 +25,7 @@ use std::process::ExitStatus;
 use ravelin_gofer::Client;
 
 use self::channel::{Channel, Report, Verdict};
+use self::courier::Courier;
 pub use self::heir::Heir;
 use self::limits::Keeper;
 pub use self::meter::RemoteMeter;
@@ -84,18 +86,22 @@ pub fn start(
     let (questions, meter) = Channel::pair()?;
     let sockets = [gofer_socket.as_fd(), launcher.as_fd(), meter.as_fd()].map(|fd| fd.as_raw_fd());
     let keep = reports().chain(sockets).chain(streams.descriptors().map(|fd| fd.as_raw_fd()));
-    let keep = keep.chain(network.descriptors()).collect();
+    let (courier, counter) = courier::offer()?.unzip();
+    let keep = keep.chain(network.descriptors()).chain(courier.as_ref().map(Courier::descriptor));
     let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-    let (gofer_client, meter) = (Client::new(gofer_socket, owner), RemoteMeter::new(meter));
+    let gofer_client = Client::new(gofer_socket, owner);
     let (machine, has_job_control) = (machine::describe(&spec.limits), spec.manner == Manner::Job);
-    let boot = Boot { spec, machine, streams, gofer: gofer_client, sockets: network, meter };
-    let sentry = Child::spawn(&namespaces::CHOICES, keep, |in_namespaces| {
+    let sentry = Child::spawn(&namespaces::CHOICES, keep.collect(), |in_namespaces| {
+        let meter = RemoteMeter::new(meter, courier.filter(|_| !in_namespaces));
+        let boot = Boot { spec, machine, streams, gofer: gofer_client, sockets: network, meter };
         roles::sentry::run(boot, launcher, in_namespaces)
     });
     let sentry = sentry.to("start the Sentry")?;
     let_go_of_streams();
 
     let orphans = (!sentry.is_isolated).then(|| Orphans::adopt(sentry.id()));
+    let counter = counter.filter(|_| !sentry.is_isolated);
+    let courier = counter.map(|it| it.open(sentry.id(), reports())).transpose()?;
     let census = Census::new(sentry.outer_pid());
     let stand_in = StandIn { sentry: control, terminal, signals, has_job_control };
     Ok(Sandbox {
@@ -103,6 +109,7 @@ pub fn start(
         _orphans: orphans,
         gofer,
         network_gofer,
+        courier,
         questions: Some(questions),
         census,
         stand_in,
@@ -116,6 +123,7 @@ pub struct Sandbox {
     _orphans: Option<Orphans>,
     gofer: Child,
     network_gofer: Option<Child>,
+    courier: Option<Child>,
     /// Missing once the Sentry has hung up.
     questions: Option<meter::Questions>,
     census: Census,
@@ -199,13 +207,14 @@ impl Sandbox {
         verdict.unwrap_or_else(|| Err(died("Sentry", self.sentry.finish().to("end the Sentry")?)))
     }
 
-    /// A gofer exits cleanly only once the Sentry has hung up.
+    /// A gofer or the courier exits cleanly only once the Sentry has hung up.
     fn check_gofer(&mut self) -> Result<()> {
         let check = |role, gofer: &mut Child| {
             let failure = gofer.try_wait().filter(|status| !status.success());
             failure.map_or(Ok(()), |status| Err(died(role, status)))
         };
         check("gofer", &mut self.gofer)?;
+        self.courier.iter_mut().try_for_each(|courier| check("courier", courier))?;
         self.network_gofer.iter_mut().try_for_each(|gofer| check("network gofer", gofer))
     }
 }

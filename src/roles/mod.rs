@@ -2,6 +2,6 @@
 
 pub mod gofer;
 mod job;
-mod platform;
+pub mod platform;
 mod prepare;
 pub mod sentry;

@@ -55,11 +55,12 @@ fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
     let strace = strace.transpose().to("trace to standard error")?.map(Into::into);
 
     let choice = Choice::make(spec.platform).map_err(Failure::new)?;
-    confine::sentry(in_namespaces, spec.allow_weak_confinement)?;
+    confine::sentry(in_namespaces, meter.has_courier(), spec.allow_weak_confinement)?;
     let meter = Arc::new(meter);
     let platform = choice.start(meter.clone()).map_err(Failure::new)?;
     tracing::info!(platform = %platform.kind(), "started the platform");
     let filter = confine::seccomp::sentry(&platform.host_syscalls(), platform.handover_socket());
+    let filter = if meter.has_courier() { filter.without_signals() } else { filter };
     sockets.widen(filter).install()?;
 
     let (syscalls, hostname) = (ravelin_syscalls::dispatch, spec.hostname.clone().into());

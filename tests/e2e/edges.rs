@@ -20,7 +20,9 @@ for line in sys.argv[1].splitlines():
 /// Root's gofer has the most rights.
 fn site() -> Option<Site> {
     let site = Site::new(Platform::Seccomp, User::Root)?;
-    ["rw/file", "ro/file", "../outside/file"].map(|name| site.write(name, "original"));
+    for name in ["rw/file", "ro/file", "../outside/file"] {
+        site.write(name, "original");
+    }
     Some(site)
 }
 

@@ -132,5 +132,8 @@ fn the_terminal_is_restored_after_a_kill_of_the_whole_job() {
 #[ignore = "takes a minute or two"]
 fn two_hundred_kills() {
     let seed = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
-    kill_at_random(&Site::new(Platform::Seccomp, User::Ordinary).unwrap(), seed, 200);
+    // `/dev/kvm` may be root's alone.
+    let is_kvm = env::var("RAVELIN_PLATFORM").is_ok_and(|it| it == "kvm");
+    let site = Site::new(Platform::Seccomp, if is_kvm { User::Root } else { User::Ordinary });
+    kill_at_random(&site.unwrap(), seed, 200);
 }

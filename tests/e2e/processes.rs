@@ -5,7 +5,7 @@ use std::process::{Child, Command};
 
 use rustix::process::{self, Pid, Signal};
 
-use crate::harness::{Run, Site, Start, cannot_run};
+use crate::harness::{Run, Start, cannot_run};
 use crate::host::{Process, all_end, named, restricted};
 
 /// Starts processes that do their best to stay, then waits for the end of its input.
@@ -82,8 +82,29 @@ sandbox_tests! {
         site.sandbox(&["--log", "log"], &["true"]).succeeds();
         match fs::read_to_string(site.work.join("log")).unwrap().contains("landlock=true") {
             true => drop(restricted(site, "namespaces", &["do", "true"]).succeeds()),
-            false => cannot_run("this host has no Landlock 6"),
+            false => cannot_run("this host has no Landlock"),
         }
+    }
+
+    fn with_an_old_landlock_alone_a_courier_signals_the_stubs(site: &Site) {
+        site.write("old.c", include_str!("../programs/old_landlock.c"));
+        site.native(&["gcc", "-shared", "-fPIC", "-o", "old.so", "old.c"]).succeeds();
+        let command = |args: &[&str]| {
+            let mut command = restricted(site, "namespaces", &[&["do"], args].concat());
+            command.env("LD_PRELOAD", site.work.join("old.so"));
+            command
+        };
+        // It takes host signals to confirm a new thread, and to interrupt a loop.
+        let script = "use threads; threads->create(sub { print 'thread' })->join;
+            $SIG{ALRM} = sub { exit 0 }; alarm 1; 1 while 1";
+        assert_eq!(command(&["perl", "-e", script]).succeeds(), "thread");
+
+        let (mut child, processes) = start(command(&["sh", "-c", STUBBORN]));
+        let courier = named(&processes, "ravelin-courier").next().unwrap();
+        assert_eq!(courier.status("Seccomp:"), "2");
+        courier.signal(Signal::KILL);
+        all_end(&processes);
+        assert!(child.outcome().stderr.contains("the courier ended"));
     }
 
     fn every_process_but_the_launcher_is_confined(site: &Site) {

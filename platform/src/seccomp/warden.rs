@@ -10,15 +10,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 
-use nix::sys::signal::{self, Signal};
-use nix::unistd::Pid;
 use ravelin_abi::{Errno, Result};
 
 use super::listener::{Held, Listener};
 use super::mailbox::{Mailbox, Slot};
 use super::protocol;
 use crate::stub::{HostCall, HostProcess, fd, lock, wait};
-use crate::{HostFile, HostPid};
+use crate::{HostFile, HostPid, Meter};
 
 /// Leave to make one host call. A signal can restart a call, so the leave lasts until a later one is
 /// used or the orders are over; only `clone` would gain by being repeated, and it is not.
@@ -87,6 +85,7 @@ pub struct Warden {
     listener: Listener,
     /// The process group of all stubs.
     group: HostPid,
+    meter: Arc<dyn Meter>,
     roll: Mutex<Roll>,
     /// No stub is left.
     finished: AtomicBool,
@@ -105,7 +104,14 @@ impl Warden {
     pub fn new(listener: Listener, template: &Arc<Thread>, pid: HostPid) -> Arc<Self> {
         let mut roll = Roll::default();
         roll.add(template, pid, pid);
-        Arc::new(Self { listener, group: pid, roll: Mutex::new(roll), finished: false.into() })
+        let meter = template.stub.process.meter.clone();
+        Arc::new(Self {
+            listener,
+            group: pid,
+            meter,
+            roll: Mutex::new(roll),
+            finished: false.into(),
+        })
     }
 
     /// Starts the two threads, which end with the last stub.
@@ -179,7 +185,7 @@ impl Warden {
     fn kill_stray(&self, id: HostPid) {
         let roll = lock(&self.roll);
         if !roll.stubs.contains_key(&id) && is_own_child(id) {
-            let _ = signal::kill(Pid::from_raw(id.0), Signal::SIGKILL);
+            HostProcess::new(Some(id), self.meter.clone()).kill();
         }
     }
 

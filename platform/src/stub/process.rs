@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
-use nix::sys::signal::{self, Signal};
 use nix::sys::uio::{self, RemoteIoVec};
 use nix::time::{self, ClockId};
 use nix::unistd::Pid;
@@ -22,7 +21,7 @@ use crate::{AddressSpace, CpuTime, HostPid, Meter, Resident, Window};
 pub struct HostProcess {
     /// Known from its check-in until it is reaped.
     pid: RwLock<Option<HostPid>>,
-    meter: Arc<dyn Meter>,
+    pub meter: Arc<dyn Meter>,
     /// Opened for the first forced copy.
     memory: OnceLock<File>,
     /// Nanoseconds of [`Overtime`](super::Overtime), for all of its threads.
@@ -51,15 +50,25 @@ impl HostProcess {
 
     /// False unless `thread` belongs to this process. Signal zero only asks that.
     pub fn signal_thread(&self, thread: HostPid, signal: i32) -> bool {
-        let sent = self.with_pid(|pid| {
-            // SAFETY: the call takes no pointers.
-            nix::errno::Errno::result(unsafe { libc::tgkill(pid.as_raw(), thread.0, signal) })
-        });
-        sent.is_ok()
+        self.signal(Some(thread), signal)
     }
 
     pub fn kill(&self) {
-        let _ = self.with_pid(|pid| signal::kill(pid, Signal::SIGKILL));
+        self.signal(None, libc::SIGKILL);
+    }
+
+    fn signal(&self, thread: Option<HostPid>, signal: i32) -> bool {
+        let send = |meter: &dyn Meter, pid: HostPid| {
+            // SAFETY: the calls take no pointers.
+            let directly = || unsafe {
+                match thread {
+                    Some(thread) => libc::tgkill(pid.0, thread.0, signal) == 0,
+                    None => libc::kill(pid.0, signal) == 0,
+                }
+            };
+            Some(meter.relay(pid, thread, signal).unwrap_or_else(directly))
+        };
+        self.ask(send) == Some(true)
     }
 
     /// Kills it for a reason that the guest's user should hear.

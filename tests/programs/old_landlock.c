@@ -1,0 +1,13 @@
+// Preloaded, makes a program take the host's Landlock for version 5, which does not hold back signals.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <sys/syscall.h>
+
+enum { ASK_VERSION = 1, VERSION = 5 };
+
+long syscall(long number, long a, long b, long c, long d, long e, long f) {
+    static typeof(syscall) *real;
+    if (!real) real = dlsym(RTLD_NEXT, "syscall");
+    long result = real(number, a, b, c, d, e, f);
+    return number == SYS_landlock_create_ruleset && (int)c == ASK_VERSION && result > VERSION ? VERSION : result;
+}
