@@ -14,7 +14,7 @@ const RECORDS: usize = 6;
 const VICTIMS: [&str; 4] = ["ravelin", "ravelin-sentry", "ravelin-gofer", "ravelin-stub"];
 
 /// Stands in for the user's shell, which keeps the terminal open afterwards.
-const SHELL: &str = r#""$@"; echo $? >status; echo ended; read _"#;
+const SHELL: &str = r#""$@"; echo $? >status; echo "[over]"; read _"#;
 
 /// Forks, runs programs, makes files and uses the terminal, with a busy process beside it.
 const WORK: &str = "while :; do echo >/tmp/busy; done &
@@ -56,7 +56,7 @@ fn trial(
             break;
         }
     }
-    let (shown, took) = (window.expect("ended\r"), start.elapsed());
+    let (shown, took) = (window.expect("[over]"), start.elapsed());
     let story = format!("{victim} killed after {delay:?}: {shown:?}");
 
     let sessions: Vec<_> = named(&seen, "ravelin-sentry").map(|it| it.pid).collect();
