@@ -20,9 +20,6 @@ use crate::{Access, Attributes, Creation, Listing, Lock, LockKind, NewNode, Rena
 /// The most dropped handles that one message reports.
 const MAX_RELEASED: usize = 4096;
 
-/// The replies to this many requests fit in the socket, so neither side can block the other.
-const MAX_IN_FLIGHT: usize = 32;
-
 /// A connection to the gofer. Clones share it. Once the gofer is gone, every call gives `EIO`.
 #[derive(Clone)]
 pub struct Client(Arc<Connection>);
@@ -144,20 +141,17 @@ impl Client {
     }
 
     /// Opens the first few of these regular files for reading, and returns those that it could.
-    /// All requests are sent before any reply is read, so each side is woken only once.
     pub fn open_several<'a>(
         &self,
         directory: &Handle,
         names: impl Iterator<Item = &'a [u8]>,
     ) -> Vec<Opened> {
-        let mut buffer = lock(&self.0.buffer);
-        let open =
-            |name| Request::Open { at: directory.at(name), access: Access::Read, truncate: false };
-        let sent = names
-            .take(MAX_IN_FLIGHT)
-            .filter_map(|name| self.send(&mut buffer, open(name)).ok())
-            .count();
-        (0..sent).filter_map(|_| self.unpack_opened(self.reply(&mut buffer).ok()?).ok()).collect()
+        let names = names.take(MAX_FDS).collect();
+        let (found, fds): (Vec<Found>, _) = self
+            .exchange(Request::OpenSeveral { directory: directory.id, names })
+            .unwrap_or_default();
+        let mut fds = fds.into_iter();
+        found.into_iter().filter_map(|found| self.unpack_opened(found, fds.next()).ok()).collect()
     }
 
     /// Makes and opens a regular file, or fails with `EEXIST`. With an empty name it has none, as
@@ -320,12 +314,13 @@ impl Client {
     }
 
     fn opened(&self, request: Request) -> Result<Opened> {
-        self.unpack_opened(self.exchange(request)?)
+        let (found, mut fds) = self.exchange(request)?;
+        self.unpack_opened(found, fds.pop())
     }
 
-    fn unpack_opened(&self, (found, mut fds): (Found, Vec<OwnedFd>)) -> Result<Opened> {
+    fn unpack_opened(&self, found: Found, fd: Option<OwnedFd>) -> Result<Opened> {
         let Entry { stat, handle, .. } = self.entry(found);
-        Ok(Opened { fd: fds.pop().ok_or(Errno::ENFILE)?, stat, handle })
+        Ok(Opened { fd: fd.ok_or(Errno::ENFILE)?, stat, handle })
     }
 
     fn scratch(&self, request: Request) -> Result<Scratch> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// The longest message in either direction.
 pub const MAX_MESSAGE: usize = 64 * 1024;
-pub const MAX_FDS: usize = 2;
+pub const MAX_FDS: usize = 32;
 /// The most components that one request walks.
 pub const MAX_WALK: usize = 64;
 
@@ -63,6 +63,7 @@ pub enum Request<'a> {
     Spill,
     Notifier,
     Watch(Id),
+    OpenSeveral { directory: Id, names: Vec<&'a [u8]> },
 }
 
 /// An [`Entry`](crate::Entry) on the wire.

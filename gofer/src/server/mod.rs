@@ -82,6 +82,10 @@ impl Server {
                 let (found, fd) = self.open(at, access, truncate)?;
                 Reply::with(found, [fd])
             }
+            Request::OpenSeveral { directory, names } => {
+                let (found, fds) = self.open_several(directory, &names);
+                Reply::with(found, fds)
+            }
             Request::Create { at, access, new } => {
                 let (found, fd) = self.create(at, access, new)?;
                 Reply::with(found, [fd])
@@ -146,7 +150,7 @@ impl Reply {
         Self::with(value, [])
     }
 
-    pub(crate) fn with<const N: usize>(value: impl Serialize, fds: [OwnedFd; N]) -> Result<Self> {
+    pub(crate) fn with(value: impl Serialize, fds: impl Into<Vec<OwnedFd>>) -> Result<Self> {
         let bytes = postcard::to_stdvec(&Ok::<_, i32>(value)).map_err(|_| Errno::IO)?;
         Ok(Self(bytes, fds.into()))
     }

@@ -8,7 +8,7 @@ use rustix::io::{Errno, Result};
 
 use super::resolve::Located;
 use super::{Server, reopen, wire_error, write};
-use crate::protocol::{At, Found, Id, MAX_MESSAGE, MAX_WALK};
+use crate::protocol::{At, Found, Id, MAX_FDS, MAX_MESSAGE, MAX_WALK};
 use crate::{Access, Listed, Listing, Rights, Stat, StatFs};
 
 /// The most that an entry takes on the wire besides its name and target.
@@ -125,6 +125,16 @@ impl Server {
             fd
         };
         Ok((self.opened(file)?, fd))
+    }
+
+    /// Leaves out the files that it cannot open.
+    pub(super) fn open_several(
+        &mut self,
+        handle: Id,
+        names: &[&[u8]],
+    ) -> (Vec<Found>, Vec<OwnedFd>) {
+        let open = |&name| self.open(At { handle, name }, Access::Read, false).ok();
+        names.iter().take(MAX_FDS).filter_map(open).unzip()
     }
 
     /// Describes an open file, with a handle if it can be changed.

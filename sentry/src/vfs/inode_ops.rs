@@ -165,6 +165,10 @@ pub trait InodeOps: Any + Send + Sync {
         None
     }
 
+    /// A hint that `names` are about to be looked up, the first here and each other in the one before
+    /// it. What is added to `kept` lives until then.
+    fn look_ahead(&self, task: &CurrentTask, names: &[&[u8]], kept: &mut Vec<Arc<Inode>>) {}
+
     /// Fails with `ENOENT` if there is no such name.
     fn lookup(&self, task: &CurrentTask, this: &Arc<Inode>, name: &[u8]) -> Result<Arc<Inode>> {
         Err(Errno::ENOENT)

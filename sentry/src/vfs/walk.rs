@@ -1,17 +1,20 @@
 //! The path walk: path_resolution(7), with the limits of openat2(2).
 
+use std::iter;
 use std::sync::Arc;
 
 use ravelin_abi::fs::{Access, AtFlags, FileType, MountFlags, ResolveFlags};
 use ravelin_abi::{Errno, Fd, Result};
 
-use super::{Link, Location};
+use super::{Dentry, Inode, Link, Location};
 use crate::CurrentTask;
 use crate::limits::Stock;
 use crate::task::Credentials;
 
 /// How many symlinks one walk follows.
 const MAX_LINKS: u32 = 40;
+/// How many components a file system is told of at once.
+const MAX_AHEAD: usize = 16;
 
 /// A path, and the directory that it starts from if it is relative.
 #[derive(Clone, Copy, Debug)]
@@ -106,6 +109,8 @@ pub(super) struct Walk<'a> {
     refreshed: bool,
     /// Whether the mounts that it enters count as used.
     is_use: bool,
+    /// For [`InodeOps::look_ahead`](super::InodeOps::look_ahead).
+    kept: Vec<Arc<Inode>>,
 }
 
 impl<'a> Walk<'a> {
@@ -116,7 +121,8 @@ impl<'a> Walk<'a> {
         if vfs.cache.take_overdraft(task.quota(Stock::CachedNames).most() as usize) {
             vfs.superblocks.prune();
         }
-        Self { task, who, limits, root: None, links: 0, depth: 0, refreshed: false, is_use: true }
+        let (root, links, depth, refreshed, kept) = Default::default();
+        Self { task, who, limits, root, links, depth, refreshed, is_use: true, kept }
     }
 
     pub fn plain(task: &'a CurrentTask) -> Self {
@@ -168,7 +174,8 @@ impl<'a> Walk<'a> {
             }
             let Some(next) = parts.next() else { break };
             self.depth += 1;
-            directory = self.step(directory, last.into(), true)?;
+            let ahead = iter::once(next).chain(parts.clone());
+            directory = self.step_towards(directory, last.into(), true, ahead)?;
             self.depth -= 1;
             last = next;
         }
@@ -183,15 +190,28 @@ impl<'a> Walk<'a> {
         Ok(found)
     }
 
-    pub fn step(&mut self, mut here: Location, to: Component, follow: bool) -> Result<Location> {
+    pub fn step(&mut self, here: Location, to: Component, follow: bool) -> Result<Location> {
+        self.step_towards(here, to, follow, iter::empty())
+    }
+
+    /// `ahead` are the components that come after this one.
+    fn step_towards<'p>(
+        &mut self,
+        mut here: Location,
+        to: Component<'p>,
+        follow: bool,
+        ahead: impl Iterator<Item = &'p [u8]>,
+    ) -> Result<Location> {
         let name = match to {
             Component::Root | Component::Dot => return Ok(here),
             Component::DotDot => return self.step_up(here),
             Component::Name(name) => name,
         };
-        let dentry = match self.limits.contains(ResolveFlags::CACHED) {
-            true => here.dentry.cached_child(self.task, name)?,
-            false => here.dentry.child(self.task, name)?,
+        let dentry = match here.dentry.cached_child(self.task, name) {
+            Err(Errno::EAGAIN) if !self.limits.contains(ResolveFlags::CACHED) => {
+                self.look_up(&here.dentry, name, ahead)?
+            }
+            cached => cached?,
         };
         if dentry.is_mount_point()
             && let Some(mount) = here.mount.child_at(&dentry)
@@ -213,6 +233,20 @@ impl<'a> Walk<'a> {
                 self.finish(parent, true)
             }
         }
+    }
+
+    fn look_up<'p>(
+        &mut self,
+        directory: &Arc<Dentry>,
+        name: &'p [u8],
+        ahead: impl Iterator<Item = &'p [u8]>,
+    ) -> Result<Arc<Dentry>> {
+        let ahead = ahead.take_while(|&part| matches!(part.into(), Component::Name(_)));
+        let names: Vec<_> = iter::once(name).chain(ahead).take(MAX_AHEAD).collect();
+        if names.len() > 1 {
+            directory.inode().ops().look_ahead(self.task, &names, &mut self.kept);
+        }
+        directory.child(self.task, name)
     }
 
     fn step_up(&mut self, here: Location) -> Result<Location> {

@@ -5,7 +5,7 @@
 //! ends. Either way a syscall sees every edit that was made before it began.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
@@ -19,7 +19,7 @@ use crate::sync::{Mutex, rank};
 
 /// An inotify instance adds milliseconds to a sandbox's end, so watching starts only once about
 /// that much time has gone into asking the gofer.
-const REQUESTS_BEFORE_WATCHING: u32 = 96;
+const REQUESTS_BEFORE_WATCHING: usize = 96;
 
 /// How many descriptors stay open in case their files are opened again.
 const CACHED_DESCRIPTORS: usize = 512;
@@ -28,7 +28,7 @@ const CACHED_DESCRIPTORS: usize = 512;
 pub struct Host {
     gofer: Client,
     epoch: AtomicU64,
-    unwatched_requests: AtomicU32,
+    unwatched_requests: AtomicUsize,
     watched: Mutex<HashMap<Watch, Vec<Weak<Directory>>>>,
     applying: Mutex<(), { rank::HOST_CHANGES }>,
     /// Set from before changes are taken until they have been applied.
@@ -44,7 +44,7 @@ impl Host {
         Self {
             gofer,
             epoch: AtomicU64::new(1),
-            unwatched_requests: AtomicU32::new(0),
+            unwatched_requests: AtomicUsize::new(0),
             watched: Default::default(),
             applying: Default::default(),
             is_applying: AtomicBool::new(false),
@@ -92,10 +92,11 @@ impl Host {
         }
     }
 
-    /// Counts a request that a watch might have saved, and says whether watching pays by now.
-    pub(super) fn should_watch(&self) -> bool {
-        self.unwatched_requests.load(Ordering::Relaxed) >= REQUESTS_BEFORE_WATCHING
-            || self.unwatched_requests.fetch_add(1, Ordering::Relaxed) >= REQUESTS_BEFORE_WATCHING
+    /// Counts requests that a watch might save, and says whether watching pays by now.
+    pub(super) fn should_watch(&self, requests: usize) -> bool {
+        let count = &self.unwatched_requests;
+        count.load(Ordering::Relaxed) > REQUESTS_BEFORE_WATCHING
+            || count.fetch_add(requests, Ordering::Relaxed) + requests > REQUESTS_BEFORE_WATCHING
     }
 
     /// Has the changes to `directory` reported to it, if the host can.

@@ -106,7 +106,7 @@ impl Directory {
 
     /// Comes before a request, so that its answer can be kept if the time has come.
     fn consider_watching(self: &Arc<Self>, host: &Host, cache: &mut Cache) {
-        if !self.is_watched() && !cache.cannot_be_watched && host.should_watch() {
+        if !self.is_watched() && !cache.cannot_be_watched && host.should_watch(1) {
             self.watch(host, cache);
         }
     }
@@ -155,6 +155,38 @@ impl Directory {
             Some(Known::Changed) | None => {}
         }
         self.fetch(host, &mut cache, name)
+    }
+
+    /// Whether a lookup of `name` takes a request, whose answer holds for this epoch only.
+    pub fn must_ask_each_time(self: &Arc<Self>, host: &Host, name: &[u8]) -> bool {
+        let mut cache = self.cache(host);
+        if cache.is_complete || cache.names.contains_key(name) {
+            return false;
+        }
+        self.consider_watching(host, &mut cache);
+        !self.is_watched()
+    }
+
+    /// The cache, if it can take an answer that was asked for in `epoch` without its lock. That of a
+    /// watched directory cannot: it may have had later news.
+    fn cache_of(&self, host: &Host, epoch: u64) -> Option<MutexGuard<'_, Cache>> {
+        Some(self.cache(host)).filter(|cache| !self.is_watched() && cache.epoch == epoch)
+    }
+
+    /// Records what `name` stood for in `epoch`, if anything.
+    pub fn learn_name(&self, host: &Host, epoch: u64, name: &[u8], file: Option<Found>) {
+        if let Some(mut cache) = self.cache_of(host, epoch) {
+            let known =
+                file.map_or(Known::Missing, |file| Known::Present { file, epoch: Some(epoch) });
+            cache.names.entry(name.into()).or_insert(known);
+        }
+    }
+
+    /// Records its own status in `epoch`.
+    pub fn learn_own(&self, host: &Host, epoch: u64, stat: Stat) {
+        if let Some(mut cache) = self.cache_of(host, epoch) {
+            cache.own.get_or_insert(stat);
+        }
     }
 
     /// The attributes of the file that `name` stands for.
@@ -206,7 +238,21 @@ impl Directory {
             return Ok(listing.clone());
         }
         self.consider_watching(host, &mut cache);
-        let (known, epoch) = (cache.names.len(), Some(host.epoch()));
+        let known = cache.names.len();
+        let mut listing = self.fetch_all(host, &mut cache, volume)?;
+        // A guest that goes on to use the entries would ask for each of them again.
+        if !self.is_watched() && !cache.cannot_be_watched && host.should_watch(listing.len()) {
+            self.watch(host, &mut cache);
+            if self.is_watched() {
+                listing = self.fetch_all(host, &mut cache, volume)?;
+            }
+        }
+        task.kernel().vfs().count_cached(listing.len().saturating_sub(known));
+        Ok(cache.listing.insert(listing).clone())
+    }
+
+    fn fetch_all(&self, host: &Host, cache: &mut Cache, volume: &Volume) -> Result<Vec<DirEntry>> {
+        let epoch = Some(host.epoch());
         cache.names.clear();
         cache.is_complete = false;
         let (mut listing, mut cookie) = (Vec::new(), Some(0));
@@ -220,9 +266,8 @@ impl Directory {
             }
             cookie = part.next;
         }
-        task.kernel().vfs().count_cached(listing.len().saturating_sub(known));
         cache.is_complete = true;
-        Ok(cache.listing.insert(listing).clone())
+        Ok(listing)
     }
 
     /// As [`read_ahead::follow`]. A listing that is out of date will do for a guess.

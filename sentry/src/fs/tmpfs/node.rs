@@ -258,6 +258,16 @@ impl InodeOps for Node {
         self.lower().map_or(Some(0), |lower| lower.names_version(task))
     }
 
+    fn look_ahead(&self, task: &CurrentTask, names: &[&[u8]], kept: &mut Vec<Arc<Inode>>) {
+        let is_own =
+            |name: &&[u8]| self.state.read().entries().is_ok_and(|it| it.contains_key(*name));
+        if let Ok(lower) = self.lower()
+            && !names.first().is_some_and(is_own)
+        {
+            lower.look_ahead(task, names, kept);
+        }
+    }
+
     fn lookup(&self, task: &CurrentTask, this: &Arc<Inode>, name: &[u8]) -> Result<Arc<Inode>> {
         self.find(task, this, name)
     }

@@ -7,6 +7,7 @@
 //! that name a copy of its own. So there each link gets an inode, which follows its name.
 
 mod create;
+mod look_ahead;
 mod ops;
 mod reader;
 

@@ -195,6 +195,10 @@ impl InodeOps for Node {
         Some(self.directory().ok()?.version(host_of(task)))
     }
 
+    fn look_ahead(&self, task: &CurrentTask, names: &[&[u8]], kept: &mut Vec<Arc<Inode>>) {
+        let _ = self.walk_ahead(host_of(task), names, kept);
+    }
+
     fn lookup(&self, task: &CurrentTask, _this: &Arc<Inode>, name: &[u8]) -> Result<Arc<Inode>> {
         let host = host_of(task);
         let (file, handle) = self.directory()?.find(host, name)?;
