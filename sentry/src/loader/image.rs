@@ -90,9 +90,30 @@ impl Plan {
         Ok(())
     }
 
+    /// Each mapping costs the host a call. Code usually lies between two read-only segments, which
+    /// can be mapped as one before it is laid over them.
+    fn fewest_mappings(
+        &self,
+    ) -> impl Iterator<Item = (GuestRange, &Mapping, &Option<Arc<HostFile>>)> {
+        let mut all: Vec<(GuestRange, _, _)> = Vec::new();
+        for (range, mapping, host) in &self.mappings {
+            match all.as_mut_slice() {
+                [.., (below, same, _), (between, ..)]
+                    if *same == mapping
+                        && below.end == between.start
+                        && between.end == range.start =>
+                {
+                    below.end = range.end;
+                }
+                _ => all.push((*range, mapping, host)),
+            }
+        }
+        all.into_iter()
+    }
+
     fn carry_out(&self, context: &mut dyn Context, stack: &FirstStack) -> Result<(), LoadError> {
-        let changes = self.mappings.iter().map(|(range, mapping, host)| Change::Map {
-            range: *range,
+        let changes = self.fewest_mappings().map(|(range, mapping, host)| Change::Map {
+            range,
             prot: mapping.prot,
             source: host
                 .as_ref()
@@ -131,16 +152,16 @@ impl Program {
         who: &Credentials,
         context: &mut dyn Context,
     ) -> Result<Loaded, LoadError> {
-        let mut random = ([0_u64; 4], [0_u8; 16]);
-        task.kernel().random(random.0.as_mut_bytes())?;
-        task.kernel().random(&mut random.1)?;
+        let mut random = [0_u64; 6];
+        task.kernel().random(random.as_mut_bytes())?;
+        let [for_shifts @ .., low, high] = random;
         let is_fixed = task.process().personality.load(Ordering::Relaxed) & ADDR_NO_RANDOMIZE != 0;
         let shifts = if (is_fixed && !who.is_privileged_program())
             || task.kernel().tunables().randomize_va_space.get() == 0
         {
             Shifts::default()
         } else {
-            Shifts::new(random.0)
+            Shifts::new(for_shifts)
         };
 
         let stack_limit = task.process().limit(Resource::Stack).soft;
@@ -165,7 +186,7 @@ impl Program {
         let stack = FirstStack::new(
             &self,
             stack_end,
-            random.1,
+            zerocopy::transmute!([low, high]),
             self.auxiliary_vector(&task.view(), who, bias, linker_bias),
         );
         let stack_len =
