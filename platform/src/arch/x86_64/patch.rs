@@ -8,6 +8,8 @@
 //! Both replace one whole instruction by one store within a cache line, and move no other. So they
 //! are safe against running threads and against jumps into the site. A site in doubt gets no plan.
 
+use std::iter;
+
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 use ravelin_abi::arch::SYSCALL;
 use ravelin_abi::{GuestAddr, GuestRange};
@@ -19,6 +21,7 @@ pub const TRAMPOLINE_LEN: u64 = 32;
 pub const REACH: u64 = (1 << 31) - (1 << 16);
 
 const CACHE_LINE: u64 = super::CACHE_LINE as u64;
+const MAX_INSTRUCTION_LEN: u64 = 15;
 const JUMP_LEN: u64 = 5;
 const MOV_EAX: u8 = 0xb8;
 const JUMP: u8 = 0xe9;
@@ -130,51 +133,66 @@ impl Site<'_> {
         if operand != self.number.to_le_bytes() {
             return None;
         }
-        // Those bytes could be the tail of a longer instruction. One of any 15 bytes in a row starts
-        // an instruction, so every decoding from them that meets the site must agree.
-        let last_before = |start| {
-            let mut before = self.decode_from(start).take_while(|it| it.ip() < self.address.0);
-            before.find(|it| it.next_ip() == self.address.0).map(|it| it.ip())
-        };
-        let mut verdicts = (32..47).filter_map(|back| last_before(self.address - back)).peekable();
-        verdicts.peek()?;
-        verdicts.all(|start| start == mov.0).then(|| self.jump(mov, trampoline))?
+        // Those bytes could be the tail of a longer instruction.
+        let mut ways = self.ways_here(32).peekable();
+        ways.peek()?;
+        let ends_in_mov = |way: Vec<Instruction>| way.last().is_some_and(|it| it.ip() == mov.0);
+        ways.all(ends_in_mov).then(|| self.jump(mov, trampoline))?
+    }
+
+    /// The decodings that start about `distance` before the site, and meet it. One of any 15 bytes in
+    /// a row starts an instruction, so the true one is among them.
+    fn ways_here(&self, distance: u64) -> impl Iterator<Item = Vec<Instruction>> {
+        (distance..distance + MAX_INSTRUCTION_LEN).filter_map(|back| {
+            let code = self.decode_from(self.address - back);
+            let way: Vec<_> = code.take_while(|it| it.ip() < self.address.0).collect();
+            (way.last()?.next_ip() == self.address.0).then_some(way)
+        })
     }
 
     fn hop_through_padding(&self, trampoline: GuestAddr) -> Option<Vec<Edit>> {
         let back = self.address + SYSCALL.len() as u64;
-        let mut places =
-            self.paddings(back).into_iter().flat_map(|it| it.start.0..=it.end.0 - JUMP_LEN);
+        let after = paddings(self.decode_from(back));
+        let all = after.into_iter().chain(iter::once_with(|| self.paddings_before()).flatten());
+        let mut places = all.flat_map(|it| it.start.0..=it.end.0 - JUMP_LEN);
         places.find_map(|place| {
-            let distance = i8::try_from(place - back.0).ok()?;
+            let distance = i8::try_from(place.wrapping_sub(back.0) as i64).ok()?;
             let hop = self.edit(self.address, vec![SHORT_JUMP, distance as u8])?;
             Some(vec![self.jump(GuestAddr(place), trampoline)?, hop])
         })
     }
 
-    /// The filler after `start` that no thread can reach: it follows a jump or a return, and aligns
-    /// whatever comes next.
-    fn paddings(&self, start: GuestAddr) -> Vec<GuestRange> {
-        let mut paddings = Vec::new();
-        let mut dead_from = None;
-        for instruction in self.decode_from(start) {
-            let end = GuestAddr(instruction.next_ip());
-            dead_from = match (instruction.mnemonic(), dead_from) {
-                (Mnemonic::Ret | Mnemonic::Jmp, _) => {
-                    Some(end).filter(|end| !end.0.is_multiple_of(16))
-                }
-                (Mnemonic::Nop | Mnemonic::Int3, Some(from)) => {
-                    if end.0.is_multiple_of(8) && end - from >= JUMP_LEN {
-                        paddings.push(GuestRange::new(from, end));
-                    }
-                    // A function may begin with instructions that do nothing.
-                    Some(from).filter(|_| !end.0.is_multiple_of(16))
-                }
-                _ => None,
-            };
-        }
-        paddings
+    /// Those on which all decodings agree.
+    fn paddings_before(&self) -> Vec<GuestRange> {
+        let each = self.ways_here(CONTEXT - MAX_INSTRUCTION_LEN).map(paddings);
+        let common = |mut some: Vec<_>, others: Vec<_>| {
+            some.retain(|it| others.contains(it));
+            some
+        };
+        each.reduce(common).unwrap_or_default()
     }
+}
+
+/// The filler in `code` that no thread can reach: it follows a jump or a return, and aligns
+/// whatever comes next.
+fn paddings(code: impl IntoIterator<Item = Instruction>) -> Vec<GuestRange> {
+    let mut paddings = Vec::new();
+    let mut dead_from = None;
+    for instruction in code {
+        let end = GuestAddr(instruction.next_ip());
+        dead_from = match (instruction.mnemonic(), dead_from) {
+            (Mnemonic::Ret | Mnemonic::Jmp, _) => Some(end).filter(|end| !end.0.is_multiple_of(16)),
+            (Mnemonic::Nop | Mnemonic::Int3, Some(from)) => {
+                if end.0.is_multiple_of(8) && end - from >= JUMP_LEN {
+                    paddings.push(GuestRange::new(from, end));
+                }
+                // A function may begin with instructions that do nothing.
+                Some(from).filter(|_| !end.0.is_multiple_of(16))
+            }
+            _ => None,
+        };
+    }
+    paddings
 }
 
 fn displacement(from: GuestAddr, to: GuestAddr) -> Option<[u8; 4]> {
@@ -224,6 +242,15 @@ mod tests {
 
         let taken = Patch { edits: first.edits[..1].to_vec(), ..first };
         assert_eq!(edited(&plan_for(&FILLER, &after, &[&taken]).unwrap()), [(74, 5), (66, 2)]);
+    }
+
+    #[test]
+    fn a_mov_across_two_cache_lines_hops_back_to_earlier_padding() {
+        let function_end = [&FILLER.repeat(51)[..], &[0xc3], &[0xcc; 9]].concat();
+        let before = [&function_end[..], &FILLER.repeat(7), &[MOV_EAX, 39, 0, 0, 0]].concat();
+        let patch = plan_for(&before, &[0xc3], &[]).unwrap();
+        assert_eq!(edited(&patch), [(167, 5), (195, 2)]);
+        assert_eq!(patch.edits[1].new, [SHORT_JUMP, -30_i8 as u8]);
     }
 
     #[test]
