@@ -209,7 +209,8 @@ pub trait Context: Send {
         self.write(to, bytes)
     }
 
-    /// Finishes the writes that were put off.
+    /// Finishes the writes that were put off. Until then, the first read of a syscall may give what
+    /// one of its arguments pointed to when it was made.
     fn flush(&mut self) -> Result<()> {
         Ok(())
     }
@@ -228,6 +229,11 @@ pub trait Context: Send {
 
     /// A clock that runs while this thread does. It need not start at zero.
     fn cpu_time(&mut self) -> Result<Duration>;
+
+    /// The same clock, but up to a millisecond behind if that is cheaper.
+    fn recent_cpu_time(&mut self) -> Result<Duration> {
+        self.cpu_time()
+    }
 }
 
 /// A [`Context`], as other threads can reach it.

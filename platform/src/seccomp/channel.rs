@@ -3,12 +3,12 @@
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use ravelin_abi::{Errno, GuestAddr, Result};
+use ravelin_abi::{Errno, GuestAddr, GuestRange, Result};
 
 use super::Shared;
 use super::mailbox::Slot;
 use super::pace::Patience;
-use super::protocol::{DATA, Header, MAX_ORDERS, ORDERS, Order, Report, STACK, turn};
+use super::protocol::{DATA, Header, MAX_ORDERS, ORDERS, Order, Report, SMALL_COPY, STACK, turn};
 use super::warden::{Permit, Thread};
 use crate::arch;
 use crate::stub::{HostCall, lock};
@@ -23,6 +23,9 @@ pub struct Channel {
     /// How many orders wait in the slot, and where their data ends.
     orders: usize,
     data_end: usize,
+    /// The guest memory of which the stub has brought a copy with its syscall. It serves only the
+    /// first read, and only if nothing comes before that.
+    cargo: GuestRange,
     has_permits: bool,
     is_busy: bool,
 }
@@ -33,11 +36,32 @@ impl Channel {
     const DATA_ALIGN: usize = 64;
 
     pub fn new(shared: Arc<Shared>, thread: Arc<Thread>) -> Self {
-        Self { shared, thread, orders: 0, data_end: DATA, has_permits: false, is_busy: false }
+        let (orders, cargo, has_permits, is_busy) = Default::default();
+        Self { shared, thread, orders, data_end: DATA, cargo, has_permits, is_busy }
     }
 
     pub fn slot(&self) -> &Slot {
         &self.thread.slot
+    }
+
+    /// Comes after the report of a stop. A stub that lies here lies only about its own memory.
+    pub fn note_cargo(&mut self) {
+        let word = self.result();
+        self.cargo = GuestRange::at(GuestAddr(word >> 16), (word & 0xffff).min(SMALL_COPY as u64));
+    }
+
+    /// Fills `buffer` from the cargo, if that has those bytes.
+    pub fn take_cargo(&mut self, from: GuestAddr, buffer: &mut [u8]) -> bool {
+        let cargo = std::mem::take(&mut self.cargo);
+        let has_them = cargo.start == from && buffer.len() as u64 <= cargo.len();
+        if has_them {
+            self.slot().read(DATA, buffer);
+        }
+        has_them
+    }
+
+    pub fn drop_cargo(&mut self) {
+        self.cargo = GuestRange::default();
     }
 
     /// Makes room for one more order, and gives the offset of `len` bytes for its data.
@@ -46,6 +70,7 @@ impl Channel {
     }
 
     pub fn reserve_for(&mut self, orders: usize, len: usize) -> Result<usize> {
+        self.drop_cargo();
         // The last place is for the order that ends the list.
         if self.orders + orders >= MAX_ORDERS || self.data_end + len > STACK {
             self.flush()?;
@@ -89,6 +114,7 @@ impl Channel {
 
     /// Has the stub carry out the orders that wait.
     pub fn flush(&mut self) -> Result<()> {
+        self.drop_cargo();
         if self.orders == 0 { Ok(()) } else { self.finish(Order::DONE, Report::DONE) }
     }
 
@@ -102,6 +128,7 @@ impl Channel {
 
     /// Ends the list with `last` and waits for the report. The deadline runs while `is_due`.
     pub fn exchange(&mut self, last: Order, is_due: impl Fn() -> bool) -> Result<Report> {
+        self.drop_cargo();
         self.push(last);
         (self.orders, self.data_end) = (0, DATA);
         let (patience, given_at) = (self.patience(), arch::rough_cycles());

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ravelin_abi::arch::{Registers, SignalFrame, UContext};
 use ravelin_abi::signal::{SigInfo, SigSet, SigStack};
@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::Shared;
 use super::channel::Channel;
-use super::protocol::{self, Header, Order, Report, SLOT_LEN, STACK};
+use super::protocol::{self, Header, Order, Report, SLOT_LEN, SMALL_COPY, STACK};
 use super::warden::{Permit, Thread};
 use crate::arch::stub;
 use crate::stub::layout::check_copy;
@@ -21,8 +21,8 @@ use crate::{AddressSpace, Change, Context, FpState, Interrupt, Stop, Width};
 
 const UCONTEXT: usize = offset_of!(SignalFrame, ucontext);
 const FRAME_REGISTERS: usize = UCONTEXT + offset_of!(UContext, context.general);
-/// Up to this many bytes, two copies through the mailbox are cheaper than one host call.
-const SMALL_COPY: usize = 16 << 10;
+/// How old a reading of a thread's clock may be, and still count as recent.
+const RECENT: Duration = Duration::from_millis(1);
 
 /// What the threads of one stub share.
 #[derive(Default)]
@@ -204,6 +204,7 @@ impl MailboxContext {
         if report == Report::INTERRUPTED {
             return Ok(Stop::Interrupted);
         }
+        self.channel.note_cargo();
         let slot = self.channel.slot();
         *registers = slot.get(offset_of!(Header, registers));
         if registers.gs_base == slot.address(0).0 {
@@ -273,6 +274,7 @@ impl Context for MailboxContext {
     }
 
     fn rest(&mut self, resting: bool) {
+        self.channel.drop_cargo();
         if resting {
             self.charge_overtime()
         } else {
@@ -302,6 +304,9 @@ impl Context for MailboxContext {
 
     fn read(&mut self, from: GuestAddr, buffer: &mut [u8]) -> Result<()> {
         check_copy(from, buffer.len())?;
+        if self.channel.take_cargo(from, buffer) {
+            return Ok(());
+        }
         if !self.stub_copies_faster(buffer.len())
             && let Some(copied) = self.copy_directly(|process| process.read(from, buffer))
         {
@@ -384,8 +389,20 @@ impl Context for MailboxContext {
             return Ok(self.space.process.exact_time() + self.doorbell.charged());
         }
         let mut time = Timespec::default();
+        let asked_at = Instant::now();
         self.channel.ask(time.as_mut_bytes(), HostCall::thread_time)?;
-        Ok(time.duration()? + self.doorbell.charged())
+        let time = time.duration()?;
+        *lock(&self.channel.thread.clock) = (asked_at, time);
+        Ok(time + self.doorbell.charged())
+    }
+
+    fn recent_cpu_time(&mut self) -> Result<Duration> {
+        let (read_at, time) = *lock(&self.channel.thread.clock);
+        if read_at.elapsed() < RECENT {
+            Ok(time + self.doorbell.charged())
+        } else {
+            self.cpu_time()
+        }
     }
 }
 

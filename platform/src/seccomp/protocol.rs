@@ -19,6 +19,8 @@ pub const ORDERS: usize = size_of::<Header>().next_multiple_of(size_of::<Order>(
 pub const MAX_ORDERS: usize = 20;
 pub const DATA: usize = ORDERS + MAX_ORDERS * size_of::<Order>();
 pub const STACK: usize = SLOT_LEN / 2;
+/// Up to this many bytes, two copies through the mailbox are cheaper than one host call.
+pub const SMALL_COPY: usize = 16 << 10;
 
 /// The bits of [`Header::turn`]. A new slot starts with the stub's turn.
 pub mod turn {
@@ -39,6 +41,7 @@ pub struct Header {
     pub yields: u32,
     /// Set while an interrupt waits for the stub to leave for the guest.
     pub interrupt_seen: u32,
+    /// That of the last order or, with a syscall, which guest memory is at [`DATA`]: its *cargo*.
     pub result: u64,
     /// The cycle counter when the stub made its report, and when it last got its turn by yielding.
     pub reported_at: u64,

@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use ravelin_abi::{Errno, Result};
 
@@ -47,6 +48,8 @@ pub struct Thread {
     /// Set when it checks in.
     pub id: OnceLock<HostPid>,
     pub permits: Mutex<Vec<Permit>>,
+    /// When its processor time was last known, and what that was.
+    pub clock: Mutex<(Instant, Duration)>,
 }
 
 impl Thread {
@@ -62,6 +65,7 @@ impl Thread {
             slot,
             id: OnceLock::new(),
             permits: Mutex::default(),
+            clock: Mutex::new((Instant::now(), Duration::ZERO)),
         }))
     }
 

@@ -87,6 +87,8 @@ impl Inbox {
 
     /// Waits for the answer to a call. Gives its result, unless it is to be made after all.
     pub fn ask(&self, task: &CurrentTask, data: CallData) -> Option<u64> {
+        // The supervisor may change what the arguments point to.
+        let _ = task.context().flush();
         let id = self.change(|state| {
             state.last_id += 1;
             state

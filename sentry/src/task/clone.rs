@@ -341,7 +341,7 @@ impl CurrentTask {
             let _ = self.apply_fork_advice();
         } else if self.tid() != self.process().pid() {
             // The host thread may have served others before.
-            self.task().account.start_at(self.context().cpu_time().unwrap_or_default());
+            self.task().account.start_at(self.context().recent_cpu_time().unwrap_or_default());
         }
         if let Some(word) = birth.set_tid {
             let _ = self.write(word, &self.view().show(self.tid()));

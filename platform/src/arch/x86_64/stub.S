@@ -62,12 +62,26 @@ ravelin_stub_\name:
 .macro restore register, offset
     mov \register, gs:[{REGISTERS} + \offset]
 .endm
+.set .Lr10, 16
 .set .Lr11, 24
+.set .Lrdi, 64
+.set .Lrsi, 72
 .set .Lrbx, 88
+.set .Lrdx, 96
+.set .Lrax, 104
 .set .Lrcx, 112
 .set .Lrsp, 120
 .set .Lrip, 128
 .set .Lrflags, 136
+
+// An entry of the table of cargo: the register that points to it, and how much to take.
+.set .Lshort, 0                         // A path or a struct: 256 bytes, or to the end of the page.
+.set .Lcounted, 1                       // As many bytes as rdx says.
+.set .Llock, 2                          // As `short`, if rsi is one of the commands for record locks.
+.macro cargo number, register, amount
+    .org .Lcargo + \number, 0
+    .byte .L\register + .L\amount
+.endm
 
 .balign 64
 label image
@@ -152,7 +166,52 @@ label entry_without_gs
     save rax, .Lr11
     rdfsbase rax
     mov [rbx + {FS_BASE}], rax
-    mov eax, {CALLED}
+    lea rbp, [rbx + {REGISTERS}]
+    mov r14d, {CALLED}
+
+// Copies to the slot what the syscall in the registers at rbp will read first, which saves the Sentry
+// from asking. The result is its address, above 16 bits of its length. The report is in r14.
+.Lload_cargo:
+    mov rax, [rbp + .Lrax]
+    cmp rax, offset .Lcargo_len
+    jae .Lno_cargo
+    lea rcx, [rip + .Lcargo]
+    movzx eax, byte ptr [rcx + rax]
+    test al, offset .Llock
+    jz 1f
+    mov ecx, [rbp + .Lrsi]
+    sub ecx, {F_GETLK}
+    cmp ecx, {F_SETLKW} - {F_GETLK}
+    ja .Lno_cargo
+1:  mov ecx, eax
+    and ecx, -8
+    jz .Lno_cargo
+    mov rsi, [rbp + rcx]
+    cmp rsi, {LOWEST_ADDRESS}
+    jb .Lno_cargo
+    mov rcx, [rbp + .Lrdx]
+    test al, offset .Lcounted
+    jnz 2f
+    mov ecx, esi
+    or ecx, -4096
+    neg ecx
+    mov eax, 256
+    cmp ecx, eax
+    cmova ecx, eax
+2:  cmp rcx, {SMALL_COPY}
+    ja .Lno_cargo
+    mov rdx, rsi
+    shl rdx, 16
+    or rdx, rcx
+    lea rdi, [rbx + {DATA}]
+    cld
+.Lcopy_cargo:
+    rep movsb
+    jmp 3f
+.Lno_cargo:
+    xor edx, edx
+3:  mov [rbx + {RESULT}], rdx
+    mov eax, r14d
 
 // Gives the turn to the Sentry with the report in eax, and waits to get it back.
 .Lreport:
@@ -355,7 +414,10 @@ label handler
     mov rax, [rbp + .Lrip]
     cmp edi, {INTERRUPT}
     je 1f
-    unless_within .Lmay_fault, .Lfaulted, .Ltrapped
+    unless_within .Lcopy_cargo, .Lno_cargo, 2f
+    mov [rbp + .Lrip], rcx
+    jmp .Lsigreturn
+2:  unless_within .Lmay_fault, .Lfaulted, .Ltrapped
     mov [rbp + .Lrip], rcx
     mov eax, [rsi + 8]
     mov [rbx + {FAULT}], edi
@@ -377,11 +439,45 @@ label handler
     mov [rbx + {FS_BASE}], rax
     rdgsbase rax
     mov [rbx + {GS_BASE}], rax
-    mov eax, {TRAPPED}
-    jmp .Lreport
+    mov r14d, {TRAPPED}
+    cmp edi, {SIGSYS}
+    je .Lload_cargo
+    jmp .Lno_cargo
+
+// By syscall number. No futex word may be here: that must be read after its waiter has queued.
+.Lcargo:
+    cargo 1, rsi, counted               // write
+    cargo 2, rdi, short                 // open
+    cargo 4, rdi, short                 // stat
+    cargo 6, rdi, short                 // lstat
+    cargo 7, rdi, short                 // poll
+    cargo 13, rsi, short                // rt_sigaction
+    cargo 14, rsi, short                // rt_sigprocmask
+    cargo 18, rsi, counted              // pwrite64
+    cargo 19, rsi, short                // readv
+    cargo 20, rsi, short                // writev
+    cargo 21, rdi, short                // access
+    cargo 44, rsi, counted              // sendto
+    cargo 46, rsi, short                // sendmsg
+    cargo 47, rsi, short                // recvmsg
+    cargo 72, rdx, lock                 // fcntl
+    cargo 82, rdi, short                // rename
+    cargo 83, rdi, short                // mkdir
+    cargo 87, rdi, short                // unlink
+    cargo 89, rdi, short                // readlink
+    cargo 233, r10, short               // epoll_ctl
+    cargo 257, rsi, short               // openat
+    cargo 258, rsi, short               // mkdirat
+    cargo 262, rsi, short               // newfstatat
+    cargo 263, rsi, short               // unlinkat
+    cargo 267, rsi, short               // readlinkat
+    cargo 269, rsi, short               // faccessat
+    cargo 332, rsi, short               // statx
+.set .Lcargo_len, . - .Lcargo
 label image_end
 
 .purgem label
+.purgem cargo
 .purgem load_call
 .purgem gated_call
 .purgem unless_within
