@@ -44,7 +44,7 @@ fn read_bundle(input: &[u8]) {
     let bundle = tempfile::tempdir().unwrap();
     fs::create_dir(bundle.path().join("rootfs")).unwrap();
     fs::write(bundle.path().join("config.json"), input).unwrap();
-    let cli = Cli::parse_from(["ravelin", "list"]);
+    let cli = <Cli>::parse_from(["ravelin", "list"]);
     let runtime = cli.runtime.into_runtime(cli.isolation, None);
     // With no log at all, warnings would be printed.
     with_default(NoSubscriber::new(), || {

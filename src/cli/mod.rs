@@ -27,9 +27,9 @@ use crate::oci::install::{InstallOptions, install};
 /// Runs Linux programs on a kernel of their own, in user space.
 #[derive(Parser)]
 #[command(name = "ravelin", version)]
-pub struct Cli {
+pub struct Cli<Commands: Subcommand = Command> {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: Commands,
 
     #[command(flatten)]
     pub isolation: IsolationOptions,
@@ -68,9 +68,26 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+/// Describing all other commands to the parser would add to the start of every sandbox.
+#[derive(Subcommand)]
+enum OnlyDo {
+    Do(Box<DoOptions>),
+}
+
+/// Help and errors always come from the whole parser.
+fn parse() -> clap::error::Result<Cli> {
+    let is_do = env::args_os().nth(1).is_some_and(|first| first == "do");
+    match is_do.then(Cli::try_parse) {
+        Some(Ok(Cli { command: OnlyDo::Do(options), isolation, runtime, log })) => {
+            Ok(Cli { command: Command::Do(options), isolation, runtime, log })
+        }
+        _ => Cli::try_parse(),
+    }
+}
+
 /// Does what the command line says, and gives the exit status.
 pub fn run() -> Result<u8> {
-    let cli = match Cli::try_parse() {
+    let cli = match parse() {
         Ok(cli) => cli,
         Err(error) => return usage(&error),
     };
@@ -94,7 +111,7 @@ pub fn run() -> Result<u8> {
         Command::Syscalls { json: true } => print(support::json().as_bytes()),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "ravelin", &mut script);
+            clap_complete::generate(shell, &mut <Cli>::command(), "ravelin", &mut script);
             print(&script)
         }
     }
@@ -129,5 +146,5 @@ fn usage(error: &clap::Error) -> Result<u8> {
 
 #[test]
 fn the_parser_is_consistent() {
-    Cli::command().debug_assert();
+    <Cli>::command().debug_assert();
 }

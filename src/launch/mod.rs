@@ -77,9 +77,7 @@ pub fn start(
 
     let (network, network_gofer) = network::open(&spec.network, reports())?;
     let (gofer_socket, served) = channel::socket_pair()?;
-    let keep = reports().chain([served.as_raw_fd()]).collect();
-    let gofer = Child::spawn(&[], keep, |_| roles::gofer::run(&spec.policy(), served));
-    let gofer = gofer.to("start the gofer")?;
+    let policy = spec.policy();
 
     let streams = Streams::take(terminal.as_ref(), &files).to("pass on the standard streams")?;
     let (control, launcher) = Channel::pair()?;
@@ -100,6 +98,10 @@ pub fn start(
     let_go_of_streams();
 
     let orphans = (!sentry.is_isolated).then(|| Orphans::adopt(sentry.id()));
+    // After the Sentry, which has much to do before its first request.
+    let keep = reports().chain([served.as_raw_fd()]).collect();
+    let gofer = Child::spawn(&[], keep, |_| roles::gofer::run(&policy, served));
+    let gofer = gofer.to("start the gofer")?;
     let counter = counter.filter(|_| !sentry.is_isolated);
     let courier = counter.map(|it| it.open(sentry.id(), reports())).transpose()?;
     let census = Census::new(sentry.outer_pid());

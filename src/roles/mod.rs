@@ -1,5 +1,6 @@
 //! What the launcher's children do, from their fork on.
 
+mod allocator;
 pub mod gofer;
 mod job;
 pub mod platform;

@@ -32,6 +32,7 @@ pub struct Boot {
 pub fn run(boot: Boot, launcher: StandIn, in_namespaces: bool) -> u8 {
     let _ = rustix::thread::set_name(c"ravelin-sentry");
     launch::wipe_environment();
+    super::allocator::tune(boot.machine.cpus);
     let launcher = Arc::new(launcher);
     let witness = launcher.clone();
     panic::set_hook(Box::new(move |panic| {

@@ -1,0 +1,13 @@
+//! Tunes the C library's allocator for the Sentry.
+
+/// Each thread would get an arena of its own, up to eight for each processor. One takes four host
+/// calls to make, and one more for each time that it grows by a page. But the Sentry's threads share
+/// the processors with their stubs, so few of them run at once.
+#[cfg(target_env = "gnu")]
+pub fn tune(cpus: usize) {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, (cpus / 2).max(1) as libc::c_int) };
+}
+
+#[cfg(not(target_env = "gnu"))]
+pub fn tune(_cpus: usize) {}
