@@ -48,8 +48,8 @@ fn trial(
     while !status.exists() && !victim.is_empty() {
         assert!(start.elapsed() < PATIENCE, "there never was a {victim}");
         seen = Process::tree(window.pid());
-        // A child of the launcher has its name at first.
-        let most = if victim == "ravelin" { 1 } else { usize::MAX };
+        // A child has its parent's name at first.
+        let most = if victim == "ravelin-stub" { usize::MAX } else { 1 };
         let found: Vec<_> = named(&seen, victim).take(most).collect();
         if !found.is_empty() {
             found[pick % found.len()].signal(Signal::KILL);
@@ -79,8 +79,10 @@ fn trial(
         ("125", "ravelin-sentry") => is_blamed("sentry"),
         ("125", "ravelin-gofer") => is_blamed("gofer"),
         ("125", "ravelin-stub") => is_blamed("stub"),
-        // The guest has lost a process of a pipeline, or cannot fork.
-        (_, "ravelin-stub") => shown.contains("Killed") || shown.contains("fork"),
+        // The guest has lost a process, or cannot fork or run a program.
+        (_, "ravelin-stub") => {
+            ["Killed", "fork", "allocate memory"].iter().any(|it| shown.contains(it))
+        }
         _ => false,
     };
     assert!(is_explained, "status {:?}; {story}", fs::read_to_string(site.work.join("status")));

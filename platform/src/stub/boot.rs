@@ -132,7 +132,14 @@ impl Script {
         let (pid, listener) = spawn(&self.image()?, stubs_end as i32, listen)?;
         self.inherited.clear();
         if booted.read_exact(&mut [0]).is_err() {
-            let step = wait(libc::P_PID, pid, libc::WEXITED)?.status as usize;
+            let end = wait(libc::P_PID, pid, libc::WEXITED)?;
+            if end.code != libc::CLD_EXITED {
+                return Err(io::Error::other(format!(
+                    "the stub was killed by signal {}",
+                    end.status
+                )));
+            }
+            let step = end.status as usize;
             let purpose = self.purposes.get(step.wrapping_sub(1)).unwrap_or(&"start");
             return Err(io::Error::other(format!("the stub could not {purpose}")));
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ravelin_abi::signal::Signal;
-use ravelin_abi::{Result, Tid};
+use ravelin_abi::{Errno, Result, Tid};
 use ravelin_platform::CpuTime;
 
 use super::{Credentials, CurrentTask, ExitStatus, Task};
@@ -32,6 +32,11 @@ impl Drop for Ascent<'_> {
     }
 }
 
+/// `execve` has no `ESRCH`. What kills a fresh stub is most often the host's lack of memory.
+fn lost_stub(errno: Errno) -> Errno {
+    if errno == Errno::ESRCH { Errno::ENOMEM } else { errno }
+}
+
 impl CurrentTask {
     /// On success, the syscall returns into the new program.
     pub fn exec(&self, command: Command) -> Result<()> {
@@ -39,8 +44,8 @@ impl CurrentTask {
         let ascent = Ascent::begin(self.task());
         let who = program.credentials(self)?;
         let ascent = who.exceeds(&self.credentials()).then_some(ascent);
-        let mut context = self.kernel().platform().create()?;
-        let loaded = program.load(self, &who, &mut *context)?;
+        let mut context = self.kernel().platform().create().map_err(lost_stub)?;
+        let loaded = program.load(self, &who, &mut *context).map_err(|it| lost_stub(it.errno))?;
 
         self.process().end_other_threads(self)?;
         // There is no way back from here.

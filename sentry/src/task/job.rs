@@ -151,6 +151,7 @@ fn start(
             StartError::NotFound(format!("{name}: {error}"))
         }
         (Errno::ENOENT, None) => StartError::NotFound(format!("{name}: command not found")),
+        (Errno::ESRCH, _) => StartError::Setup(format!("cannot start {name}: its stub was killed")),
         _ => StartError::CannotRun(format!("{name}: {error}")),
     };
     let program = init.find(task).map_err(explain)?;
