@@ -66,6 +66,8 @@ docker_tests! {
         let container = Container::start(docker, "unprivileged");
         let report = container.command(&["/ravelin", "doctor"]).succeeds();
         assert!(report.ends_with("takes seccomp. The Sentry is confined by seccomp and Landlock.\n"), "{report}");
+        let other = ["/ravelin", "do", "sh", "-c", "head -c 5 /proc/$$/cmdline; :"];
+        assert_eq!(container.command(&other).succeeds(), "sh\0-c");
         container.compare("tar_and_xz.sh");
         assert_eq!(container.command(&["ps", "-eo", "comm="]).succeeds(), "sleep\nps\n");
     }

@@ -40,13 +40,11 @@ pub fn auxv(it: &Subject, out: &mut Text) -> Result<()> {
 /// Reads a range that the loader chose, or nothing if the program has unmapped it.
 fn read(it: &Subject, memory: &Arc<Memory>, range: GuestRange) -> Vec<u8> {
     let mut bytes = vec![0; range.len() as usize];
-    // A task can read its own memory even on a host that denies it that of others.
-    let is_own = Arc::ptr_eq(memory, &it.reader.memory());
-    let result = match is_own {
-        true => it.reader.read_bytes(range.start, &mut bytes),
-        false => memory.read(range.start, &mut bytes),
+    let is_whole = match Arc::ptr_eq(memory, &it.reader.memory()) {
+        true => it.reader.read_bytes(range.start, &mut bytes).is_ok(),
+        false => memory.read_remote(range.start, &mut bytes) == bytes.len(),
     };
-    result.map(|()| bytes).unwrap_or_default()
+    if is_whole { bytes } else { Vec::new() }
 }
 
 /// `mem`. It stays with the address space that it was opened on, and is empty once that has gone.
