@@ -74,14 +74,30 @@ pub enum Window {
     Mappings,
 }
 
-/// Measures the Sentry's child processes. The Sentry cannot: it has no host `/proc`.
+/// Measures the Sentry's child processes. The Sentry cannot: it has no host `/proc`. By default, a
+/// meter knows nothing.
 pub trait Meter: Send + Sync {
-    fn resident(&self, process: HostPid) -> Option<Resident>;
+    fn resident(&self, _process: HostPid) -> Option<Resident> {
+        None
+    }
 
     /// The processor time of one thread, as of the host's last tick.
-    fn thread_time(&self, process: HostPid, thread: HostPid) -> Option<Duration>;
+    fn thread_time(&self, _process: HostPid, _thread: HostPid) -> Option<Duration> {
+        None
+    }
 
-    fn open(&self, process: HostPid, window: Window) -> Option<File>;
+    fn thread_count(&self, _process: HostPid) -> Option<usize> {
+        None
+    }
+
+    /// The children in the process group of `leader`, or at least the newest thousand.
+    fn group(&self, _leader: HostPid) -> Vec<HostPid> {
+        Vec::new()
+    }
+
+    fn open(&self, _process: HostPid, _window: Window) -> Option<File> {
+        None
+    }
 
     /// Sends a signal for a Sentry that may send none, and says whether it arrived. Gives nothing if
     /// the Sentry is to send it itself.

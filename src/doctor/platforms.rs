@@ -3,6 +3,7 @@
 use std::env;
 use std::process::{Command, Stdio};
 
+use ravelin_kvm::Flavour;
 use ravelin_platform::Kind;
 
 use super::Finding;
@@ -11,15 +12,28 @@ use crate::failure::{Attempt, Failure, Result};
 pub fn all() -> Vec<Finding> {
     let examine = |kind: Kind| {
         let (gives, advice) = about(kind);
-        Finding::new(kind, try_out(&kind.to_string()).map(|_| gives.into()), advice)
+        let log = try_out(&kind.to_string());
+        let flavour = log.as_deref().ok().and_then(|log| logged(log, "found KVM", "flavour="));
+        match flavour {
+            Some(flavour) if flavour == Flavour::Pvm.to_string() => Finding {
+                advice: Some("For isolation by hardware, use a host that has VT-x or AMD-V."),
+                ..Finding::new(kind, Ok(format!("{gives}, which PVM runs in software")), advice)
+            },
+            Some(_) => Finding::new(kind, Ok(format!("{gives}, on VT-x or AMD-V")), advice),
+            None => Finding::new(kind, log.map(|_| gives.into()), advice),
+        }
     };
     Kind::ALL.map(examine).into()
 }
 
 pub fn auto() -> Option<String> {
-    let log = try_out("auto").ok()?;
-    let line = log.lines().find(|line| line.contains("started the platform"))?;
-    line.split(' ').find_map(|word| word.strip_prefix("platform=")).map(String::from)
+    logged(&try_out("auto").ok()?, "started the platform", "platform=")
+}
+
+/// A field of the line that has `message`.
+fn logged(log: &str, message: &str, field: &str) -> Option<String> {
+    let line = log.lines().find(|line| line.contains(message))?;
+    line.split(' ').find_map(|word| word.strip_prefix(field)).map(String::from)
 }
 
 /// What a platform gives, and how to get it.
@@ -27,7 +41,7 @@ fn about(kind: Kind) -> (&'static str, &'static str) {
     match kind {
         Kind::Kvm => (
             "guest code runs in virtual machines",
-            "It needs a /dev/kvm that this user may read and write.",
+            "It needs Linux 5.16, and a /dev/kvm that this user may read and write.",
         ),
         Kind::Seccomp => (
             "guest code runs in host processes, and a filter catches its syscalls",

@@ -41,6 +41,8 @@ pub enum Question {
 pub enum Topic {
     Resident,
     ThreadTime(i32),
+    ThreadCount,
+    Group,
     // These are answered with a file.
     Memory,
     Pages,
@@ -134,6 +136,15 @@ impl Meter for RemoteMeter {
             .map(Duration::from_nanos)
     }
 
+    fn thread_count(&self, process: HostPid) -> Option<usize> {
+        self.number(Question::Stub(process.0, Topic::ThreadCount)).map(|count| count as usize)
+    }
+
+    fn group(&self, leader: HostPid) -> Vec<HostPid> {
+        let ids = self.ask(Question::Stub(leader.0, Topic::Group), Channel::receive);
+        ids.into_iter().flatten().map(|id| HostPid(id as i32)).collect()
+    }
+
     fn open(&self, process: HostPid, window: Window) -> Option<File> {
         let topic = match window {
             Window::Memory => Topic::Memory,
@@ -170,6 +181,8 @@ impl Census {
         let (numbers, file) = match topic {
             Topic::Resident => (stub.resident(), None),
             Topic::ThreadTime(thread) => (self.thread_time(&stub, thread), None),
+            Topic::ThreadCount => (stub.number("Threads:").map(|count| vec![count]), None),
+            Topic::Group => (Some(self.newest_stubs()), None),
             Topic::Memory => (None, stub.open("mem", OFlags::RDWR)),
             Topic::Pages => (None, without_admin(|| stub.open("pagemap", OFlags::RDONLY))),
             Topic::Mappings => (None, stub.open("smaps", OFlags::RDONLY)),
@@ -183,6 +196,13 @@ impl Census {
     fn stub(&mut self, inner_id: i32) -> Option<Folder> {
         let sentry = self.sentry;
         self.find(inner_id, || children(sentry))
+    }
+
+    /// By the Sentry's ids, and no more than fit in an answer. All are in one group.
+    fn newest_stubs(&self) -> Answer {
+        let folders = children(self.sentry).into_iter().rev().filter_map(Folder::of);
+        let stubs = folders.filter(|it| it.number("PPid:") == Some(self.sentry as u64));
+        stubs.filter_map(|it| it.number("NSpid:")).take(1000).collect()
     }
 
     fn thread_time(&mut self, stub: &Folder, inner_id: i32) -> Option<Answer> {

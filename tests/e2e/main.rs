@@ -21,6 +21,7 @@ mod programs;
 mod publish;
 mod servers;
 mod streams;
+mod takeover;
 mod terminal;
 mod watching;
 mod wild;

@@ -101,7 +101,7 @@ impl Host {
         std::mem::forget(kvm);
         // SAFETY: the descriptor is open, and what owned it is forgotten.
         let device = unsafe { OwnedFd::from_raw_fd(device) };
-        let mut monitors = Monitors::start(device, request::ALLOWED, meter).map_err(refusal)?;
+        let mut monitors = Monitors::start(device, request::REQUESTS, meter).map_err(refusal)?;
         if !shares_cycles {
             tracing::info!("KVM does not keep the host's cycle counter, so clocks take a syscall");
             monitors.distrust_cycles();

@@ -14,7 +14,10 @@ macro_rules! requests {
     ($($name:ident = $code:expr,)*) => {
         $(const $name: c_long = $code as c_long;)*
 
-        pub const ALLOWED: Requests = Requests { gated: &[$($name),*], unaided: &[KVM_RUN] };
+        /// All that a monitor may ask of KVM.
+        pub const REQUESTS: Requests = Requests { gated: &[$($name),*], unaided: &[KVM_RUN] };
+        /// The names of those that need consent.
+        pub const REQUEST_NAMES: &[&str] = &[$(stringify!($name)),*];
     };
 }
 

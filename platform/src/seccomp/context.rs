@@ -10,10 +10,10 @@ use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, GuestAddr, Result};
 use zerocopy::IntoBytes;
 
-use super::Shared;
 use super::channel::Channel;
 use super::protocol::{self, Header, Order, Report, SLOT_LEN, SMALL_COPY, STACK};
 use super::warden::{Permit, Thread};
+use super::{Shared, strays};
 use crate::arch::stub;
 use crate::stub::layout::check_copy;
 use crate::stub::{Doorbell, HostCall, HostProcess, Overtime, Space, lock, stop_for_signal};
@@ -101,12 +101,14 @@ impl MailboxContext {
         let shared = self.channel.shared.clone();
         let channel = Channel::new(shared.clone(), child.clone());
         child.slot.advise(self.channel.patience());
-        shared.warden.expect(&child, |token| {
-            self.channel.reserve(0)?;
+        // A write that was put off may fail, and that is no reason to look for strays.
+        self.channel.flush()?;
+        let born = shared.warden.expect(&child, |token| {
             self.channel.push_with_permit(Order::clone(call, token), Permit::new(call, None));
             self.channel.flush()?;
             channel.await_report(self.channel.patience(), || true).map_err(|_| Errno::EAGAIN)
-        })?;
+        });
+        born.inspect_err(|_| strays::sweep(&mut self.channel))?;
         Self::new(channel, space)
     }
 

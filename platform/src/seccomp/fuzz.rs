@@ -3,11 +3,9 @@
 #[path = "../../../fuzz/target.rs"]
 mod target;
 
-use std::fs::File;
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use ravelin_abi::arch::{Registers, SignalFrame, UContext};
 use ravelin_abi::{GuestAddr, GuestRange, PAGE_SIZE};
@@ -125,19 +123,7 @@ fn seeds() -> Vec<Vec<u8>> {
 
 struct NoMeter;
 
-impl Meter for NoMeter {
-    fn resident(&self, _process: HostPid) -> Option<Resident> {
-        None
-    }
-
-    fn thread_time(&self, _process: HostPid, _thread: HostPid) -> Option<Duration> {
-        None
-    }
-
-    fn open(&self, _process: HostPid, _window: Window) -> Option<File> {
-        None
-    }
-}
+impl Meter for NoMeter {}
 
 #[test]
 fn no_report_harms_the_sentry() {

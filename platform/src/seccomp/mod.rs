@@ -17,6 +17,7 @@ mod mailbox;
 pub mod monitor;
 mod pace;
 pub mod protocol;
+mod strays;
 mod warden;
 
 use std::io;

@@ -50,6 +50,7 @@ pub struct Thread {
     pub permits: Mutex<Vec<Permit>>,
     /// When its processor time was last known, and what that was.
     pub clock: Mutex<(Instant, Duration)>,
+    calls: AtomicU64,
 }
 
 impl Thread {
@@ -66,11 +67,18 @@ impl Thread {
             id: OnceLock::new(),
             permits: Mutex::default(),
             clock: Mutex::new((Instant::now(), Duration::ZERO)),
+            calls: 0.into(),
         }))
+    }
+
+    /// How many calls it has asked consent for, as the host has reported them.
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Ordering::SeqCst)
     }
 
     /// Finds the permit for `call`, and gives the file that goes with it.
     fn use_permit(&self, call: HostCall) -> Result<Option<Arc<HostFile>>> {
+        self.calls.fetch_add(1, Ordering::SeqCst);
         let mut permits = lock(&self.permits);
         let Some(index) = permits.iter().position(|permit| permit.call == call) else {
             self.stub.process.condemn(format!("its stub tried host call {} unasked", call.number));
@@ -88,7 +96,7 @@ impl Thread {
 pub struct Warden {
     listener: Listener,
     /// The process group of all stubs.
-    group: HostPid,
+    pub group: HostPid,
     meter: Arc<dyn Meter>,
     roll: Mutex<Roll>,
     /// No stub is left.
@@ -142,6 +150,22 @@ impl Warden {
         created
     }
 
+    /// The tokens of the threads that are expected.
+    pub fn expected(&self) -> Vec<u64> {
+        lock(&self.roll).expected.keys().copied().collect()
+    }
+
+    pub fn knows(&self, process: HostPid) -> bool {
+        lock(&self.roll).stubs.contains_key(&process)
+    }
+
+    /// How many threads of `stub` have checked in, or are expected to.
+    pub fn thread_count(&self, stub: &Arc<Stub>) -> usize {
+        let roll = lock(&self.roll);
+        let threads = roll.threads.values().chain(roll.expected.values());
+        threads.filter(|thread| Arc::ptr_eq(&thread.stub, stub)).count()
+    }
+
     fn consent(&self) {
         while !self.finished.load(Ordering::Relaxed) {
             if let Ok(held) = self.listener.receive() {
@@ -186,7 +210,7 @@ impl Warden {
     }
 
     /// Ends a forked stub that has missed its check-in. With the roll locked, its id stays its own.
-    fn kill_stray(&self, id: HostPid) {
+    pub fn kill_stray(&self, id: HostPid) {
         let roll = lock(&self.roll);
         if !roll.stubs.contains_key(&id) && is_own_child(id) {
             HostProcess::new(Some(id), self.meter.clone()).kill();

@@ -98,6 +98,10 @@ impl HostProcess {
         self.ask(|meter, pid| meter.thread_time(pid, thread))
     }
 
+    pub fn thread_count(&self) -> Option<usize> {
+        self.ask(|meter, pid| meter.thread_count(pid))
+    }
+
     /// The file through which `len` bytes at `start` can be forced, unless some are the stub's own.
     fn memory_for(&self, start: GuestAddr, len: usize) -> Result<&File> {
         let range = GuestRange::at(start, len as u64);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ravelin_abi::memory::Prot;
 use ravelin_abi::{GuestRange, PAGE_SIZE, raw};
+use ravelin_platform::monitor::{HostCall, Monitors, fd};
 use ravelin_platform::*;
 
 use super::rig::*;
@@ -131,6 +132,21 @@ fn a_fork_has_a_machine_of_its_own() {
     let second_vcpu = GUEST_RANGE.end.0 + (1 << 31) + PAGE_SIZE;
     let is_mapped = |memory: &File| memory.read_exact_at(&mut [0], second_vcpu).is_ok();
     assert_eq!([&parent, &child].map(is_mapped), [true, false]);
+}
+
+#[test]
+fn a_monitor_can_make_no_other_request_even_with_consent() {
+    const KVM_GET_API_VERSION: u64 = 0xae00;
+    const KVM_CREATE_VM: u64 = 0xae01;
+    let Some(_) = platform(Kind::Kvm) else { return };
+    let device = File::options().read(true).write(true).open("/dev/kvm").unwrap();
+    let monitors =
+        Monitors::start(device.into(), ravelin_kvm::REQUESTS, Arc::new(PlainMeter)).unwrap();
+    let ask = |request| {
+        monitors.create().unwrap().call(HostCall::new(libc::SYS_ioctl, [fd::DEVICE, request]), None)
+    };
+    assert!(ask(KVM_CREATE_VM).is_ok());
+    assert_eq!(ask(KVM_GET_API_VERSION), Err(Errno::ESRCH));
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! A guest with a page of code and a page of data, and no kernel.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 use std::sync::Arc;
-use std::time::Duration;
 
+use nix::unistd::{Pid, getpgid};
 use ravelin_abi::arch::Registers;
 use ravelin_abi::memory::Prot;
 use ravelin_abi::{GuestAddr, GuestRange, PAGE_SIZE};
@@ -20,16 +20,20 @@ pub const SYSCALL_LOOP: &[u8] = &[0xb8, 39, 0, 0, 0, 0x0f, 0x05, 0xeb, 0xf7];
 /// Where code is put, so that there is something in front of it to decode.
 pub const ENTRY: GuestAddr = GuestAddr(CODE.0 + 64);
 
-/// Measures nothing, and opens only a stub's memory.
-struct PlainMeter;
+/// Counts processes and threads, and opens only a stub's memory.
+pub struct PlainMeter;
 
 impl Meter for PlainMeter {
-    fn resident(&self, _process: HostPid) -> Option<Resident> {
-        None
+    fn thread_count(&self, process: HostPid) -> Option<usize> {
+        Some(fs::read_dir(format!("/proc/{}/task", process.0)).ok()?.count())
     }
 
-    fn thread_time(&self, _process: HostPid, _thread: HostPid) -> Option<Duration> {
-        None
+    fn group(&self, leader: HostPid) -> Vec<HostPid> {
+        let entries = fs::read_dir("/proc").unwrap().flatten();
+        let ids = entries.filter_map(|it| it.file_name().to_str()?.parse().ok());
+        ids.filter(|&id| getpgid(Some(Pid::from_raw(id))) == Ok(Pid::from_raw(leader.0)))
+            .map(HostPid)
+            .collect()
     }
 
     fn open(&self, process: HostPid, _window: Window) -> Option<File> {

@@ -1,30 +1,242 @@
-//! A guest that has taken its stub over.
+//! A guest that has taken its stub over: it can jump to any instruction there with any registers,
+//! and write any of its memory. On `kvm` it cannot, as `machine.rs` shows.
 
+use std::fs;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::sync::mpsc;
+use std::time::Duration;
 
+use nix::unistd::{Pid, getpgid};
 use ravelin_abi::PAGE_SIZE;
+use ravelin_abi::arch::{GeneralRegisters, UContext};
+use ravelin_abi::memory::Prot;
+use ravelin_abi::signal::{SigSet, SigStack};
 use ravelin_platform::*;
+use zerocopy::IntoBytes;
 
 use super::rig::*;
 use super::*;
 
-/// The guest can jump to any instruction of its stub, with any registers.
+const STUB: GuestAddr = GUEST_RANGE.end;
+const MAILBOX: GuestAddr = GuestAddr(STUB.0 + 0x1_0000);
+const X32: u64 = 0x4000_0000;
+
+fn on_both(check: impl Fn(&dyn Platform)) {
+    [Kind::Seccomp, Kind::Ptrace].into_iter().for_each(|kind| check(&*platform(kind).unwrap()));
+}
+
+/// Each place in the stub's code that has these bytes.
+fn find(platform: &dyn Platform, bytes: &[u8]) -> Vec<GuestAddr> {
+    let mut code = vec![0; PAGE_SIZE as usize];
+    backdoor(&*platform.create().unwrap()).read_exact_at(&mut code, STUB.0).unwrap();
+    let places = code.windows(bytes.len()).enumerate().filter(|(_, found)| *found == bytes);
+    places.map(|(offset, _)| STUB + offset as u64).collect()
+}
+
+/// Makes a call from `site`. True if it was caught, or the stub was killed for it.
+fn is_stopped(guest: &mut Guest, site: GuestAddr, number: u64, args: [u64; 6]) -> bool {
+    guest.registers.set_ip(site);
+    guest.registers.set_result(number);
+    guest.registers.set_syscall_args(args);
+    // Where the gate goes on, should a call get through.
+    guest.registers.general.r15 = ENTRY.0;
+    match guest.run() {
+        Stop::Syscall => {
+            guest.registers.syscall_site() == site && guest.registers.result() == number
+        }
+        Stop::Gone => {
+            guest.context.space().take_diagnosis().is_some_and(|it| it.contains("unasked"))
+        }
+        _ => false,
+    }
+}
+
+fn host_id(context: &dyn Context) -> HostPid {
+    let memory = backdoor(context);
+    let path = fs::read_link(format!("/proc/self/fd/{}", memory.as_raw_fd())).unwrap();
+    HostPid(path.iter().nth(2).unwrap().to_str().unwrap().parse().unwrap())
+}
+
 #[test]
 fn a_stub_makes_no_host_call_that_was_not_ordered() {
-    for kind in [Kind::Seccomp, Kind::Ptrace] {
-        let platform = platform(kind).unwrap();
-        let mut code = vec![0; PAGE_SIZE as usize];
-        backdoor(&*platform.create().unwrap()).read_exact_at(&mut code, GUEST_RANGE.end.0).unwrap();
-        let calls = code.windows(2).enumerate().filter(|(_, bytes)| *bytes == SYSCALL);
-        for (offset, _) in calls {
-            let mut guest = Guest::new(&*platform, &SYSCALL);
-            guest.registers.set_ip(GUEST_RANGE.end + offset as u64);
-            guest.registers.set_result(libc::SYS_munmap as u64);
-            guest.registers.set_syscall_args([DATA.0, PAGE_SIZE, 0, 0, 0, 0]);
-            match guest.run() {
-                Stop::Syscall => assert_eq!(word(&mut *guest.context, DATA), Ok(0)),
-                stop => assert_eq!(stop, Stop::Gone, "{kind} at {offset:#x}"),
+    let calls = [
+        (libc::SYS_munmap, [DATA.0, PAGE_SIZE, 0]),
+        (libc::SYS_mprotect, [STUB.0, PAGE_SIZE, 7]),
+        (libc::SYS_clone, [libc::CLONE_SIGHAND as u64, 0, 0]),
+        (libc::SYS_getpid, [0; 3]),
+        (libc::SYS_close, [0; 3]),
+        (libc::SYS_ioctl, [2, 0xae80, 0]),
+        // The two operations that it may use, but not on the guest's memory; and a third.
+        (libc::SYS_futex, [DATA.0, libc::FUTEX_WAKE as u64, 1]),
+        (libc::SYS_futex, [MAILBOX.0, libc::FUTEX_REQUEUE as u64, 1]),
+        (libc::SYS_sched_yield | X32 as i64, [0; 3]),
+    ];
+    on_both(|platform| {
+        for site in find(platform, &SYSCALL) {
+            for (number, [a, b, c]) in calls {
+                let mut guest = Guest::new(platform, &SYSCALL);
+                let is_stopped = is_stopped(&mut guest, site, number as u64, [a, b, c, 0, 0, 0]);
+                assert!(is_stopped, "{}: call {number} at {site}", platform.kind());
             }
         }
+    });
+}
+
+#[test]
+fn no_other_abi_reaches_the_host() {
+    const GETPID_32: u64 = 20;
+    const VSYSCALL_TIME: GuestAddr = GuestAddr(0xffff_ffff_ff60_0400);
+    for platform in Kind::ALL.into_iter().filter_map(platform) {
+        // int $0x80; ud2
+        let mut guest = Guest::new(&*platform, &[0xcd, 0x80, 0x0f, 0x0b]);
+        guest.registers.set_result(GETPID_32);
+        guest.run();
+        assert_eq!(guest.registers.result(), GETPID_32);
+
+        // The host would store the time, and return to the `ud2`.
+        guest.context.write(DATA + 8, (ENTRY + 2).as_bytes()).unwrap();
+        guest.registers.set_sp(DATA + 8);
+        guest.registers.set_ip(VSYSCALL_TIME);
+        guest.registers.general.rdi = DATA.0;
+        guest.run();
+        assert_eq!(word(&mut *guest.context, DATA), Ok(0));
     }
+}
+
+#[test]
+fn a_child_has_no_way_to_its_parents_mailbox() {
+    let platform = platform(Kind::Seccomp).unwrap();
+    // mov %sil,(%rdi); syscall
+    let mut parent = Guest::new(&*platform, &[0x40, 0x88, 0x37, 0x0f, 0x05]);
+    let unused = MAILBOX + (1 << 20);
+    let mut child = Guest { context: parent.context.fork().unwrap(), ..parent };
+    (child.registers.general.rdi, child.registers.general.rsi) = (unused.0, 7);
+    assert_eq!(child.run(), Stop::Syscall);
+    let byte = |guest: &Guest| {
+        let mut byte = [0];
+        backdoor(&*guest.context).read_exact_at(&mut byte, unused.0).unwrap();
+        byte[0]
+    };
+    assert_eq!([byte(&child), byte(&parent)], [7, 0]);
+}
+
+#[test]
+fn scribbling_on_a_mailbox_harms_only_its_own_stub() {
+    // Stores a byte of a random number at rdi + (another part of it & rdx), for ever:
+    // 1: imul %rbx,%rsi; inc %rsi; mov %rsi,%rax; shr $32,%rax; mov %rax,%rcx; shr $16,%rcx
+    //    and %rdx,%rax; mov %cl,(%rdi,%rax); jmp 1b
+    let scribble = [
+        &[0x48, 0x0f, 0xaf, 0xf3, 0x48, 0xff, 0xc6, 0x48, 0x89, 0xf0, 0x48, 0xc1, 0xe8, 32][..],
+        &[0x48, 0x89, 0xc1, 0x48, 0xc1, 0xe9, 16, 0x48, 0x21, 0xd0, 0x88, 0x0c, 0x07, 0xeb, 0xe3],
+    ];
+    let platform = platform(Kind::Seccomp).unwrap();
+    let mut neighbour = Guest::new(&*platform, SYSCALL_LOOP);
+    // The parts of a slot: the report, the frame's address, the registers, the orders, and all.
+    let parts = [(4, 3), (0x30, 7), (0x40, 0xff), (0x100, 0x3ff), (0, 0x3f), (0, 0xffff)];
+    for (seed, (offset, mask)) in (1..).zip(parts.repeat(3)) {
+        let mut victim = Guest::new(&*platform, &[SYSCALL_LOOP, &scribble.concat()].concat());
+        let mut vandal = victim.spawn();
+        vandal.registers.set_ip(ENTRY + SYSCALL_LOOP.len() as u64);
+        let general = &mut vandal.registers.general;
+        (general.rdi, general.rdx) = (MAILBOX.0 + offset, mask);
+        (general.rsi, general.rbx) = (seed, 6_364_136_223_846_793_005);
+
+        // A stub that has been led astray may never answer, which takes the Sentry a minute to decide.
+        let (space, (done, watchdog)) = (victim.context.space(), mpsc::channel::<()>());
+        let threads = [
+            thread::spawn(move || while vandal.run() != Stop::Gone {}),
+            thread::spawn(move || {
+                let _ = watchdog.recv_timeout(Duration::from_millis(50));
+                space.kill();
+            }),
+        ];
+        while victim.run() != Stop::Gone {
+            let _ = victim.context.fp_state();
+            let _ = victim.context.change(&[map(page(DATA), Prot::READ, Source::Zero)]);
+            let _ = word(&mut *victim.context, DATA);
+            victim.registers.set_ip(ENTRY);
+        }
+        drop(done);
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        assert_eq!(neighbour.run(), Stop::Syscall);
+    }
+}
+
+#[test]
+fn a_report_that_points_outside_the_mailbox_ends_the_stub() {
+    const TRAPPED: u32 = 4;
+    const FRAME: u8 = 0x30;
+    // mov %rsi,FRAME(%rdi); mov %rdx,(%rdi); jmp .
+    let code = [0x48, 0x89, 0x77, FRAME, 0x48, 0x89, 0x17, 0xeb, 0xfe];
+    let platform = platform(Kind::Seccomp).unwrap();
+    for frame in [MAILBOX - 8, MAILBOX + 0xfff8, GuestAddr(u64::MAX)] {
+        let mut guest = Guest::new(&*platform, &code);
+        let general = &mut guest.registers.general;
+        // The Sentry's turn, with a report.
+        (general.rdi, general.rsi, general.rdx) =
+            (MAILBOX.0, frame.0, u64::from(TRAPPED) << 32 | 1);
+        assert_eq!(guest.run(), Stop::Gone);
+        assert_eq!(guest.context.space().take_diagnosis().unwrap(), "its stub broke the protocol");
+    }
+}
+
+/// A guest whose stub lets each child of `clone` spin, and says that there is none.
+fn hider(platform: &dyn Platform) -> Guest {
+    // test %rax,%rax; jnz called; mov $PR_SET_SYSCALL_USER_DISPATCH,%edi
+    let check_in = find(platform, &[0xbf, 59, 0, 0, 0])[0];
+    let guest = Guest::new(platform, &SYSCALL);
+    let (memory, mut branch) = (backdoor(&*guest.context), [0; 2]);
+    memory.read_exact_at(&mut branch, check_in.0 - 2).unwrap();
+    assert_eq!(branch[0], 0x75, "the stub has changed");
+    // jz .; push $-EAGAIN; pop %rax; jmp called
+    let lie = [0x74, 0xfe, 0x6a, -11_i8 as u8, 0x58, 0xeb, branch[1].wrapping_sub(5)];
+    memory.write_all_at(&lie, check_in.0 - 2).unwrap();
+    guest
+}
+
+#[test]
+fn a_fork_that_does_not_check_in_is_killed() {
+    let platform = platform(Kind::Seccomp).unwrap();
+    let mut guest = hider(&*platform);
+    let group = HostPid(getpgid(Some(Pid::from_raw(host_id(&*guest.context).0))).unwrap().as_raw());
+    for _ in 0..3 {
+        assert_eq!(guest.context.fork().err(), Some(Errno::EAGAIN));
+    }
+    // Only the template and the guest are left, once the others have been reaped.
+    let settles = (0..3000).any(|_| {
+        thread::sleep(Duration::from_millis(10));
+        PlainMeter.group(group).len() == 2
+    });
+    assert!(settles, "{:?}", PlainMeter.group(group));
+}
+
+#[test]
+fn threads_that_do_not_check_in_end_their_stub() {
+    let platform = platform(Kind::Seccomp).unwrap();
+    let mut guest = hider(&*platform);
+    for _ in 0..2 {
+        assert!(guest.context.spawn().is_err());
+    }
+    assert_eq!(guest.run(), Stop::Gone);
+}
+
+#[test]
+#[ignore = "takes the minute for which a stub may keep the Sentry waiting"]
+fn a_stub_that_blocks_interrupts_is_killed() {
+    let platform = platform(Kind::Seccomp).unwrap();
+    let mut guest = Guest::new(&*platform, &COUNT);
+    let general = GeneralRegisters { rdi: DATA.0, ..guest.registers.general };
+    let stack = SigStack { flags: libc::SS_DISABLE as _, ..SigStack::default() };
+    let frame = UContext::new(general, GuestAddr::NULL, stack, !SigSet::EMPTY);
+    guest.context.write(DATA + 64, frame.as_bytes()).unwrap();
+    guest.registers.set_sp(DATA + 64);
+    // mov $SYS_rt_sigreturn,%eax; syscall
+    guest.registers.set_ip(find(&*platform, &[0xb8, 15, 0, 0, 0, 0x0f, 0x05])[0]);
+    let (bell, mut watcher) = (guest.context.interrupter(), guest.spawn());
+    let (stopped, stop) = mpsc::channel();
+    thread::spawn(move || stopped.send(guest.run()));
+    await_count(&mut *watcher.context, DATA);
+    bell.interrupt();
+    assert_eq!(stop.recv_timeout(Duration::from_secs(120)), Ok(Stop::Gone));
 }

@@ -7,18 +7,16 @@ mod programs;
 #[path = "../../../fuzz/target.rs"]
 mod target;
 
-use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use ravelin_abi::fs::{Mode, MountFlags};
 use ravelin_abi::memory::{MapFlags, Prot};
 use ravelin_abi::{Errno, GuestAddr, GuestRange};
 use ravelin_gofer::net::Notices;
 use ravelin_gofer::{Client, Policy, Server};
-use ravelin_platform::{HostPid, Kind, Meter, Resident, Window};
+use ravelin_platform::{Kind, Meter};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 pub use self::frames::SIGNAL_FRAMES;
@@ -70,19 +68,7 @@ fn boot() -> CurrentTask {
 
 struct NoMeter;
 
-impl Meter for NoMeter {
-    fn resident(&self, _process: HostPid) -> Option<Resident> {
-        None
-    }
-
-    fn thread_time(&self, _process: HostPid, _thread: HostPid) -> Option<Duration> {
-        None
-    }
-
-    fn open(&self, _process: HostPid, _window: Window) -> Option<File> {
-        None
-    }
-}
+impl Meter for NoMeter {}
 
 /// One test, since a process can have only one platform: it reaps all children.
 #[test]

@@ -1,0 +1,54 @@
+//! Finds the processes and threads that a stub has made with consent, and has kept from checking in.
+//!
+//! They can make no host call, but nothing would count or end them. A stub that says that its `clone`
+//! has failed may be lying, so after each failure the host is asked what there really is.
+
+use std::thread;
+use std::time::Duration;
+
+use ravelin_abi::time::Timespec;
+use zerocopy::IntoBytes;
+
+use super::channel::Channel;
+use crate::stub::HostCall;
+
+/// KVM adds a thread of its own to a monitor.
+const HOSTS_OWN_THREADS: usize = 1;
+
+/// Comes after any `clone` of `parent` from which nothing has checked in.
+pub fn sweep(parent: &mut Channel) {
+    let (shared, thread) = (parent.shared.clone(), parent.thread.clone());
+    let (warden, process) = (&shared.warden, &thread.stub.process);
+    // No guest code runs in the template, and every `execve` would wait for this.
+    if process.pid() == Some(warden.group) {
+        return;
+    }
+    // The `clone` may still be under way. It is over once its thread makes another call, or has died.
+    let calls = thread.calls();
+    let _ = parent.ask(Timespec::default().as_mut_bytes(), HostCall::thread_time);
+    if thread.calls() == calls {
+        if !parent.slot().mailbox().is_closed() {
+            parent.misbehaved();
+        }
+        wait_while(|| process.pid().is_some());
+    }
+
+    // The host counts first, so that a thread which comes in between is not held against the stub.
+    if process.thread_count() > Some(warden.thread_count(&thread.stub) + HOSTS_OWN_THREADS) {
+        parent.condemn("its stub has threads that have not checked in".into());
+    }
+    // Some of these may be the forks of others, which are about to check in.
+    let mut suspects = shared.meter.group(warden.group);
+    let forks = warden.expected();
+    wait_while(|| {
+        suspects.retain(|&id| !warden.knows(id));
+        !suspects.is_empty() && warden.expected().iter().any(|token| forks.contains(token))
+    });
+    suspects.into_iter().for_each(|id| warden.kill_stray(id));
+}
+
+fn wait_while(mut condition: impl FnMut() -> bool) {
+    while condition() {
+        thread::park_timeout(Duration::from_millis(1));
+    }
+}
