@@ -103,7 +103,7 @@ pub struct RavelinOption {
 
 #[derive(Args)]
 pub struct RunOptions {
-    /// A platform of Ravelin's (seccomp, ptrace), an OCI runtime (oci:runc, /usr/bin/runsc) or
+    /// A platform of Ravelin's (kvm, seccomp, ptrace), an OCI runtime (oci:runc, /usr/bin/runsc) or
     /// linux; repeatable. LABEL=TARGET names its column
     #[arg(short, long = "target", value_name = "TARGET", default_value = "seccomp")]
     pub targets: Vec<Spec>,

@@ -246,4 +246,8 @@ impl Context for KvmContext {
     fn cpu_time(&mut self) -> Result<Duration> {
         self.monitor.stub().cpu_time()
     }
+
+    fn recent_cpu_time(&mut self) -> Result<Duration> {
+        self.monitor.stub().recent_cpu_time()
+    }
 }

@@ -14,7 +14,7 @@ use ravelin_platform::monitor::{Monitor, lock};
 use ravelin_platform::{FpState, HostPid, Interrupt};
 
 use crate::Model;
-use crate::arch::{RunState, Shim};
+use crate::arch::Shim;
 use crate::request::{Vcpu, Vm};
 
 /// How long a thread may run while another waits.
@@ -64,6 +64,8 @@ impl Pool {
         let state = Mutex::new(State { seats: Vec::new(), most_seats, parked, queue });
         let pool = Self { model, vm, shim, state };
         let seat = pool.new_seat(monitor, 0)?;
+        // KVM starts a host thread at the first entry, and may not be allowed one.
+        seat.vcpu.rehearse(monitor)?;
         lock(&pool.state).seats.push(seat);
         Ok(pool)
     }
@@ -108,7 +110,7 @@ impl Pool {
         }
         if owner != thread {
             // Before Linux 6.13, the first entry from another host thread can take a whole slice.
-            let _interrupted = vcpu.enter(monitor, &mut RunState::dry())?;
+            vcpu.rehearse(monitor)?;
         }
         Ok(lease)
     }

@@ -142,6 +142,14 @@ impl Vcpu {
         Ok(monitor.enter(call, self.run_page(), state, RunState::INPUT)?.map(drop))
     }
 
+    /// Has KVM do all that comes before an entry, and stop there.
+    pub fn rehearse(self, monitor: &mut Monitor) -> Result<()> {
+        match self.enter(monitor, &mut RunState::dry())? {
+            Err(Errno::EINTR) => Ok(()),
+            entered => entered,
+        }
+    }
+
     pub fn fp_state(self, monitor: &mut Monitor) -> Result<FpState> {
         let mut area = kvm_xsave::new_zeroed();
         let area = area.region.as_mut_bytes();
