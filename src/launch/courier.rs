@@ -12,7 +12,7 @@ use rustix::process::{self, Pid, PidfdFlags, Signal};
 use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
-use super::process::Child;
+use super::process::{Child, is_in_session};
 use crate::confine;
 use crate::failure::{Attempt, Result};
 
@@ -76,9 +76,7 @@ impl Parcel {
         let pid = Some(self.process).filter(|&pid| pid > 0).and_then(Pid::from_raw)?;
         // Opened before the check, this cannot come to name a stranger.
         let process = process::pidfd_open(pid, PidfdFlags::empty()).ok()?;
-        nix::unistd::getsid(Some(nix::unistd::Pid::from_raw(self.process)))
-            .ok()
-            .filter(|found| found.as_raw() == session.as_raw_pid())?;
+        is_in_session(pid, session).then_some(())?;
         match (self.thread, self.signal) {
             (None, libc::SIGKILL) => process::pidfd_send_signal(process, Signal::KILL).ok(),
             // A thread has only its id. Should that be reused just now, these two do no harm.
@@ -93,19 +91,22 @@ impl Parcel {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::process::ExitStatusExt;
+    use std::os::unix::process::{CommandExt, ExitStatusExt};
     use std::process::{Command, Stdio};
 
     use super::*;
 
     #[test]
     fn only_the_sentrys_session_is_signalled_and_only_with_what_stubs_need() {
-        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
-        let (pid, own_session) = (child.id() as i32, process::getsid(None).unwrap());
+        let mut cat = Command::new("cat");
+        // SAFETY: the call is safe between a fork and an exec.
+        unsafe { cat.pre_exec(|| Ok(process::setsid().map(drop)?)) };
+        let mut child = cat.stdin(Stdio::piped()).spawn().unwrap();
+        let (pid, own_session) = (child.id() as i32, Pid::from_child(&child));
         let sends = |session, thread, signal| {
             Parcel { process: pid, thread, signal }.deliver(session).is_some()
         };
-        let other_session = Pid::from_child(&child);
+        let other_session = process::getpid();
         assert!(!sends(other_session, None, libc::SIGKILL) && !sends(other_session, Some(pid), 0));
         assert!(!sends(own_session, None, libc::SIGTERM));
         assert!(!sends(own_session, Some(pid), libc::SIGKILL));

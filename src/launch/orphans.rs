@@ -6,6 +6,8 @@ use std::fs;
 
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
+use super::process::is_in_session;
+
 /// Dropping it reaps them. The Sentry must have been reaped by then.
 pub struct Orphans {
     /// The Sentry's, which no stub can leave.
@@ -24,7 +26,7 @@ impl Drop for Orphans {
         // The launcher works in the host's `/proc`. It may have children from before its `execve`.
         let children = fs::read_to_string("thread-self/children").unwrap_or_default();
         let children = children.split_whitespace().filter_map(|it| Pid::from_raw(it.parse().ok()?));
-        for stub in children.filter(|&child| process::getsid(Some(child)) == Ok(self.session)) {
+        for stub in children.filter(|&child| is_in_session(child, self.session)) {
             let _ = process::kill_process(stub, Signal::KILL);
             let _ = process::waitpid(Some(stub), WaitOptions::empty());
         }

@@ -107,6 +107,12 @@ impl Drop for Child {
     }
 }
 
+/// That of `rustix` cannot tell of a session whose leader is outside this pid namespace.
+pub(super) fn is_in_session(process: Pid, session: Pid) -> bool {
+    let found = nix::unistd::getsid(Some(nix::unistd::Pid::from_raw(process.as_raw_pid())));
+    found.is_ok_and(|it| it.as_raw() == session.as_raw_pid())
+}
+
 /// Ends this process at once, whatever its other threads are doing.
 pub fn exit(status: u8) -> ! {
     // SAFETY: the call takes no pointers, and runs no code of ours.
