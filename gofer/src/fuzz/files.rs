@@ -98,6 +98,7 @@ fn seeds() -> Vec<Vec<u8>> {
             Request::Walk { from: 0, names: vec![b"frozen", b"file"] },
             Request::Walk { from: it.handle, names: vec![it.name, b"file"] },
             Request::Open { at: it, access: Access::Read, truncate: false },
+            Request::OpenSeveral { directory: it.handle, names: vec![it.name, b"file"] },
             Request::Open { at: it, access: Access::ReadWrite, truncate: true },
             Request::SetAttributes(it, attributes),
             Request::SetXattr { at: it, name: b"user.a", value: Some(b"b"), flags: 0 },

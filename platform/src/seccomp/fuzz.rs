@@ -3,6 +3,7 @@
 #[path = "../../../fuzz/target.rs"]
 mod target;
 
+use std::fs::File;
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::thread;
@@ -85,7 +86,7 @@ fn ask(context: &mut dyn Context, registers: &mut Registers, choice: u8) {
         8 => {
             context.rest(true);
             context.rest(false);
-            context.cpu_time().map(drop)
+            context.recent_cpu_time().map(drop)
         }
         _ => {
             context.run(registers);
@@ -118,7 +119,9 @@ fn seeds() -> Vec<Vec<u8>> {
     let after_a_trap = (1..9).map(|next| talk(Report::TRAPPED, next, Report::DONE));
     let others =
         [talk(Report::CALLED, 1, Report::TRAPPED), talk(Report::FAILED, 0, Report::INTERRUPTED)];
-    after_a_trap.chain(others).collect()
+    let cargo = store(offset_of!(Header, result), GUEST_RANGE.start.0 << 16 | 64);
+    let with_cargo = [report(Report::DONE, 0), cargo, report(Report::CALLED, 4)].concat();
+    after_a_trap.chain(others).chain([with_cargo]).collect()
 }
 
 struct NoMeter;
