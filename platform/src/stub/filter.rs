@@ -35,6 +35,8 @@ const IP_HIGH: usize = IP_LOW + 4;
 const ARG0_LOW: usize = offset_of!(seccomp_data, args);
 const ARG0_HIGH: usize = ARG0_LOW + 4;
 const ARG1_LOW: usize = ARG0_LOW + 8;
+const ARG3_LOW: usize = ARG0_LOW + 24;
+const ARG3_HIGH: usize = ARG3_LOW + 4;
 const STUB_HIGH: u32 = (layout::BASE.0 >> 32) as u32;
 
 /// Holds every call through the gate until the Sentry consents. It allows all others, so that the
@@ -61,19 +63,23 @@ pub struct Requests<'a> {
 /// As [`gate_only`], and with all that a thread may do unaided: use its mailbox, leave a signal
 /// handler, and exit.
 pub fn gate_and_mailbox(gated: &[c_long], requests: Requests) -> Vec<Instruction> {
-    const _: () = assert!(libc::FUTEX_WAIT == 0 && libc::FUTEX_WAKE == 1);
+    let futex = |operation: i32| {
+        in_stub(&[
+            Test::In(NUMBER, &[libc::SYS_futex]),
+            Test::Is(ARG0_HIGH, STUB_HIGH),
+            Test::AtLeast(ARG0_LOW, layout::MAILBOX.0 as u32),
+            Test::Is(ARG1_LOW, operation as u32),
+        ])
+    };
     let ioctl = Test::In(NUMBER, &[libc::SYS_ioctl]);
     let mut rules = vec![
         in_stub(&[Test::In(
             NUMBER,
             &[libc::SYS_sched_yield, libc::SYS_rt_sigreturn, libc::SYS_exit],
         )]),
-        in_stub(&[
-            Test::In(NUMBER, &[libc::SYS_futex]),
-            Test::Is(ARG0_HIGH, STUB_HIGH),
-            Test::AtLeast(ARG0_LOW, layout::MAILBOX.0 as u32),
-            Test::Below(ARG1_LOW, 2),
-        ]),
+        futex(libc::FUTEX_WAKE),
+        // With no timeout, a stub that is at rest stays so until the Sentry wakes it.
+        [futex(libc::FUTEX_WAIT), vec![Test::Is(ARG3_LOW, 0), Test::Is(ARG3_HIGH, 0)]].concat(),
         in_stub(&[at_gate(), Test::In(NUMBER, gated)]),
     ];
     if !requests.gated.is_empty() {
