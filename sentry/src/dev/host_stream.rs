@@ -17,7 +17,8 @@ use ravelin_abi::{Errno, GuestAddr, Result, ioctl, raw};
 use ravelin_platform::HostFile;
 use rustix::io::{ReadWriteFlags, ioctl_fionread, preadv2, pwritev2};
 
-use super::{MemoryDevice, Poller, poll_host};
+use super::vigil::Vigil;
+use super::{MemoryDevice, poll_host};
 use crate::CurrentTask;
 use crate::fs::host_io::stat;
 use crate::sync::{Mutex, rank};
@@ -48,14 +49,14 @@ pub struct HostStream {
     /// Whether the host has refused `RWF_NOWAIT`. Held from then on between a poll and the
     /// transfer that it vouches for.
     must_poll: Mutex<bool, { rank::BUFFER }>,
-    poller: Arc<Poller>,
+    vigil: Arc<Vigil>,
 }
 
 impl HostStream {
     /// Makes a file of the guest from a stream that is not a terminal. `/dev` must be there.
     pub fn open(task: &CurrentTask, source: StreamSource) -> Result<Arc<File>> {
         let StreamSource { shared: fd, private } = source;
-        let host = HostFile::new(fd);
+        let host = Arc::new(HostFile::new(fd));
         let status = stat(&host)?;
         let flags = OpenFlags::from_bits_truncate(fcntl(&host, FcntlArg::F_GETFL)? as u32)
             & (OpenFlags::ACCESS_MODE | OpenFlags::APPEND | OpenFlags::LARGEFILE);
@@ -72,12 +73,12 @@ impl HostStream {
             return vfs::open(task, Path::new(path.as_bytes()), flags, Mode::empty());
         }
         let stream = Arc::new(Self {
-            host: Arc::new(host),
+            vigil: Vigil::new(task.kernel(), host.clone()),
+            host,
             private,
             flags,
             is_stored: kind == FileType::Regular,
             must_poll: Mutex::new(false),
-            poller: task.kernel().devices().poller.clone(),
         });
         let fs = task.kernel().vfs().new_file_system("pipefs", raw::PIPEFS_MAGIC);
         let inode = Inode::new(&fs, status.ino, kind, Node(stream.clone()));
@@ -117,12 +118,6 @@ impl HostStream {
         }
         // A poll promises room for only so much.
         transfer(self.host.as_fd(), ReadWriteFlags::empty(), raw::PIPE_BUF as usize)
-    }
-}
-
-impl Drop for HostStream {
-    fn drop(&mut self) {
-        self.poller.forget(&self.host);
     }
 }
 
@@ -234,10 +229,7 @@ impl FileOps for Handle {
 
     fn watch(&self, _task: &CurrentTask, watcher: &mut Watcher) {
         if !self.stream.is_stored {
-            match self.stream.poller.watch(&self.stream.host) {
-                Ok(queue) => watcher.watch(&queue),
-                Err(error) => tracing::warn!("cannot wait for a standard stream: {error}"),
-            }
+            watcher.watch(self.stream.vigil.queue());
         }
     }
 

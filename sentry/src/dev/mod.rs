@@ -3,6 +3,7 @@
 mod host_stream;
 mod memory;
 mod poller;
+mod vigil;
 
 use std::sync::Arc;
 

@@ -25,16 +25,11 @@ pub struct Poller {
 }
 
 impl Poller {
-    /// The queue that is notified whenever `file` gets ready, until it is forgotten.
-    pub fn watch(self: &Arc<Self>, file: &HostFile) -> Result<WaitQueue> {
-        self.report(file, WaitQueue::default())
-    }
-
-    /// The same, with a queue of the caller's if `file` has none yet.
-    pub fn report(self: &Arc<Self>, file: &HostFile, queue: WaitQueue) -> Result<WaitQueue> {
+    /// Notifies `queue` whenever `file` gets ready, until it is forgotten. Only the first call counts.
+    pub fn report(self: &Arc<Self>, file: &HostFile, queue: WaitQueue) -> Result<()> {
         let mut queues = self.queues.lock();
-        if let Some(queue) = queues.get(&file.id()) {
-            return Ok(queue.clone());
+        if queues.contains_key(&file.id()) {
+            return Ok(());
         }
         let epoll = match self.epoll.get() {
             Some(epoll) => epoll,
@@ -42,7 +37,8 @@ impl Poller {
         };
         let edges = EpollFlags::from_bits_retain(INTEREST.bits() as i32) | EpollFlags::EPOLLET;
         epoll.add(file, EpollEvent::new(edges, file.id()))?;
-        Ok(queues.entry(file.id()).or_insert(queue).clone())
+        queues.insert(file.id(), queue);
+        Ok(())
     }
 
     /// Must come before `file` is closed, since other processes may keep it open.

@@ -102,6 +102,7 @@ impl Job {
         workers::spawn(serve).map_err(|errno| self.abandon("a thread", errno))?;
         started.recv().unwrap_or(Ok(()))?;
         observe(Progress::Started);
+        let is_command = Arc::ptr_eq(&self.task, self.kernel.first_task());
         loop {
             let event = self.process().signals.lock().unreported.take();
             match (self.process().exit_status(), event) {
@@ -109,6 +110,7 @@ impl Job {
                 (_, Some(ChildEvent::Stopped(signal))) if signal != Signal::SIGSTOP => {
                     observe(Progress::Suspended);
                 }
+                _ if is_command => sleeper.sleep(self.kernel.timers().stand_in()),
                 _ => sleeper.sleep(None),
             }
         }

@@ -1,8 +1,10 @@
 //! The queue of pending timers, and the one thread that serves it. That starts with the first timer.
+//! If the host has no thread to give, the one that waits for the command stands in.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
+use std::time::Duration;
 
 use super::{Clocks, Instant};
 use crate::sync::Mutex;
@@ -26,6 +28,8 @@ struct Queue {
     pending: BTreeMap<Key, Weak<dyn Expire>>,
     last_id: u64,
     thread: Option<Thread>,
+    /// It serves the queue for as long as there is no `thread`.
+    deputy: Option<Thread>,
     /// When the thread will look at the queue of its own accord.
     next_look: Option<Instant>,
 }
@@ -60,16 +64,30 @@ impl Timers {
                 let timers = self.clone();
                 match thread::Builder::new().name("timers".into()).spawn(move || timers.serve()) {
                     Ok(started) => queue.thread = Some(started.thread().clone()),
-                    Err(error) => {
-                        tracing::error!("timers wait until their thread can start: {error}")
-                    }
+                    Err(_) => queue.deputy.iter().for_each(Thread::unpark),
                 }
             }
         }
         Armed { queue: self.queue.clone(), key }
     }
 
+    /// For the deputy, before each of its sleeps. Says how long that may be.
+    pub(crate) fn stand_in(&self) -> Option<Duration> {
+        let mut queue = self.queue.lock();
+        queue.deputy.get_or_insert_with(thread::current);
+        let is_needed = queue.thread.is_none();
+        drop(queue);
+        is_needed.then(|| self.expire_all_due()).flatten()
+    }
+
     fn serve(&self) {
+        loop {
+            self.expire_all_due().map_or_else(thread::park, thread::park_timeout);
+        }
+    }
+
+    /// Says how long it is until the next.
+    fn expire_all_due(&self) -> Option<Duration> {
         loop {
             let now = self.clocks.now();
             let mut queue = self.queue.lock();
@@ -77,13 +95,8 @@ impl Timers {
             queue.next_look = next;
             let due = next.filter(|&next| next <= now).and_then(|_| queue.pending.pop_first());
             drop(queue);
-            match (due, next) {
-                (Some((_, target)), _) => {
-                    target.upgrade().into_iter().for_each(|it| it.expire(now))
-                }
-                (None, Some(next)) => thread::park_timeout(next.since(now)),
-                (None, None) => thread::park(),
-            }
+            let Some((_, target)) = due else { return next.map(|next| next.since(now)) };
+            target.upgrade().inspect(|it| it.expire(now));
         }
     }
 }

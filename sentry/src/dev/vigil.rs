@@ -1,0 +1,61 @@
+//! Waiting for one host descriptor, even when the host has no thread or descriptor left for the poller.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use ravelin_abi::poll::Events;
+use ravelin_platform::HostFile;
+
+use super::Poller;
+use crate::Kernel;
+use crate::sync::{Mutex, rank};
+use crate::time::{Armed, Expire, Instant, Timers};
+use crate::wait::WaitQueue;
+
+/// Until the poller can start, waiters look for themselves this often.
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+pub struct Vigil {
+    own: Weak<Self>,
+    file: Arc<HostFile>,
+    poller: Arc<Poller>,
+    timers: Timers,
+    waiters: WaitQueue,
+    retry: Mutex<Option<Armed>, { rank::TIMER }>,
+}
+
+impl Vigil {
+    pub fn new(kernel: &Kernel, file: Arc<HostFile>) -> Arc<Self> {
+        Arc::new_cyclic(|own| Self {
+            own: own.clone(),
+            file,
+            poller: kernel.devices().poller.clone(),
+            timers: kernel.timers().clone(),
+            waiters: WaitQueue::default(),
+            retry: Mutex::default(),
+        })
+    }
+
+    /// From now on it is notified whenever the file may have got ready.
+    pub fn queue(&self) -> &WaitQueue {
+        if self.poller.report(&self.file, self.waiters.clone()).is_err() {
+            let mut retry = self.retry.lock();
+            let due = self.timers.clocks().now() + RETRY_INTERVAL;
+            retry.get_or_insert_with(|| self.timers.arm(due, self.own.clone()));
+        }
+        &self.waiters
+    }
+}
+
+impl Expire for Vigil {
+    fn expire(&self, _now: Instant) {
+        let _spent = self.retry.lock().take();
+        self.queue().notify(Events::READABLE | Events::WRITABLE);
+    }
+}
+
+impl Drop for Vigil {
+    fn drop(&mut self) {
+        self.poller.forget(&self.file);
+    }
+}
