@@ -181,6 +181,9 @@ pub trait AddressSpace: Send + Sync {
     /// Says why the platform has killed it, to the first who asks.
     fn take_diagnosis(&self) -> Option<String>;
 
+    /// Whether it has been killed, which a thread that is not running has no other way to learn.
+    fn is_gone(&self) -> bool;
+
     /// The time used by all threads that have ever run here.
     fn cpu_time(&self) -> CpuTime;
 

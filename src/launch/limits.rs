@@ -1,6 +1,7 @@
 //! The launcher's part in a sandbox's limits: the timeout, the control group, and telling of each
 //! limit that is met. The rest is [the Sentry's](ravelin_sentry::limits).
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -18,6 +19,9 @@ use crate::spec::Limits;
 /// The user is told no more than this. The log has all.
 const MOST_NOTICES: usize = 20;
 
+/// At the end they wait this long for room. A caller may not read until the timeout has ended us.
+const LAST_PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+
 pub struct Keeper {
     limits: Limits,
     timer: Option<TimerFd>,
@@ -26,7 +30,7 @@ pub struct Keeper {
     explained_kills: u64,
     notices: usize,
     /// Those that standard error has had no room for.
-    untold: Vec<String>,
+    untold: VecDeque<String>,
 }
 
 /// A limit that was met.
@@ -48,7 +52,14 @@ impl Keeper {
             timer.set(Expiration::OneShot(timeout), TimerSetTimeFlags::empty()).map(|()| timer)
         };
         let timer = limits.timeout.map(|it| start(it.into())).transpose().to("set --timeout")?;
-        Ok(Self { limits, timer, group: None, explained_kills: 0, notices: 0, untold: Vec::new() })
+        Ok(Self {
+            limits,
+            timer,
+            group: None,
+            explained_kills: 0,
+            notices: 0,
+            untold: VecDeque::new(),
+        })
     }
 
     /// It can be read once the time is up.
@@ -138,21 +149,20 @@ impl Keeper {
     fn notify(&mut self, notice: String, is_last: bool) {
         self.notices += 1;
         if self.notices <= MOST_NOTICES || is_last {
-            self.untold.push(notice);
+            self.untold.push_back(notice);
         }
         // A launcher that waited for a full pipe would enforce nothing meanwhile.
-        let stderr = io::stderr();
-        if poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1) {
-            self.tell();
-        }
+        self.tell(Timespec::default());
     }
 
-    fn tell(&mut self) {
-        for notice in self.untold.drain(..) {
+    fn tell(&mut self, patience: Timespec) {
+        let stderr = io::stderr();
+        let has_room =
+            || poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], Some(&patience)) == Ok(1);
+        while let Some(notice) = self.untold.pop_front_if(|_| has_room()) {
             crate::tell(&notice);
-            if tcgetattr(io::stderr()).is_ok_and(|it| !it.output_modes.contains(OutputModes::OPOST))
-            {
-                let _ = rustix::io::write(io::stderr(), b"\r");
+            if tcgetattr(&stderr).is_ok_and(|it| !it.output_modes.contains(OutputModes::OPOST)) {
+                let _ = rustix::io::write(&stderr, b"\r");
             }
         }
     }
@@ -164,6 +174,6 @@ impl Drop for Keeper {
             self.report(Event::OutOfMemory(None));
         }
         self.group = None;
-        self.tell();
+        self.tell(LAST_PATIENCE);
     }
 }

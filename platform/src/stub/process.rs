@@ -173,6 +173,15 @@ impl<T: Send + Sync> AddressSpace for Space<T> {
         lock(&self.process.diagnosis).take()
     }
 
+    /// A traced stub that is killed stops on its way out, and keeps its memory until it is let go.
+    fn is_gone(&self) -> bool {
+        const EXIT_STOP: i32 = libc::SIGTRAP | libc::PTRACE_EVENT_EXIT << 8;
+        let look = libc::WEXITED | libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT;
+        let event = self.process.with_pid(|pid| Ok(wait(libc::P_PID, HostPid(pid.as_raw()), look)));
+        matches!(event, Ok(Ok(Event { code: libc::CLD_TRAPPED, status: EXIT_STOP, .. })))
+            || self.process.read(VDSO.start, &mut [0]) == Err(Errno::ESRCH)
+    }
+
     /// As Linux does, splits the exact time in the ratio of the ticks.
     fn cpu_time(&self) -> CpuTime {
         let [user, all, exact] = [1, 0, 2].map(|which| self.process.cpu_clock(which));

@@ -12,9 +12,10 @@ use std::time::{Duration, Instant};
 
 use ravelin_abi::poll::Events;
 
+use super::allowance::Allowance;
+use super::sleepers::{Sleepers, is_awake};
 use super::{Care, GroupLimits, Overseer, Scratch};
 use crate::sync::Mutex;
-use crate::task::Task;
 use crate::wait::{WaitQueue, Watcher};
 use crate::{CurrentTask, Kernel};
 
@@ -37,7 +38,7 @@ pub struct Governor {
     holds: AtomicU8,
     released: WaitQueue,
     /// There is a list only if memory is governed.
-    files: OnceLock<Mutex<Vec<Weak<Scratch>>>>,
+    pub(super) files: OnceLock<Mutex<Vec<Weak<Scratch>>>>,
 }
 
 /// Who holds a sandbox to its memory and processor time.
@@ -98,26 +99,34 @@ impl Kernel {
     fn keep_watch(&self, own: GroupLimits) {
         let governor = &self.limits().governor;
         let Some(overseer) = self.limits().alarm.overseer.get() else { return };
-        let mut allowance = own.cpu.map(Allowance::new);
+        let (mut allowance, mut sleepers) = (own.cpu.map(Allowance::new), None);
+        let is_stirred = || governor.is_stirred.load(Ordering::SeqCst);
         loop {
             governor.is_stirred.swap(false, Ordering::SeqCst);
-            let is_awake = |it: &Arc<Task>| !it.is_asleep() && it.exit_status().is_none();
-            let is_busy = self.tasks().threads().iter().any(is_awake);
+            let is_busy = self.tasks().threads().iter().any(|it| is_awake(it));
             let start = Instant::now();
             let for_memory = own.memory.and_then(|limit| self.check_memory(&**overseer, limit));
             let for_time = allowance.as_mut().and_then(|it| self.check_time(&**overseer, it));
             let wait = for_memory.into_iter().chain(for_time).min().unwrap_or(LONGEST_WAIT);
-
-            let next_look = Instant::now() + wait.max(start.elapsed() * REST);
-            while let Some(left) = next_look.checked_duration_since(Instant::now()) {
-                thread::park_timeout(left);
+            let is_holding = governor.holds.load(Ordering::Relaxed) & !(Hold::Unwatched as u8) != 0;
+            if is_holding || !is_busy {
+                sleepers.get_or_insert_with(|| Sleepers::of(self));
             }
-            if own == GroupLimits::default() {
+
+            rest(wait.max(start.elapsed() * REST), || false);
+            if !is_busy && !is_holding {
+                rest(LONGEST_WAIT, is_stirred);
+            }
+            sleepers.take_if(|_| !is_holding && (is_busy || is_stirred()));
+            let is_still = sleepers.as_mut().is_some_and(Sleepers::are_still);
+            if own == GroupLimits::default() || sleepers.is_some() {
                 self.end_lost_sleepers();
             }
-            let is_holding = governor.holds.load(Ordering::Relaxed) & !(Hold::Unwatched as u8) != 0;
-            while !is_busy && !is_holding && !governor.is_stirred.load(Ordering::SeqCst) {
-                thread::park();
+            if is_still && !is_holding {
+                sleepers = None;
+                while !is_stirred() {
+                    thread::park();
+                }
             }
         }
     }
@@ -162,6 +171,13 @@ impl Kernel {
     }
 }
 
+fn rest(time: Duration, is_over: impl Fn() -> bool) {
+    let end = Instant::now() + time;
+    while let Some(left) = end.checked_duration_since(Instant::now()).filter(|_| !is_over()) {
+        thread::park_timeout(left);
+    }
+}
+
 impl CurrentTask {
     /// Whether it must [wait](Self::await_release) before it runs guest code.
     pub(crate) fn is_held(&self) -> bool {
@@ -183,31 +199,5 @@ impl CurrentTask {
         {
             thread.unpark();
         }
-    }
-}
-
-/// Processor time is earned as time passes, and one period's worth can be saved.
-struct Allowance {
-    /// Seconds earned in a second.
-    rate: f64,
-    period: Duration,
-    /// When all that has been used will have been earned.
-    paid_at: Instant,
-    used: Duration,
-}
-
-impl Allowance {
-    fn new((quota, period): (u64, u64)) -> Self {
-        let (rate, period) = (quota as f64 / period as f64, Duration::from_micros(period));
-        Self { rate, period, paid_at: Instant::now(), used: Duration::ZERO }
-    }
-
-    /// How long nothing may run, if the sandbox has `used` so much since it began.
-    fn debt(&mut self, used: Duration) -> Duration {
-        let now = Instant::now();
-        let cost = used.saturating_sub(self.used).div_f64(self.rate);
-        self.used = self.used.max(used);
-        self.paid_at = (self.paid_at + cost).max(now.checked_sub(self.period).unwrap_or(now));
-        self.paid_at.saturating_duration_since(now)
     }
 }

@@ -5,10 +5,12 @@
 //! code, is left to a control group or else to the [`governor`]. Whichever limit is met, the
 //! [`Overseer`] hears of it.
 
+mod allowance;
 mod governor;
 mod out_of_memory;
 mod quota;
 mod scratch;
+mod sleepers;
 mod stock;
 
 use std::ops::Index;

@@ -5,9 +5,7 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ravelin_abi::Errno;
 use ravelin_abi::signal::Signal;
-use ravelin_platform::VDSO;
 
 use super::{Hit, Victim};
 use crate::Kernel;
@@ -59,8 +57,7 @@ impl Kernel {
         // An `execve` ends a stub too, but only once the thread has another.
         let is_lost = |thread: &Arc<Task>| {
             let Some(memory) = thread.memory().filter(|_| thread.is_asleep()) else { return false };
-            memory.read(VDSO.start, &mut [0]) == Err(Errno::ESRCH)
-                && thread.memory().is_some_and(|now| Arc::ptr_eq(&now, &memory))
+            memory.is_gone() && thread.memory().is_some_and(|now| Arc::ptr_eq(&now, &memory))
         };
         let firsts =
             self.tasks().processes().into_iter().filter_map(|it| it.threads().into_iter().next());

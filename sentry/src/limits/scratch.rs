@@ -20,6 +20,12 @@ pub struct Scratch {
 }
 
 impl Limits {
+    /// Whether the governor must know of all shared memory. Under a control group the Sentry had
+    /// better not hold any, so that the host gets it back by killing its users.
+    pub(crate) fn counts_memory(&self) -> bool {
+        self.governor.files.get().is_some()
+    }
+
     /// `is_in_memory` tells a `memfd` from a file on disk.
     pub(crate) fn hold(&self, file: &Arc<HostFile>, is_in_memory: bool) -> Result<Arc<Scratch>> {
         let is_emptied = if is_in_memory { self.group().memory } else { self.disk() }.is_some();

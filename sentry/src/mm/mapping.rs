@@ -28,7 +28,7 @@ pub struct Mapping {
 pub enum Object {
     /// Private memory that started as zeroes.
     Anonymous,
-    /// Shared memory, by a number of its own. The Sentry keeps its file only if memory is limited.
+    /// Shared memory, by a number of its own. The Sentry keeps its file only if it must measure that.
     SharedMemory(u64, Option<Arc<Scratch>>),
     /// System V shared memory.
     Segment(Arc<Segment>),

@@ -72,7 +72,7 @@ impl MapRequest {
             _ if is_shared => {
                 let host = HostFile::memory("ravelin-shared", len).map_err(|_| Errno::ENOMEM)?;
                 let (host, limits) = (Arc::new(host), task.kernel().limits());
-                let scratch = limits.group().memory.map(|_| limits.hold(&host, true));
+                let scratch = limits.counts_memory().then(|| limits.hold(&host, true));
                 let scratch = scratch.transpose().map_err(|_| Errno::ENOMEM)?;
                 (Object::SharedMemory(host.id(), scratch), Some(host))
             }

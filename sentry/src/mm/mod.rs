@@ -21,6 +21,7 @@ mod stack;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::time::Duration;
 
 pub use advice::Advice;
 use map::Map;
@@ -149,6 +150,15 @@ impl Memory {
     /// Why the platform has killed it, if it has.
     pub(crate) fn take_diagnosis(&self) -> Option<String> {
         self.space.take_diagnosis()
+    }
+
+    /// What all threads that have ever run here have used.
+    pub(crate) fn cpu_time(&self) -> Duration {
+        self.space.cpu_time().total()
+    }
+
+    pub(crate) fn is_gone(&self) -> bool {
+        self.space.is_gone()
     }
 
     /// Ends its stub at once, and so every thread that uses it.

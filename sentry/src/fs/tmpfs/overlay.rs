@@ -14,7 +14,7 @@ use ravelin_abi::{Errno, Result, raw};
 
 use super::Contents;
 use super::node::{Body, Node, State};
-use super::space::INODE_COST;
+use super::space::{INODE_COST, Space};
 use crate::CurrentTask;
 use crate::fs::inode_table::InodeTable;
 use crate::fs::{host, host_io};
@@ -146,6 +146,7 @@ impl Node {
         let mut state = self.state.write();
         let attributes = state.attributes.map_or_else(|| self.lower()?.attributes(task), Ok)?;
         if matches!(state.body, Body::Lower) && data != Data::Leave {
+            Space::check(task, INODE_COST)?;
             state.body = match kind {
                 FileType::Regular if data == Data::Drop => Body::File(Contents::new(task)),
                 FileType::Regular => Body::File(self.copy_data(task)?),
