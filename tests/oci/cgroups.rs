@@ -125,6 +125,18 @@ bundle_tests! {
         runtime.exercise_and_delete("ravelin-a-*");
     }
 
+    fn a_guest_process_is_killed_though_the_sentry_is_larger(bundle: &mut Bundle) {
+        bundle.set("/linux/resources", json!({"memory": {"limit": 96 << 20, "swap": 96 << 20}}));
+        bundle.script("sleep 600").start("a");
+        // The files are on the Sentry's heap. Each process is smaller, and sleeps when it is killed.
+        let script = "for i in $(seq 20); do dd if=/dev/zero of=/dev/shm/$i bs=1M count=1; done 2>&-
+            for i in $(seq 8); do
+                (dd if=/dev/zero bs=14M count=1 2>&-; echo $? >>/dev/shm/ends) | sleep 600 >&- 2>&- &
+            done
+            until [ -s /dev/shm/ends ]; do sleep 0.1; done; head -1 /dev/shm/ends; head -1 /proc/meminfo";
+        assert_eq!(bundle.exec("a", script), "137\nMemTotal:          98304 kB\n");
+    }
+
     fn events_tell_of_running_out_of_memory(bundle: &mut Bundle) {
         bundle.set("/linux/resources", json!({"memory": {"limit": 64 << 20, "swap": 64 << 20}}));
         bundle.script("sleep 600").start("a");
