@@ -216,8 +216,8 @@ impl Contents {
     pub fn for_mapping(&mut self, task: &CurrentTask, writable: bool) -> Result<Arc<HostFile>> {
         self.move_to_host(task, Medium::Memory)?;
         if writable && !self.is_prepaid && task.kernel().limits().disk().is_some() {
+            self.charge.disk.resize(self.prepayment(self.size).max(self.charge.disk.count()))?;
             self.is_prepaid = true;
-            self.charge_growth(0, self.size).inspect_err(|_| self.is_prepaid = false)?;
         }
         let Store::Host { read_write, read_only, was_mapped, .. } = &mut self.store else {
             return Err(Errno::EIO);
@@ -321,8 +321,12 @@ impl Contents {
             Store::Host { medium: Medium::Memory, .. } => [stored, stored],
             Store::Host { medium: Medium::Disk, .. } => [0, stored],
         };
-        let prepaid = if self.is_prepaid { size.max(self.reach) } else { 0 };
+        let prepaid = if self.is_prepaid { self.prepayment(size) } else { 0 };
         [memory, if self.stays_in_memory { 0 } else { disk.max(prepaid) }]
+    }
+
+    fn prepayment(&self, size: u64) -> u64 {
+        if self.stays_in_memory { 0 } else { size.max(self.reach) }
     }
 
     /// Charges for `len` bytes up to `end` as if they all went into holes. That saves asking the host,
