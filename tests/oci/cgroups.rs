@@ -129,9 +129,11 @@ bundle_tests! {
         bundle.set("/linux/resources", json!({"memory": {"limit": 96 << 20, "swap": 96 << 20}}));
         bundle.script("sleep 600").start("a");
         // The files are on the Sentry's heap. Each process is smaller, and sleeps when it is killed.
-        let script = "for i in $(seq 20); do dd if=/dev/zero of=/dev/shm/$i bs=1M count=1; done 2>&-
+        // Those that survive must not hold the streams, whose end is waited for.
+        let script = "exec 2>/dev/null
+            for i in $(seq 20); do dd if=/dev/zero of=/dev/shm/$i bs=1M count=1; done
             for i in $(seq 8); do
-                (dd if=/dev/zero bs=14M count=1 2>&-; echo $? >>/dev/shm/ends) | sleep 600 >&- 2>&- &
+                (dd if=/dev/zero bs=14M count=1; echo $? >>/dev/shm/ends) | sleep 600 >/dev/null &
             done
             until [ -s /dev/shm/ends ]; do sleep 0.1; done; head -1 /dev/shm/ends; head -1 /proc/meminfo";
         assert_eq!(bundle.exec("a", script), "137\nMemTotal:          98304 kB\n");
