@@ -15,20 +15,37 @@ pub struct MemoryUse {
     pub free: u64,
 }
 
-/// The load averages as of the last look.
+/// The figures as of the last look.
 #[derive(Default)]
 pub(crate) struct Load {
     averages: [f64; 3],
     uptime: Duration,
     busy: Duration,
+    /// [`MemoryUse::private`], and until which uptime that will do.
+    private: (u64, Duration),
 }
 
 impl Kernel {
     pub fn memory_use(&self) -> MemoryUse {
-        let resident = self.address_spaces().into_iter().map(|memory| memory.resident());
-        let private = resident.map(|it| it.total.saturating_sub(it.shared)).sum();
+        let private = self.private_memory();
         let files = self.limits()[Stock::FileMemory].taken();
         MemoryUse { private, files, free: self.limits().memory().saturating_sub(private + files) }
+    }
+
+    /// Each address space takes a round trip to the launcher, and programs ask as they start, or
+    /// sort. So the sum over many of them is good for a while: about ten times as long as it takes.
+    fn private_memory(&self) -> u64 {
+        const FEW: usize = 16;
+        let spaces = self.address_spaces();
+        let (count, (sum, good_until)) = (spaces.len(), self.load.lock().private);
+        if count > FEW && self.uptime() < good_until {
+            return sum;
+        }
+        let resident = spaces.into_iter().map(|memory| memory.resident());
+        let sum = resident.map(|it| it.total.saturating_sub(it.shared)).sum();
+        let good_until = self.uptime() + Duration::from_millis(count as u64);
+        self.load.lock().private = (sum, good_until);
+        sum
     }
 
     /// How many processors were busy over about 1, 5 and 15 minutes. Sampling would wake an idle
