@@ -8,7 +8,7 @@ const LEFT: f64 = 270.0;
 const RIGHT: f64 = 30.0;
 const LINE: f64 = 22.0;
 /// The axis is logarithmic, and has a mark at each of these powers of two.
-const POWERS: std::ops::RangeInclusive<i32> = -1..=6;
+const POWERS: std::ops::RangeInclusive<i32> = -1..=8;
 /// Okabe and Ito's, which the colour-blind can tell apart.
 const COLOURS: [&str; 5] = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00"];
 

@@ -65,7 +65,7 @@ fn compare(options: &Options) -> io::Result<()> {
         for group in GROUPS.iter().filter(|group| group.loads.contains(&load)) {
             let (rows, rounds) = (options.rows(group), options.rounds.into());
             if !rows.is_empty() {
-                let targets = columns(group.method, &sandboxes);
+                let targets = columns(group.method, load, &sandboxes, options.names_platforms());
                 tables.push(Trial { bench: &bench, targets, load, rounds }.table(group, &rows));
                 // After each, so that a run that is cut short has not been in vain.
                 options.update.iter().try_for_each(|page| page::update(page, &tables))?;
@@ -76,7 +76,7 @@ fn compare(options: &Options) -> io::Result<()> {
 }
 
 /// The baseline, and then those of `sandboxes` that `method` suits.
-fn columns(method: Method, sandboxes: &[Target]) -> Vec<Target> {
+fn columns(method: Method, load: Load, sandboxes: &[Target], are_named: bool) -> Vec<Target> {
     let baseline = match method {
         Method::Start | Method::Memory | Method::Density => Target::Bwrap,
         Method::Container => Target::Runc,
@@ -84,7 +84,12 @@ fn columns(method: Method, sandboxes: &[Target]) -> Vec<Target> {
     };
     // gVisor cannot publish a port by itself, and 500 of it would need 10 GB.
     let suits_all = !matches!(method, Method::Throughput | Method::Density);
-    let others = sandboxes.iter().filter(|target| suits_all || target.is_ravelin());
+    // The slower platforms would take most of an hour over these.
+    let is_long = load != Load::Idle || matches!(method, Method::Scale | Method::Density);
+    let others = sandboxes.iter().filter(|target| match target {
+        Target::Ravelin { platform, .. } => are_named || !is_long || *platform == "seccomp",
+        _ => suits_all,
+    });
     [baseline].into_iter().chain(others.cloned()).collect()
 }
 
@@ -148,7 +153,9 @@ impl Trial<'_> {
         let mut all: Vec<_> = self.targets.iter().map(|_| Samples::default()).collect();
         for _ in 0..self.rounds * per_round {
             for (target, samples) in self.targets.iter().zip(&mut all) {
-                samples.add(measure(target));
+                if !samples.has_hung() {
+                    samples.add(measure(target));
+                }
             }
         }
         all

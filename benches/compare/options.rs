@@ -19,7 +19,7 @@ pub struct Options {
     /// Measure this binary
     #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_ravelin"))]
     pub ravelin: PathBuf,
-    /// Measure these platforms [default: all that work here]
+    /// Measure these platforms [default: all that work here, but only seccomp in the long tables]
     #[arg(long, value_delimiter = ',', value_parser = PLATFORMS)]
     platforms: Vec<String>,
     /// Also measure this other build of Ravelin, on seccomp
@@ -67,6 +67,10 @@ impl Options {
         group.rows.iter().copied().filter(|&(row, _)| wants(group.name) || wants(row)).collect()
     }
 
+    pub fn names_platforms(&self) -> bool {
+        !self.platforms.is_empty()
+    }
+
     /// Every column but the baseline.
     pub fn sandboxes(&self, folder: &Path) -> io::Result<Vec<Target>> {
         let ravelin = |name: &str, program: &PathBuf, platform| Target::Ravelin {
@@ -77,7 +81,7 @@ impl Options {
         let mut targets = Vec::new();
         for platform in PLATFORMS {
             let is_named = self.platforms.iter().any(|it| it == platform);
-            if is_named || self.platforms.is_empty() {
+            if is_named || !self.names_platforms() {
                 let target = ravelin(platform, &self.ravelin, platform);
                 match Run::start(target.command(folder, &[], &["true"]))?.finish() {
                     Ok(()) => targets.push(target),

@@ -38,6 +38,10 @@ impl Samples {
         }
     }
 
+    pub fn has_hung(&self) -> bool {
+        self.failures.iter().any(|error| error.kind() == io::ErrorKind::TimedOut)
+    }
+
     /// The value that `share` of the others lie below.
     fn quantile(&self, share: f64, of: impl Fn(&Sample) -> Option<f64>) -> Option<f64> {
         let mut values: Vec<_> = self.taken.iter().filter_map(of).collect();

@@ -34,10 +34,6 @@ impl Target {
         }
     }
 
-    pub fn is_ravelin(&self) -> bool {
-        matches!(self, Self::Ravelin { .. })
-    }
-
     /// Runs `args` in `folder`. `options` are for Ravelin alone.
     pub fn command(&self, folder: &Path, options: &[String], args: &[&str]) -> Command {
         let mut command;
