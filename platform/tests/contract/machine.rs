@@ -3,6 +3,7 @@
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use ravelin_abi::arch::flag;
 use ravelin_abi::memory::Prot;
 use ravelin_abi::{GuestRange, PAGE_SIZE, raw};
 use ravelin_platform::monitor::{HostCall, Monitors, fd};
@@ -27,12 +28,14 @@ fn the_guest_can_neither_read_nor_write_nor_run_what_is_not_its_own() {
                 (it.signal, it.code as u32, it.address),
                 (Signal::SIGSEGV, raw::SEGV_MAPERR, at)
             );
+            assert_eq!(guest.registers.ip(), if start == ENTRY + 4 { at } else { start });
         }
     }
     for (at, start) in [(VDSO.start, ENTRY + 2), (VDSO.end, ENTRY + 2), (VDSO.end, ENTRY + 4)] {
         guest.registers.set_ip(start);
         guest.registers.general.rdi = at.0;
         assert_eq!(fault(guest.run()), (Signal::SIGSEGV, at));
+        assert_eq!(guest.registers.ip(), if start == ENTRY + 4 { at } else { start });
     }
 }
 
@@ -44,6 +47,7 @@ fn a_thread_cannot_be_resumed_with_privileges() {
     let mut guest = Guest::new(&*platform, &[0xee, 0x0f, 0x05]);
     guest.registers.general.rflags = IO_PRIVILEGE;
     assert_eq!(fault(guest.run()), (Signal::SIGSEGV, GuestAddr::NULL));
+    assert_eq!(guest.registers.general.rflags & (IO_PRIVILEGE | flag::INITIAL), flag::INITIAL);
     guest.registers.set_ip(GuestAddr(1 << 55));
     assert_eq!(fault(guest.run()), (Signal::SIGSEGV, GuestAddr::NULL));
 }
