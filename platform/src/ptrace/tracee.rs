@@ -28,7 +28,13 @@ pub struct Tracee {
 impl Tracee {
     pub fn seize(id: HostPid, is_first: bool) -> Result<Self> {
         let mut tracee = Self { id, is_first, is_gone: true };
-        tracee.command(libc::PTRACE_SEIZE, OPTIONS as usize)?;
+        // The host refuses one that has died just as it would a stranger.
+        let has_died = || {
+            let end = wait(libc::P_PID, id, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
+            end.is_ok_and(|end| end.pid == id)
+        };
+        let seized = tracee.command(libc::PTRACE_SEIZE, OPTIONS as usize);
+        seized.map_err(|errno| if has_died() { Errno::ESRCH } else { errno })?;
         tracee.is_gone = false;
         tracee.go(libc::PTRACE_INTERRUPT)?;
         Ok(tracee)
