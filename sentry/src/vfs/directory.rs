@@ -14,9 +14,12 @@ use crate::CurrentTask;
 use crate::limits::{Share, Stock};
 use crate::sync::{Mutex, rank};
 
+/// The entries, and what they are charged.
+type Snapshot = (Vec<DirEntry>, Share);
+
 #[derive(Default)]
 pub(super) struct OpenDirectory {
-    snapshot: Mutex<Option<Arc<(Vec<DirEntry>, Share)>>>,
+    snapshot: Mutex<Option<Arc<Snapshot>>>,
     pub notices: Mutex<Vec<Request>, { rank::NAMES }>,
 }
 
