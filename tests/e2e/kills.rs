@@ -100,7 +100,7 @@ fn kill_at_random(site: &Site, mut seed: u64, times: usize) {
         let delay = whole.mul_f64((random() as f64 / f64::from(1 << 24)).powi(2));
         trial(
             site,
-            round / VICTIMS.len() % 2 == 0,
+            (round / VICTIMS.len()).is_multiple_of(2),
             VICTIMS[round % VICTIMS.len()],
             delay,
             random(),
