@@ -19,7 +19,8 @@ const SHELL: &str = r#""$@"; echo $? >status; echo "[over]"; read _"#;
 /// Forks, runs programs, makes files and uses the terminal, with a busy process beside it.
 const WORK: &str = "while :; do echo >/tmp/busy; done &
     for record; do
-        echo $record | dd of=journal oflag=append conv=notrunc,fsync status=none
+        echo $record >>journal
+        sync journal
         echo synced $record.
     done";
 

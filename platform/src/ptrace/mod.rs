@@ -14,7 +14,7 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::sync::{Arc, Mutex};
 
 use ravelin_abi::signal::SigSet;
-use ravelin_abi::{GuestAddr, PAGE_SIZE, Result};
+use ravelin_abi::{Errno, GuestAddr, PAGE_SIZE, Result};
 
 use self::context::{Siblings, TracedContext};
 use self::handover::Handover;
@@ -39,7 +39,10 @@ struct Ptrace {
 pub fn start(meter: Arc<dyn Meter>) -> Result<Arc<dyn Platform>, String> {
     let platform = boot(meter).map_err(|error| error.to_string())?;
     let traced = platform.with_template(|template| template.tracee()?.run_until_parked());
-    traced.map_err(|errno| format!("cannot trace a child process: {errno}"))?;
+    traced.map_err(|errno| match errno {
+        Errno::ESRCH => "the stub was killed".into(),
+        _ => format!("cannot trace a child process: {errno}"),
+    })?;
     Ok(Arc::new(platform))
 }
 
