@@ -77,7 +77,8 @@ fn trial(
         // It came too late to matter, or hit a process that did not.
         ("0", _) => synced == RECORDS,
         ("137", "ravelin" | "ravelin-stub") => true,
-        ("125", "ravelin-sentry") => is_blamed("sentry"),
+        // The first stub has that name too, until it runs its own program.
+        ("125", "ravelin-sentry") => is_blamed("sentry") || is_blamed("stub was killed"),
         ("125", "ravelin-gofer") => is_blamed("gofer"),
         ("125", "ravelin-stub") => is_blamed("stub"),
         // The guest has lost a process, or cannot fork or run a program.
