@@ -70,7 +70,7 @@ impl Keeper {
     /// Puts processes in a control group that has the limits, and says whether the host allowed that.
     pub fn enclose(&mut self, members: &[i32]) -> Result<bool> {
         // The Sentry counts tasks exactly. This is for the threads that it does not know of: each
-        // guest thread takes two, and a stub keeps those of threads that have ended.
+        // guest thread takes two, KVM adds one to a process, and a few are kept spare.
         let tasks = self.limits.pids.map(|count| 4 * count + 128);
         if self.group.is_some() {
             return Err(super::out_of_turn());

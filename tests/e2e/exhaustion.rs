@@ -162,8 +162,13 @@ fn the_sentry_stays_flat_over_1000_processes() {
 #[test]
 #[ignore = "it takes minutes"]
 fn the_sentry_stays_flat_over_100_000_processes() {
-    for platform in [Platform::Seccomp, Platform::Ptrace] {
-        stays_flat(&Site::new(platform, User::Ordinary).unwrap(), 100_000, 1024);
+    let sites = [
+        (Platform::Seccomp, User::Ordinary),
+        (Platform::Ptrace, User::Ordinary),
+        (Platform::Kvm, User::Root),
+    ];
+    for site in sites.into_iter().filter_map(|(platform, user)| Site::new(platform, user)) {
+        stays_flat(&site, 100_000, 1024);
     }
 }
 

@@ -31,6 +31,10 @@ limit_tests! {
         on [cgroup: Seccomp Root, own: Seccomp Ordinary, cgroup_ptrace: Ptrace Root, cgroup_kvm: Kvm Root];
     pages_that_a_fork_shares_count_once on [own: Seccomp Ordinary];
     processor_time_is_rationed on [cgroup: Seccomp Root, own: Seccomp Ordinary, own_ptrace: Ptrace Ordinary];
+    the_least_processor_time_is_not_spent_on_measuring on [own: Seccomp Ordinary];
+    threads_that_have_ended_leave_few_on_the_host
+        on [cgroup: Seccomp Root, own_ptrace: Ptrace Ordinary, cgroup_kvm: Kvm Root];
+    the_disk_is_charged_no_more_than_files_take on [own: Seccomp Ordinary];
     an_idle_sandbox_never_wakes;
     no_cgroup_is_left on [cgroup: Seccomp Root];
     threads_count_exactly on [own: Seccomp Ordinary];
@@ -198,6 +202,52 @@ fn no_cgroup_is_left(site: &Site) {
         all_end(&processes);
         assert!(!groups.iter().any(|it| it.exists()), "{victim}");
     }
+}
+
+fn the_least_processor_time_is_not_spent_on_measuring(site: &Site) {
+    let limits = ["--cpus", "0.02", "--memory", "32M"];
+    assert_eq!(site.sandbox(&limits, &["busybox", "echo", "ran"]).succeeds(), "ran\n");
+}
+
+fn threads_that_have_ended_leave_few_on_the_host(site: &Site) {
+    let script = "import os, sys, threading
+def burst():
+    gate = threading.Barrier(41)
+    threads = [threading.Thread(target=gate.wait) for _ in range(40)]
+    for thread in threads: thread.start()
+    gate.wait()
+    for thread in threads: thread.join()
+done, tell = os.pipe()
+for _ in range(5):
+    if os.fork() == 0: burst(); burst(); os.write(tell, b'.'); sys.stdin.read(); os._exit(0)
+    os.read(done, 1)
+print('ready', flush=True); sys.stdin.read()";
+    let mut child =
+        site.sandbox(&["--pids", "100"], &["python3", "-c", script]).start_until("ready");
+    let processes = Process::tree(child.id() as i32);
+    let threads = || -> usize {
+        named(&processes, "ravelin-stub")
+            .map(|it| it.status("Threads:").parse::<usize>().unwrap())
+            .sum()
+    };
+    // Six processes and the template, KVM's threads, and the spare ones.
+    let start = Instant::now();
+    while threads() > 2 * 7 + 64 + 2 {
+        assert!(start.elapsed() < Duration::from_secs(30), "{} threads", threads());
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    child.succeeds();
+}
+
+fn the_disk_is_charged_no_more_than_files_take(site: &Site) {
+    let script = "import mmap, os
+sparse, mapped = (os.open(name, os.O_RDWR | os.O_CREAT) for name in ('sparse', 'mapped'))
+os.ftruncate(sparse, 1 << 30)
+for _ in range(1500): os.pwrite(sparse, b'.', 0)
+os.posix_fallocate(mapped, 0, 9 << 20); mmap.mmap(mapped, 9 << 20).close(); os.ftruncate(mapped, 0)
+print(open('full', 'wb').write(bytes(9 << 20)) >> 20)";
+    let outcome = site.sandbox(&["--disk", "10M"], &["python3", "-Bc", script]).outcome();
+    assert_eq!((outcome.status, &*outcome.stdout, &*outcome.stderr), (0, "9\n", ""));
 }
 
 fn threads_count_exactly(site: &Site) {

@@ -54,6 +54,12 @@ impl KvmContext {
     }
 }
 
+impl Drop for KvmContext {
+    fn drop(&mut self) {
+        self.machine.pool.forget(self.monitor.id());
+    }
+}
+
 /// One run of a thread, on the vCPU that it has been lent.
 struct Run<'a> {
     monitor: &'a mut Monitor,

@@ -189,8 +189,10 @@ impl Memory {
     fn fill(&self, range: GuestRange) {
         for block in self.tables.blocks(range) {
             let window = window(block.start);
+            // The monitor has died while its windows were being closed.
+            let Some(&slot) = self.slots.get(&window.start) else { return };
             for (part, prot) in self.rights.within(block) {
-                let start = physical(self.slots[&window.start]) + (part.start - window.start);
+                let start = physical(slot) + (part.start - window.start);
                 self.tables.show(part, start, prot);
             }
         }

@@ -40,6 +40,8 @@ struct Seat {
     vcpu: Vcpu,
     /// The thread that has had it last.
     owner: HostPid,
+    /// Whether the guest thread whose state it holds has ended.
+    is_vacant: bool,
     activity: Activity,
     since: Instant,
 }
@@ -95,11 +97,11 @@ impl Pool {
 
     fn lease_slowly(&self, monitor: &mut Monitor) -> Result<Lease<'_>> {
         let (mut state, index) = self.wait_for_seat(monitor);
-        let (thread, &Seat { vcpu, owner, .. }) = (monitor.id(), &state.seats[index]);
-        if owner != thread && !state.parked.contains_key(&owner) {
+        let (thread, &Seat { vcpu, owner, is_vacant, .. }) = (monitor.id(), &state.seats[index]);
+        if owner != thread && !is_vacant && !state.parked.contains_key(&owner) {
             state.parked.insert(owner, vcpu.fp_state(monitor)?);
         }
-        state.seats[index].owner = thread;
+        (state.seats[index].owner, state.seats[index].is_vacant) = (thread, false);
         state.seats[index].begin(Activity::Loading);
         let fp = state.parked.remove(&thread);
         drop(state);
@@ -132,10 +134,11 @@ impl Pool {
         }
     }
 
-    /// The thread's own, else a new one, else the one that has been idle longest.
+    /// The thread's own, else a vacant one, else a new one, else the one that has been idle longest.
     fn find_seat(&self, state: &mut State, monitor: &mut Monitor) -> Option<usize> {
-        if let own @ Some(_) = state.seat_of(monitor.id()) {
-            return own;
+        let vacant = || state.seats.iter().position(|seat| seat.is_vacant);
+        if let free @ Some(_) = state.seat_of(monitor.id()).or_else(vacant) {
+            return free;
         }
         let count = state.seats.len();
         if count < state.most_seats {
@@ -152,7 +155,13 @@ impl Pool {
     fn new_seat(&self, monitor: &mut Monitor, index: usize) -> Result<Seat> {
         self.shim.add_task(index);
         let vcpu = self.vm.add_vcpu(monitor, index, &self.model.processor)?;
-        Ok(Seat { vcpu, owner: monitor.id(), activity: Activity::Idle, since: Instant::now() })
+        Ok(Seat {
+            vcpu,
+            owner: monitor.id(),
+            is_vacant: true,
+            activity: Activity::Idle,
+            since: Instant::now(),
+        })
     }
 
     pub fn fp_state(&self, monitor: &mut Monitor) -> Result<FpState> {
@@ -165,6 +174,15 @@ impl Pool {
 
     pub fn set_fp_state(&self, thread: HostPid, fp: FpState) {
         lock(&self.state).parked.insert(thread, fp);
+    }
+
+    /// For a thread that has ended.
+    pub fn forget(&self, thread: HostPid) {
+        let mut state = lock(&self.state);
+        state.parked.remove(&thread);
+        if let Some(index) = state.seat_of(thread) {
+            state.seats[index].is_vacant = true;
+        }
     }
 }
 

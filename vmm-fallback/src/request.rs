@@ -139,7 +139,7 @@ impl Vcpu {
     /// The outer error is the monitor's, and the inner one KVM's.
     pub fn enter(self, monitor: &mut Monitor, state: &mut RunState) -> Result<Result<()>> {
         let call = self.descriptor.call(KVM_RUN, 0);
-        Ok(monitor.enter(call, self.run_page(), state, RunState::INPUT)?.map(drop))
+        Ok(monitor.enter(call, self.run_page(), state)?.map(drop))
     }
 
     /// Has KVM do all that comes before an entry, and stop there.

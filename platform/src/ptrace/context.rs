@@ -11,26 +11,25 @@ use zerocopy::IntoBytes;
 use super::Shared;
 use super::tracee::Tracee;
 use crate::arch::ptrace::{for_call, for_exchange};
-use crate::stub::{Doorbell, HostCall, HostProcess, Overtime, Space, layout, lock, wait};
+use crate::stub::{Doorbell, HostCall, HostProcess, Overtime, Space, Spares, layout, lock, wait};
 use crate::{AddressSpace, Change, Context, FpState, HostPid, Interrupt, Stop, Width};
 
 /// What the threads of one stub share.
 pub struct Siblings {
     pid: HostPid,
-    /// Host threads never exit. Those whose guest thread has ended wait here for the next.
-    idle: Mutex<Vec<HostPid>>,
+    idle: Spares<HostPid>,
     /// The id of the file that was last handed in. Held while a call needs the scratch page or it.
     file: Mutex<Option<u64>>,
 }
 
 impl Siblings {
     pub fn space(pid: HostPid, shared: &Shared) -> Arc<Space<Self>> {
-        let platform = Self { pid, idle: Mutex::default(), file: Mutex::default() };
+        let platform = Self { pid, idle: Spares::default(), file: Mutex::default() };
         Arc::new(Space { process: HostProcess::new(Some(pid), shared.meter.clone()), platform })
     }
 
     pub fn take_idle(&self) -> Option<HostPid> {
-        lock(&self.idle).pop()
+        self.idle.take()
     }
 }
 
@@ -188,7 +187,13 @@ impl Context for TracedContext {
 
 impl Drop for TracedContext {
     fn drop(&mut self) {
-        self.tracee = None;
-        lock(&self.space.platform.idle).push(self.id);
+        let Siblings { pid, idle, .. } = &self.space.platform;
+        match self.tracee.take() {
+            Some(tracee) if self.id != *pid && !self.shared.spares.has_room() => tracee.exit(),
+            tracee => {
+                drop(tracee);
+                idle.keep(self.id, &self.shared.spares);
+            }
+        }
     }
 }

@@ -19,12 +19,13 @@ use ravelin_abi::{Errno, GuestAddr, PAGE_SIZE, Result};
 use self::context::{Siblings, TracedContext};
 use self::handover::Handover;
 use crate::stub::boot::Script;
-use crate::stub::{self, HostCall, Space, fd, filter, layout, lock};
+use crate::stub::{self, HostCall, Space, SpareCount, fd, filter, layout, lock};
 use crate::{Context, HostPid, Kind, Meter, Platform, Timekeeper, arch};
 
 /// What all contexts share.
 struct Shared {
     handover: Handover,
+    spares: SpareCount,
     meter: Arc<dyn Meter>,
     _lifeline: OwnedFd,
 }
@@ -56,10 +57,15 @@ fn boot(meter: Arc<dyn Meter>) -> io::Result<Ptrace> {
     script.call("map a page", libc::SYS_mmap, [layout::SCRATCH.0, PAGE_SIZE, prot, flags]);
     script.block_signals(SigSet::EMPTY);
 
-    let own = [libc::SYS_close, libc::SYS_recvmsg, libc::SYS_pause];
+    let own = [libc::SYS_close, libc::SYS_exit, libc::SYS_recvmsg, libc::SYS_pause];
     let filter = filter::gate_only(&[&HostCall::NUMBERS[..], &own].concat());
     let template = script.boot(&filter, None, arch::stub::park())?;
-    let shared = Arc::new(Shared { handover, meter, _lifeline: template.lifeline });
+    let shared = Arc::new(Shared {
+        handover,
+        spares: SpareCount::default(),
+        meter,
+        _lifeline: template.lifeline,
+    });
     let space = Siblings::space(template.pid, &shared);
     Ok(Ptrace { shared, clock: template.clock, template: Mutex::new((template.pid, space)) })
 }

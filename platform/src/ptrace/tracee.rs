@@ -9,7 +9,7 @@ use ravelin_abi::{Errno, GuestAddr, Result};
 use zerocopy::FromZeros;
 
 use crate::arch::{self, ptrace as host_registers};
-use crate::stub::{stop_for_signal, wait};
+use crate::stub::{HostCall, stop_for_signal, wait};
 use crate::{FpState, HostPid, Stop};
 
 const OPTIONS: i32 =
@@ -72,6 +72,14 @@ impl Tracee {
                 _ => return Err(Errno::EFAULT),
             }
         }
+    }
+
+    /// Ends the thread, which must not be the first.
+    pub fn exit(mut self) {
+        let mut registers = Registers::at_entry(arch::stub::gate(), GuestAddr::NULL);
+        registers.set_result(HostCall::EXIT.number as u64);
+        // The wait for it ends with its exit.
+        let _ = self.run_stub(&registers);
     }
 
     pub fn fp_state(&self) -> Result<FpState> {

@@ -15,7 +15,7 @@ use crate::stub::{HostCall, lock};
 
 /// A stub is killed if it keeps the Sentry waiting for this many ticks. Counting ticks, and not
 /// time, spares one that was only frozen along with the Sentry.
-const DEADLINE_TICKS: u32 = 60;
+pub const DEADLINE_TICKS: u32 = 60;
 
 pub struct Channel {
     pub shared: Arc<Shared>,
@@ -141,6 +141,14 @@ impl Channel {
             lock(&self.thread.permits).clear();
         }
         report
+    }
+
+    /// Orders the thread to exit, and does not wait for that. Orders that wait are dropped.
+    pub fn dismiss(&mut self) {
+        self.shared.warden.forget(&self.thread);
+        self.orders = 0;
+        self.push(Order::call_unaided(HostCall::EXIT));
+        self.slot().give_turn(turn::STUB);
     }
 
     pub fn await_report(&self, patience: Patience, is_due: impl Fn() -> bool) -> Result<Report> {

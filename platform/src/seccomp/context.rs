@@ -16,7 +16,9 @@ use super::warden::{Permit, Thread};
 use super::{Shared, strays};
 use crate::arch::stub;
 use crate::stub::layout::check_copy;
-use crate::stub::{Doorbell, HostCall, HostProcess, Overtime, Space, lock, stop_for_signal};
+use crate::stub::{
+    Doorbell, HostCall, HostProcess, Overtime, Space, Spares, lock, stop_for_signal,
+};
 use crate::{AddressSpace, Change, Context, FpState, Interrupt, Stop, Width};
 
 const UCONTEXT: usize = offset_of!(SignalFrame, ucontext);
@@ -27,8 +29,9 @@ const RECENT: Duration = Duration::from_millis(1);
 /// What the threads of one stub share.
 #[derive(Default)]
 pub struct Siblings {
-    /// Host threads never exit. Those whose guest thread has ended wait here for the next.
-    idle: Mutex<Vec<Arc<Thread>>>,
+    idle: Spares<Arc<Thread>>,
+    /// Threads that were ordered to exit, or never came. Their slots are used again.
+    vacant: Mutex<Vec<Arc<Thread>>>,
     /// Held while orders rely on the one descriptor for files.
     pub changing: Mutex<()>,
 }
@@ -80,13 +83,19 @@ impl MailboxContext {
     pub fn add_thread(&mut self) -> Result<Self> {
         let (shared, space) = (self.channel.shared.clone(), self.space.clone());
         self.channel.flush()?;
-        let idle = lock(&self.space.platform.idle).pop();
-        if let Some(thread) = idle {
+        if let Some(thread) = space.platform.idle.take() {
             return Self::new(Channel::new(shared, thread), space);
         }
-        let child = Thread::new(&self.channel.thread.stub)?;
+        let vacant = lock(&space.platform.vacant).pop();
+        let child = match vacant {
+            Some(old) => strays::await_exit(&self.channel, &old).map(|()| old.successor())?,
+            None => Thread::new(&self.channel.thread.stub)?,
+        };
         let call = HostCall::thread(child.slot.address(SLOT_LEN));
-        self.clone_as(call, child, space)
+        self.clone_as(call, child.clone(), space).inspect_err(|_| {
+            shared.warden.forget(&child);
+            lock(&self.space.platform.vacant).push(child);
+        })
     }
 
     /// Has the stub make the `clone` call, from which `child` is to come.
@@ -411,6 +420,15 @@ impl Context for MailboxContext {
 impl Drop for MailboxContext {
     fn drop(&mut self) {
         self.channel.set_busy(false);
-        lock(&self.space.platform.idle).push(self.channel.thread.clone());
+        let (Siblings { idle, vacant, .. }, thread) =
+            (&self.space.platform, self.channel.thread.clone());
+        // The first thread stands for its process.
+        let is_first = self.space.process.pid() == Some(self.doorbell.thread());
+        if is_first || self.channel.shared.spares.has_room() {
+            idle.keep(thread, &self.channel.shared.spares);
+        } else {
+            self.channel.dismiss();
+            lock(vacant).push(thread);
+        }
     }
 }

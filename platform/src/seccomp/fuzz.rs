@@ -36,7 +36,13 @@ fn run(input: &[u8]) {
     let null = || File::open("/dev/null").unwrap().into();
     let warden = Warden::new(Listener::new(null()), &thread, HostPid(i32::MAX));
     thread.stub.process.set_pid(None);
-    let shared = Arc::new(Shared { warden, pace: Pace::new(), meter, _lifeline: null() });
+    let shared = Arc::new(Shared {
+        warden,
+        pace: Pace::new(),
+        spares: Default::default(),
+        meter,
+        _lifeline: null(),
+    });
 
     let records: &[Record] = input.as_chunks().0;
     thread::scope(|scope| {

@@ -47,9 +47,14 @@ impl Mailbox {
         Slot { mailbox: self.clone(), memory, start: index * SLOT_LEN }
     }
 
+    /// The most threads that the stub has been allowed at once.
+    pub fn slot_count(&self) -> usize {
+        lock(&self.slots).len()
+    }
+
     /// Whether the stub has only ever had one thread.
     pub fn has_one_slot(&self) -> bool {
-        lock(&self.slots).len() == 1
+        self.slot_count() == 1
     }
 
     pub fn is_closed(&self) -> bool {
@@ -66,6 +71,7 @@ impl Mailbox {
 }
 
 /// One thread's part of a mailbox.
+#[derive(Clone)]
 pub struct Slot {
     mailbox: Arc<Mailbox>,
     memory: Arc<Mapping>,

@@ -33,13 +33,16 @@ use self::pace::Pace;
 use self::warden::{Thread, Warden};
 use crate::stub::boot::Script;
 use crate::stub::filter::Requests;
-use crate::stub::{self, FAULT_SIGNALS, HostCall, HostProcess, INTERRUPT_SIGNAL, filter, lock};
+use crate::stub::{
+    self, FAULT_SIGNALS, HostCall, HostProcess, INTERRUPT_SIGNAL, SpareCount, filter, lock,
+};
 use crate::{Context, Kind, Meter, Platform, Timekeeper, arch};
 
 /// What all contexts share.
 struct Shared {
     warden: Arc<Warden>,
     pace: Pace,
+    spares: SpareCount,
     meter: Arc<dyn Meter>,
     _lifeline: std::os::fd::OwnedFd,
 }
@@ -93,7 +96,13 @@ fn boot(
     let listener = Listener::new(template.listener.ok_or(Errno::EBADF)?);
     let warden = Warden::new(listener, &thread, template.pid);
     Ok(Seccomp {
-        shared: Arc::new(Shared { warden, pace: Pace::new(), meter, _lifeline: template.lifeline }),
+        shared: Arc::new(Shared {
+            warden,
+            pace: Pace::new(),
+            spares: SpareCount::default(),
+            meter,
+            _lifeline: template.lifeline,
+        }),
         clock: template.clock,
         template_thread: thread,
         template: Mutex::new(None),

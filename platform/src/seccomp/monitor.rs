@@ -6,7 +6,6 @@
 //! request that enters the machine.
 
 use std::mem::offset_of;
-use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -88,7 +87,7 @@ impl Monitor {
         self.0.interrupter()
     }
 
-    /// No other thread of the monitor ever has this id.
+    /// No other thread of the monitor has this id meanwhile.
     pub fn id(&self) -> HostPid {
         self.0.doorbell.thread()
     }
@@ -143,19 +142,18 @@ impl Monitor {
     }
 
     /// Makes the call that enters the machine, and gives its result. `state` stands for the memory
-    /// at `home`: the bytes in `changed` go there before the call, and all come back after it.
+    /// at `home`: it goes there before the call, and comes back after it.
     pub fn enter(
         &mut self,
         call: HostCall,
         home: GuestAddr,
         state: &mut impl Plain,
-        changed: Range<usize>,
     ) -> Result<Result<u64>> {
         let (channel, state) = (&mut self.0.channel, state.as_mut_bytes());
         let offset = channel.reserve_for(3, state.len())?;
-        let (copy, skipped) = (channel.slot().address(offset), changed.start as u64);
-        channel.slot().write(offset + changed.start, &state[changed.clone()]);
-        channel.push(Order::copy(home + skipped, copy + skipped, changed.len()));
+        let copy = channel.slot().address(offset);
+        channel.slot().write(offset, state);
+        channel.push(Order::copy(home, copy, state.len()));
         channel.push(Order::call_unaided(call));
         channel.push(Order::copy(copy, home, state.len()));
         if self.0.let_go(Order::DONE)? != Report::DONE {

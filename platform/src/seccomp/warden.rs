@@ -60,15 +60,25 @@ impl Thread {
     }
 
     pub fn new(stub: &Arc<Stub>) -> Result<Arc<Self>> {
-        let slot = stub.mailbox.take_slot()?;
-        Ok(Arc::new(Self {
+        Ok(Self::in_slot(stub, stub.mailbox.take_slot()?))
+    }
+
+    /// A thread for the slot of this one, which has gone.
+    pub fn successor(&self) -> Arc<Self> {
+        const _: () = assert!(protocol::turn::STUB == 0);
+        self.slot.write(0, &[0; size_of::<protocol::Header>()]);
+        Self::in_slot(&self.stub, self.slot.clone())
+    }
+
+    fn in_slot(stub: &Arc<Stub>, slot: Slot) -> Arc<Self> {
+        Arc::new(Self {
             stub: stub.clone(),
             slot,
             id: OnceLock::new(),
             permits: Mutex::default(),
             clock: Mutex::new((Instant::now(), Duration::ZERO)),
             calls: 0.into(),
-        }))
+        })
     }
 
     /// How many calls it has asked consent for, as the host has reported them.
@@ -159,11 +169,18 @@ impl Warden {
         lock(&self.roll).stubs.contains_key(&process)
     }
 
-    /// How many threads of `stub` have checked in, or are expected to.
-    pub fn thread_count(&self, stub: &Arc<Stub>) -> usize {
-        let roll = lock(&self.roll);
-        let threads = roll.threads.values().chain(roll.expected.values());
-        threads.filter(|thread| Arc::ptr_eq(&thread.stub, stub)).count()
+    /// Whether `id` has checked in as a thread of `stub`, and has not been forgotten.
+    pub fn has_thread(&self, stub: &Arc<Stub>, id: HostPid) -> bool {
+        lock(&self.roll).threads.get(&id).is_some_and(|thread| Arc::ptr_eq(&thread.stub, stub))
+    }
+
+    /// For any thread but a stub's first. It gets no more consent.
+    pub fn forget(&self, thread: &Thread) {
+        let mut roll = lock(&self.roll);
+        if let (Some(id), Some(pid)) = (thread.id.get(), thread.stub.process.pid()) {
+            roll.threads.remove(id);
+            roll.stubs.entry(pid).and_modify(|(_, ids)| ids.retain(|other| other != id));
+        }
     }
 
     fn consent(&self) {

@@ -40,6 +40,8 @@ impl HostCall {
     pub const FORK: Self =
         Self::new(libc::SYS_clone, [(libc::CLONE_PARENT | libc::SIGCHLD) as u64]);
 
+    pub const EXIT: Self = Self::new(libc::SYS_exit, []);
+
     pub const fn thread(stack: GuestAddr) -> Self {
         const FLAGS: i32 = libc::CLONE_VM
             | libc::CLONE_FS

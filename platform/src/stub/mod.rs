@@ -10,6 +10,7 @@ mod doorbell;
 pub mod filter;
 mod overtime;
 mod process;
+mod spare;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -20,6 +21,7 @@ pub use process::{HostProcess, Space, wait};
 use ravelin_abi::GuestAddr;
 use ravelin_abi::arch::{AUDIT_ARCH, TrapInfo};
 use ravelin_abi::signal::{SigInfo, Signal};
+pub use spare::{SpareCount, Spares};
 
 use crate::{Fault, Stop};
 

@@ -125,6 +125,7 @@ fn page_tables_grow_beyond_their_first_slot() {
 fn a_fork_has_a_machine_of_its_own() {
     let Some(platform) = platform(Kind::Kvm) else { return };
     let mut parent = Guest::new(&*platform, SYSCALL_LOOP);
+    parent.run();
     parent.spawn().run();
     let child = parent.context.fork().unwrap();
     let [parent, child] = [backdoor(&*parent.context), backdoor(&*child)];

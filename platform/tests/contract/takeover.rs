@@ -215,7 +215,7 @@ fn a_fork_that_does_not_check_in_is_killed() {
 fn threads_that_do_not_check_in_end_their_stub() {
     let platform = platform(Kind::Seccomp).unwrap();
     let mut guest = hider(&*platform);
-    for _ in 0..2 {
+    for _ in 0..3 {
         assert!(guest.context.spawn().is_err());
     }
     assert_eq!(guest.run(), Stop::Gone);

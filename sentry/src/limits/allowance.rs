@@ -10,12 +10,14 @@ pub struct Allowance {
     /// When all that has been used will have been earned.
     paid_at: Instant,
     used: Duration,
+    /// While the guest is held: until when, and how long between two looks.
+    pub held: Option<(Instant, Duration)>,
 }
 
 impl Allowance {
     pub fn new((quota, period): (u64, u64)) -> Self {
         let (rate, period) = (quota as f64 / period as f64, Duration::from_micros(period));
-        Self { rate, period, paid_at: Instant::now(), used: Duration::ZERO }
+        Self { rate, period, paid_at: Instant::now(), used: Duration::ZERO, held: None }
     }
 
     /// How long nothing may run, if the sandbox has `used` so much since it began.

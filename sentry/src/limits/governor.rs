@@ -107,7 +107,10 @@ impl Kernel {
             let start = Instant::now();
             let for_memory = own.memory.and_then(|limit| self.check_memory(&**overseer, limit));
             let for_time = allowance.as_mut().and_then(|it| self.check_time(&**overseer, it));
-            let wait = for_memory.into_iter().chain(for_time).min().unwrap_or(LONGEST_WAIT);
+            // Each look costs the guest time, and one that is held takes no memory.
+            let is_paying = allowance.as_ref().is_some_and(|it| it.held.is_some());
+            let waits = for_memory.filter(|_| !is_paying).into_iter().chain(for_time);
+            let wait = waits.min().unwrap_or(LONGEST_WAIT);
             let is_holding = governor.holds.load(Ordering::Relaxed) & !(Hold::Unwatched as u8) != 0;
             if is_holding || !is_busy {
                 sleepers.get_or_insert_with(|| Sleepers::of(self));
@@ -131,11 +134,19 @@ impl Kernel {
         }
     }
 
-    /// Holds the guest while it is in debt, and says when to look again.
+    /// Holds the guest while it pays a debt, and says when to look again. After that it always gets
+    /// a slice: the looks themselves may have run up a new debt.
     fn check_time(&self, overseer: &dyn Overseer, allowance: &mut Allowance) -> Option<Duration> {
-        let debt = overseer.cpu_time().map(|used| allowance.debt(used));
-        self.hold(Hold::Overtime, debt.is_some_and(|debt| !debt.is_zero()));
-        debt.map(|debt| if debt.is_zero() { SLICE } else { debt })
+        let now = Instant::now();
+        allowance.held = match allowance.held {
+            Some(held) => Some(held).filter(|&(until, _)| now < until),
+            None => {
+                let debt = allowance.debt(overseer.cpu_time()?);
+                (!debt.is_zero()).then(|| (now + debt, LONGEST_WAIT.max(debt / 4)))
+            }
+        };
+        self.hold(Hold::Overtime, allowance.held.is_some());
+        Some(allowance.held.map_or(SLICE, |(until, step)| step.min(until - now)))
     }
 
     /// Kills until the rest fits, and says how long that will surely be so.

@@ -61,6 +61,10 @@ impl CurrentTask {
             && (!task.is_filtered() || self.passes_filters())
             && self.call.get() as i32 != -1;
         if is_wanted {
+            if task.is_traced() || task.is_filtered() {
+                // A tracer or a listener may have changed what came along with the call.
+                let _ = self.context().flush();
+            }
             let args = self.registers().syscall_args();
             let result = self.kernel().syscalls()(self, self.call.get() as u32, args);
             self.registers_mut().set_result(result.unwrap_or_else(Errno::to_register));

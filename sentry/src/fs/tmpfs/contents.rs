@@ -22,6 +22,9 @@ const HEAP_LIMIT: u64 = Pages::BYTES;
 /// A file that is given a size in one step is likely to be mapped, and is kept in memory up to here.
 const MEMORY_LIMIT: u64 = 256 << 20;
 
+/// By how much a file with holes may be overcharged.
+const MOST_GUESSED: u64 = 64 << 10;
+
 pub struct Contents {
     store: Store,
     /// While it is on the heap, the pages that are not holes.
@@ -35,6 +38,8 @@ pub struct Contents {
     is_prepaid: bool,
     /// How far room has been allocated beyond the end.
     reach: u64,
+    /// Bytes that were charged since the last count, and may have replaced others.
+    guessed: u64,
     charge: Charge,
 }
 
@@ -66,6 +71,7 @@ impl Contents {
             stays_in_memory: false,
             is_prepaid: false,
             reach: 0,
+            guessed: 0,
             charge: Charge::new(task),
         }
     }
@@ -151,6 +157,9 @@ impl Contents {
             }
         };
         self.size = self.size.max(offset + count as u64);
+        if self.guessed > MOST_GUESSED {
+            self.recount()?;
+        }
         Ok(count)
     }
 
@@ -170,6 +179,9 @@ impl Contents {
             }
             Store::Host { read_write, .. } => host_io::truncate(read_write, size)?,
         }
+        if size < self.size {
+            self.reach = self.reach.min(size);
+        }
         self.size = size;
         self.recount()
     }
@@ -188,6 +200,10 @@ impl Contents {
         match punches {
             true => self.check_seals(Seals::ANY_WRITE, self.size)?,
             false => self.check_seals(Seals::empty(), end.max(self.size))?,
+        }
+        // It might fit in the spill folder, but one call should not take more than `df` shows.
+        if !punches && len.div_ceil(PAGE_SIZE) > Space::capacity(task) / PAGE_SIZE {
+            return Err(Errno::ENOSPC);
         }
         // Only a host file has room beyond its end.
         self.move_to_host(task, medium_for(task, end))?;
@@ -341,6 +357,7 @@ impl Contents {
             let holes = size.max(this.reach).saturating_sub(stored);
             // Each end may fill a page of its own.
             let filled = if len > 0 { holes.min(len.saturating_add(2 * PAGE_SIZE)) } else { 0 };
+            this.guessed += filled.saturating_sub(size - this.size);
             this.charge.resize(this.cost(stored + filled, size))
         };
         charge(self).or_else(|_| self.recount().and_then(|()| charge(self)))
@@ -349,6 +366,7 @@ impl Contents {
     /// Charges for exactly what it takes.
     fn recount(&mut self) -> Result<()> {
         self.charge.settle(self.cost(self.blocks()? * 512, self.size));
+        self.guessed = 0;
         Ok(())
     }
 }

@@ -1,7 +1,6 @@
 //! The state with which a vCPU enters its machine, and comes back.
 
 use std::mem::offset_of;
-use std::ops::Range;
 
 use kvm_bindings::*;
 use ravelin_abi::GuestAddr;
@@ -61,9 +60,6 @@ macro_rules! copy_general {
 }
 
 impl RunState {
-    /// What an entry reads.
-    pub const INPUT: Range<usize> = 0..offset_of!(Self, events);
-
     /// For a new thread, in a machine whose page tables start at `root`.
     pub fn new(root: u64) -> Self {
         let (mut state, null) = (Self::new_zeroed(), shim::segment(0));
@@ -93,7 +89,9 @@ impl RunState {
         (self.system.fs.base, self.system.gs.base) = (registers.fs_base, registers.gs_base);
         self.system.ss = shim::segment(shim::USER_DATA);
         self.system.tr = shim::task_register(vcpu);
-        self.dirty = (KVM_SYNC_X86_REGS | KVM_SYNC_X86_SREGS).into();
+        // KVM does not show an `int` that it has begun to deliver. It is dropped, and runs again.
+        self.events = Default::default();
+        self.dirty = self.valid;
     }
 
     /// For an entry that ends before it has changed or run anything.
