@@ -97,7 +97,7 @@ sandbox_tests! {
         site.sandbox(&[], &["./walks"]).succeeds();
     }
 
-    fn syscall_cases_pass_on_the_overlay_and_on_a_host_mount(site: &Site) {
+    fn syscall_cases_pass_on_the_overlay_and_on_a_host_mount(site: &Site) is slow {
         for (index, program) in CASES.iter().enumerate() {
             let copy = site.work.join(index.to_string());
             share(program, &copy);
@@ -125,7 +125,7 @@ sandbox_tests! {
         }
     }
 
-    fn every_kind_of_host_edit_shows_at_once(site: &Site) {
+    fn every_kind_of_host_edit_shows_at_once(site: &Site) is slow {
         for (index, mount) in WRITABLE.into_iter().chain([&["--ro", "."][..]]).enumerate() {
             let [early, late] = ["early", "late"].map(|name| site.make_folder(format!("{name}{index}")));
             let mut shell = Shell::new(site, mount);
@@ -180,14 +180,14 @@ sandbox_tests! {
         assert_eq!(fs::read_to_string(file).unwrap(), "host\nguest\n");
     }
 
-    fn more_files_than_descriptors_can_be_read(site: &Site) {
+    fn more_files_than_descriptors_can_be_read(site: &Site) is slowest {
         let script = "seq 2000 | split -l 1 -a 3 && ulimit -n 1024 && exec \"$0\" do -- sh -c 'cat x* | wc -l'";
         let mut command = site.native(&["sh", "-c", script, site.binary.to_str().unwrap()]);
         command.env("RAVELIN_PLATFORM", format!("{:?}", site.platform).to_lowercase());
         assert_eq!(command.succeeds(), "2000\n");
     }
 
-    fn a_very_deep_tree_can_be_made_and_removed(site: &Site) {
+    fn a_very_deep_tree_can_be_made_and_removed(site: &Site) is slowest {
         let script = "perl -e 'mkdir q(d) and chdir q(d) or die $! for 1..5000' && rm -r d && ls";
         assert_eq!(site.sandbox(&["--cwd", "/tmp/deep"], &["sh", "-c", script]).succeeds(), "");
     }

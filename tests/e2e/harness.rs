@@ -29,22 +29,34 @@ const NOBODY: u32 = 65534;
 ///     }
 /// }
 /// ```
+///
+/// To keep CI short, a function may have `is slow` before its body, and then runs once on each
+/// platform; or `is slowest`, and then runs on `seccomp` alone. `scripts/test --all` runs the rest.
 macro_rules! sandbox_tests {
-    ($($(#[$meta:meta])* fn $name:ident($site:ident: &Site) $body:block)*) => {$(
+    ($($(#[$meta:meta])* fn $name:ident($site:ident: &Site) $(is $pace:ident)? $body:block)*) => {$(
         $(#[$meta])*
         fn $name($site: &$crate::harness::Site) $body
 
         mod $name {
-            site_tests! { super::$name;
-                seccomp_root: Seccomp Root, seccomp_user: Seccomp Ordinary,
-                ptrace_user: Ptrace Ordinary, kvm_root: Kvm Root
-            }
+            sandbox_tests! { @sites $name $($pace)? }
         }
     )*};
+    (@sites $name:ident) => { sandbox_tests! { @sites $name [] [] } };
+    (@sites $name:ident slow) => { sandbox_tests! { @sites $name [ignore = "slow"] [] } };
+    (@sites $name:ident slowest) => { sandbox_tests! { @sites $name [ignore = "slow"] [ignore = "slow"] } };
+    (@sites $name:ident [$($as_root:meta)?] [$($elsewhere:meta)?]) => {
+        site_tests! { super::$name;
+            seccomp_user: Seccomp Ordinary,
+            $(#[$as_root])? seccomp_root: Seccomp Root,
+            $(#[$elsewhere])? ptrace_user: Ptrace Ordinary,
+            $(#[$elsewhere])? kvm_root: Kvm Root
+        }
+    };
 }
 
 macro_rules! site_tests {
-    ($run:expr; $($test:ident: $platform:ident $user:ident),*) => {$(
+    ($run:expr; $($(#[$meta:meta])* $test:ident: $platform:ident $user:ident),*) => {$(
+        $(#[$meta])*
         #[test]
         fn $test() {
             use $crate::harness::{Platform, Site, User};

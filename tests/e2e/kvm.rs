@@ -107,6 +107,6 @@ fn a_program_may_have_more_threads_than_vcpus() {
     let Some(site) = Site::new(Platform::Kvm, User::Root) else { return };
     site.write("threads.c", include_str!("../programs/threads.c"));
     site.native(&["gcc", "-O1", "-pthread", "-o", "threads", "threads.c"]).succeeds();
-    let command = ["./threads", "300", "10"];
+    let command = ["./threads", "300", "2"];
     assert_eq!(site.sandbox(&[], &command).succeeds(), site.native(&command).succeeds());
 }

@@ -47,7 +47,7 @@ os.system("ss -Htlnp | sed s/pid=[0-9]*,//; ss -Huan; ss -Htn sport = :80; ss -H
             u_str LISTEN 0 3\n");
     }
 
-    fn runtimes_find_loopback(site: &Site) {
+    fn runtimes_find_loopback(site: &Site) is slow {
         site.write("List.java", r#"class List { public static void main(String[] args) throws Exception {
             java.net.NetworkInterface.networkInterfaces().forEach(it ->
                 System.out.println(it.getName() + " " + it.inetAddresses().count())); } }"#);
@@ -60,7 +60,7 @@ os.system("ss -Htlnp | sed s/pid=[0-9]*,//; ss -Huan; ss -Htn sport = :80; ss -H
         );
     }
 
-    fn five_thousand_connections_are_all_served(site: &Site) {
+    fn five_thousand_connections_are_all_served(site: &Site) is slowest {
         assert_eq!(many_sockets(site, "crowd"), "5000\n");
     }
 
@@ -69,7 +69,7 @@ os.system("ss -Htlnp | sed s/pid=[0-9]*,//; ss -Huan; ss -Htn sport = :80; ss -H
         assert_eq!(many_sockets(site, "hoard"), "15\n1048576\n");
     }
 
-    fn the_number_of_sockets_is_bounded(site: &Site) {
+    fn the_number_of_sockets_is_bounded(site: &Site) is slowest {
         assert_eq!(many_sockets(site, "flood"), "ENFILE\n2\n");
     }
 }

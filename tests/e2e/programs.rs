@@ -9,7 +9,7 @@ use crate::harness::{Outcome, PATH, Run, Site, share};
 macro_rules! scripts {
     ($($name:ident $(with $tools:ident)?),* $(,)?) => {
         sandbox_tests! {$(
-            fn $name(site: &Site) {
+            fn $name(site: &Site) is slow {
                 static ON_LINUX: OnceLock<Outcome> = OnceLock::new();
                 let script = include_str!(concat!("../programs/", stringify!($name), ".sh"));
                 compare(site, script, &ON_LINUX, None$(.or(Some($tools(site))))?);

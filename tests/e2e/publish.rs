@@ -58,7 +58,7 @@ sandbox_tests! {
         }
     }
 
-    fn five_thousand_connections_at_once_are_all_served(site: &Site) {
+    fn five_thousand_connections_at_once_are_all_served(site: &Site) is slowest {
         // Four of these tests may run in this process at a time.
         static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
         let _turn = TURN.lock();
@@ -79,7 +79,7 @@ sandbox_tests! {
         sandbox.succeeds();
     }
 
-    fn callers_beyond_the_limit_wait_for_their_turn(site: &Site) {
+    fn callers_beyond_the_limit_wait_for_their_turn(site: &Site) is slowest {
         let (port, server) = (Port::new(), include_str!("../network/echo.py"));
         let ravelin = site.binary.to_str().unwrap();
         let start = ["prlimit", "--nofile=400", ravelin, "do", &port.to(80)];
