@@ -51,11 +51,15 @@ impl Kernel {
     /// How many processors were busy over about 1, 5 and 15 minutes. Sampling would wake an idle
     /// sandbox, so the load counts as even between one look and the next.
     pub fn load_averages(&self) -> [f64; 3] {
-        let (busy, uptime) = (self.tasks().usage().cpu.total(), self.uptime());
-        let mut load = self.load.lock();
-        let passed = uptime.saturating_sub(load.uptime).as_secs_f64();
         // Linux looks this often too.
-        if passed >= 5.0 {
+        const INTERVAL: Duration = Duration::from_secs(5);
+        let uptime = self.uptime();
+        let is_due = |load: &Load| uptime >= load.uptime + INTERVAL;
+        let may_be_due = is_due(&self.load.lock());
+        let busy = may_be_due.then(|| self.tasks().usage().cpu.total());
+        let mut load = self.load.lock();
+        if let Some(busy) = busy.filter(|_| is_due(&load)) {
+            let passed = (uptime - load.uptime).as_secs_f64();
             let mean = busy.saturating_sub(load.busy).as_secs_f64() / passed;
             for (average, period) in load.averages.iter_mut().zip([60.0, 300.0, 900.0]) {
                 *average = mean + (*average - mean) * (-passed / period).exp();
