@@ -124,7 +124,9 @@ bundle_tests! {
     fn exec_shares_the_container_and_takes_its_own_settings(bundle: &mut Bundle) {
         bundle.script("echo shared > /dev/shm/file; echo up; exec sleep 600").start("a");
         bundle.await_output("a", "up\n");
-        assert_eq!(bundle.exec("a", "cat /dev/shm/file; echo $PPID; cat /proc/1/comm"), "shared\n0\nsleep\n");
+        // Process 1 says that it is up before it has become `sleep`.
+        let look = "cat /dev/shm/file; echo $PPID; until grep -x sleep /proc/1/comm; do :; done";
+        assert_eq!(bundle.exec("a", look), "shared\n0\nsleep\n");
         let flags = ["exec", "-u", "5:6", "-g", "7", "-e", "A=b", "--cwd", "/bin", "a"];
         let said = bundle.ravelin(&flags).args(["sh", "-c", "id; echo $A $PWD"]).succeeds();
         assert_eq!(said, "uid=5 gid=6 groups=7\nb /bin\n");
