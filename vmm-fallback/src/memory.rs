@@ -101,6 +101,8 @@ pub struct Memory {
     most_windows: u32,
     /// How many threads are in [`Self::begin_search`].
     searches: usize,
+    /// For [`Self::await_faults`].
+    is_flipped: bool,
 }
 
 impl Memory {
@@ -125,6 +127,7 @@ impl Memory {
             slots: HashMap::new(),
             most_windows,
             searches: 0,
+            is_flipped: false,
         })
     }
 
@@ -139,12 +142,28 @@ impl Memory {
             *prot |= Prot::READ;
         }
         effects.iter().for_each(|&(range, _)| self.tables.hide(range));
-        let changed = monitor.stub().change(&[change]);
+        let ends_code = effects.iter().any(|&(range, prot)| {
+            prot.is_some_and(|it| !it.contains(Prot::EXEC))
+                && self.rights.within(range).any(|(_, old)| old.contains(Prot::EXEC))
+        });
+        let settled = if ends_code { self.await_faults(monitor) } else { Ok(()) };
+        let changed = settled.and_then(|()| monitor.stub().change(&[change]));
         if changed.is_ok() {
             effects.iter().for_each(|&(range, prot)| self.rights.set(range, prot));
         }
         effects.iter().for_each(|&(range, _)| self.fill(range));
         changed
+    }
+
+    /// A host that shadows page tables may have read an entry before it was cleared, and act on that
+    /// after the flush. It checks reads and writes against the monitor's page as well, but not
+    /// fetches. So before code becomes data, such faults must be over.
+    fn await_faults(&mut self, monitor: &mut Monitor) -> Result<()> {
+        const UNUSED: u32 = PIECES - 1;
+        let page = shim::START + u64::from(UNUSED) * PIECE;
+        self.vm.flip_slot(monitor, UNUSED, physical(UNUSED), page, self.is_flipped)?;
+        self.is_flipped ^= true;
+        Ok(())
     }
 
     /// Lets `access` succeed when it is tried again, or gives the signal and code that it has earned.

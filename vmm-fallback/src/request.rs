@@ -98,6 +98,20 @@ impl Vm {
         self.0.set(monitor, KVM_SET_USER_MEMORY_REGION, &[region.as_bytes()])
     }
 
+    /// Makes `slot`, or changes its flags. KVM first lets every vCPU finish the fault that it is in.
+    pub fn flip_slot(
+        self,
+        monitor: &mut Monitor,
+        slot: u32,
+        physical: u64,
+        page: GuestAddr,
+        is_logged: bool,
+    ) -> Result<()> {
+        let flags = if is_logged { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
+        let region = [u64::from(flags) << 32 | u64::from(slot), physical, PAGE_SIZE, page.0];
+        self.0.set(monitor, KVM_SET_USER_MEMORY_REGION, &[region.as_bytes()])
+    }
+
     pub fn add_vcpu(
         self,
         monitor: &mut Monitor,
