@@ -30,7 +30,7 @@ use ravelin_platform::{Context, Kind, Platform, Timekeeper};
 
 use self::context::KvmContext;
 pub use self::host::{Flavour, Host, Limits};
-pub use self::request::{REQUEST_NAMES, REQUESTS};
+pub use self::request::REQUESTS;
 
 /// What all machines have in common.
 struct Model {

@@ -16,8 +16,6 @@ macro_rules! requests {
 
         /// All that a monitor may ask of KVM.
         pub const REQUESTS: Requests = Requests { gated: &[$($name),*], unaided: &[KVM_RUN] };
-        /// The names of those that need consent.
-        pub const REQUEST_NAMES: &[&str] = &[$(stringify!($name)),*];
     };
 }
 
@@ -93,9 +91,7 @@ impl Vm {
         physical: u64,
         memory: GuestRange,
     ) -> Result<()> {
-        // `struct kvm_userspace_memory_region`, with no flags.
-        let region = [slot.into(), physical, memory.len(), memory.start.0];
-        self.0.set(monitor, KVM_SET_USER_MEMORY_REGION, &[region.as_bytes()])
+        self.set_region(monitor, slot, 0, physical, memory)
     }
 
     /// Makes `slot`, or changes its flags. KVM first lets every vCPU finish the fault that it is in.
@@ -108,7 +104,20 @@ impl Vm {
         is_logged: bool,
     ) -> Result<()> {
         let flags = if is_logged { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
-        let region = [u64::from(flags) << 32 | u64::from(slot), physical, PAGE_SIZE, page.0];
+        self.set_region(monitor, slot, flags, physical, GuestRange::at(page, PAGE_SIZE))
+    }
+
+    fn set_region(
+        self,
+        monitor: &mut Monitor,
+        slot: u32,
+        flags: u32,
+        physical: u64,
+        memory: GuestRange,
+    ) -> Result<()> {
+        // `struct kvm_userspace_memory_region`.
+        let region =
+            [u64::from(flags) << 32 | u64::from(slot), physical, memory.len(), memory.start.0];
         self.0.set(monitor, KVM_SET_USER_MEMORY_REGION, &[region.as_bytes()])
     }
 
