@@ -13,6 +13,7 @@ mod doctor;
 mod failure;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+pub mod inert;
 mod launch;
 mod oci;
 mod roles;
@@ -43,13 +44,6 @@ fn warn(message: &str) {
 /// Prints one line for the user. A path or a taken-over Sentry may have supplied the text, so
 /// control characters are spelled out.
 fn tell(message: &str) {
-    let mut line = String::from("ravelin: ");
-    for character in message.chars() {
-        match character.is_control() {
-            true => line.extend(character.escape_default()),
-            false => line.push(character),
-        }
-    }
-    line.push('\n');
+    let line = format!("ravelin: {}\n", inert::text(message.as_bytes()));
     let _ = io::stderr().write_all(line.as_bytes());
 }
