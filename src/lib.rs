@@ -16,6 +16,7 @@ pub mod fuzz;
 pub mod inert;
 mod launch;
 mod oci;
+mod policy;
 mod roles;
 mod spec;
 

@@ -224,6 +224,11 @@ impl Mount {
         }
     }
 
+    /// The host's name for a path of the sandbox, if that lies in what this shows of the host.
+    pub fn on_host(&self, guest: &Path) -> Option<PathBuf> {
+        Some(self.grant()?.path.join(guest.strip_prefix(&self.path).ok()?))
+    }
+
     pub fn grant_mut(&mut self) -> Option<&mut Grant> {
         match &mut self.source {
             Source::Host(grant) | Source::CopyOnWrite(grant) | Source::Volume(grant, _) => {

@@ -6,9 +6,9 @@ use ravelin_platform::Kind;
 #[derive(Args, Clone, Copy)]
 #[command(next_help_heading = "Isolation")]
 pub struct IsolationOptions {
-    /// How syscalls are caught; a named platform never falls back
-    #[arg(long, global = true, env = "RAVELIN_PLATFORM", default_value = "auto")]
-    platform: Platform,
+    /// How syscalls are caught; a named platform never falls back [default: auto]
+    #[arg(long, global = true, env = "RAVELIN_PLATFORM")]
+    pub platform: Option<Platform>,
 
     /// Run even on a host that offers neither namespaces nor Landlock
     #[arg(long, global = true)]
@@ -16,7 +16,7 @@ pub struct IsolationOptions {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Platform {
+pub enum Platform {
     /// The best that works on this host
     Auto,
     /// In virtual machines; needs /dev/kvm
@@ -29,11 +29,17 @@ enum Platform {
 
 impl IsolationOptions {
     pub fn platform(self) -> Option<Kind> {
-        match self.platform {
-            Platform::Auto => None,
-            Platform::Kvm => Some(Kind::Kvm),
-            Platform::Seccomp => Some(Kind::Seccomp),
-            Platform::Ptrace => Some(Kind::Ptrace),
+        self.platform?.kind()
+    }
+}
+
+impl Platform {
+    pub fn kind(self) -> Option<Kind> {
+        match self {
+            Self::Auto => None,
+            Self::Kvm => Some(Kind::Kvm),
+            Self::Seccomp => Some(Kind::Seccomp),
+            Self::Ptrace => Some(Kind::Ptrace),
         }
     }
 }

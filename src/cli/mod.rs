@@ -1,15 +1,11 @@
 //! The command line. Scripts rely on its names, so they never change.
 
 mod isolation;
-mod layout;
-mod limits;
 mod log;
-mod network;
 pub mod quantity;
 mod run_options;
 mod runtime;
 mod support;
-mod user;
 
 use std::env;
 use std::io::{self, Write};
@@ -17,7 +13,7 @@ use std::io::{self, Write};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 
-pub use self::isolation::IsolationOptions;
+pub use self::isolation::{IsolationOptions, Platform};
 use self::log::LogOptions;
 use self::run_options::DoOptions;
 use self::runtime::{RuntimeCommand, RuntimeOptions};

@@ -18,6 +18,7 @@ mod limits;
 mod loopback;
 mod mounts;
 mod outside;
+mod policy;
 mod processes;
 mod programs;
 mod publish;

@@ -1,18 +1,20 @@
 //! What `ravelin do` shows of the host, and where.
 //!
 //! The defaults come first. A `--ro` or `--rw` replaces those at and below its path, and `--hide`
-//! then applies to all.
+//! and `--protect` then apply to all.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueHint};
 use ravelin_gofer::{Grant, Rights};
 
-use crate::failure::{Attempt, Failure, Result};
+use super::paths::{normalize, resolve};
+use super::{Given, protection};
+use crate::failure::{Attempt, Result};
 use crate::spec::{Mount, Source};
 
 /// Programs, libraries, settings and package databases.
@@ -35,36 +37,66 @@ const SYSTEM_FOLDERS: [&str; 13] = [
 const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 const STICKY: u32 = 0o1777;
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct MountOptions {
     /// Show this root, copy-on-write, instead of the host's system folders
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
-    pub rootfs: Option<PathBuf>,
+    pub rootfs: Option<Given>,
 
     /// Show a file or folder, read-only
     #[arg(long, value_name = "HOST[:GUEST]", value_hint = ValueHint::AnyPath)]
-    ro: Vec<OsString>,
+    pub ro: Vec<Given>,
 
     /// Show a file or folder, with writes going to the host
     #[arg(long, value_name = "HOST[:GUEST]", value_hint = ValueHint::AnyPath)]
-    rw: Vec<OsString>,
+    pub rw: Vec<Given>,
 
     /// Take a path out of what is shown
     #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath)]
-    hide: Vec<PathBuf>,
+    pub hide: Vec<Given>,
+
+    /// Keep a path from being changed or made, even within --rw
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath)]
+    pub protect: Vec<Given>,
 }
 
 impl MountOptions {
     /// The host folder that has the sandbox's `/etc`.
-    pub fn root(&self) -> &Path {
-        self.rootfs.as_deref().unwrap_or(Path::new("/"))
+    pub fn root(&self, caller: &Caller) -> PathBuf {
+        self.rootfs.as_ref().map_or("/".into(), |rootfs| caller.cwd.join(rootfs.path()))
+    }
+
+    /// What these say of a path in the sandbox overrides what `base` says of the very same.
+    pub fn over(self, mut base: Self, caller: &Caller) -> Self {
+        let place = |path: &Path| resolve(&caller.cwd.join(path));
+        let mount_point = |given: &Given| {
+            let (host, guest) = split(given);
+            place(guest.unwrap_or(host))
+        };
+        let mounted: Vec<_> = self.ro.iter().chain(&self.rw).map(mount_point).collect();
+        let hidden: Vec<_> = self.hide.iter().map(|it| place(it.path())).collect();
+        for mounts in [&mut base.ro, &mut base.rw] {
+            mounts.retain(|it| !mounted.iter().chain(&hidden).any(|at| *at == mount_point(it)));
+        }
+        for paths in [&mut base.hide, &mut base.protect] {
+            paths.retain(|it| !mounted.contains(&place(it.path())));
+        }
+        Self {
+            rootfs: self.rootfs.or(base.rootfs),
+            ro: [base.ro, self.ro].concat(),
+            rw: [base.rw, self.rw].concat(),
+            hide: [base.hide, self.hide].concat(),
+            protect: [base.protect, self.protect].concat(),
+        }
     }
 }
 
 /// Where the user stands on the host.
 pub struct Caller {
-    /// Absolute, and free of symlinks.
+    /// Where relative paths start. Absolute, and free of symlinks.
     pub cwd: PathBuf,
+    /// Whether that is shown unasked, copy-on-write.
+    pub shows_cwd: bool,
     pub home: Option<PathBuf>,
 }
 
@@ -85,10 +117,11 @@ impl Layout {
         let chosen = chosen_mounts(options, caller)?;
         let is_replaced = |path: &Path| chosen.iter().any(|it| path.starts_with(&it.path));
 
-        let mut mounts = system_mounts(options.rootfs.as_deref())?;
+        let mut mounts = system_mounts(options.rootfs.as_ref(), caller)?;
         mounts.extend(own_mounts(&home));
         let mut notice = None;
         match current_folder(&caller.cwd, &host_home) {
+            _ if !caller.shows_cwd => {}
             Ok(grant) => mounts.push(Mount::new(&caller.cwd, Source::CopyOnWrite(grant))),
             Err(why) if !is_replaced(&caller.cwd) => {
                 let cwd = caller.cwd.display();
@@ -110,8 +143,12 @@ impl Layout {
         // The sort is stable: of two mounts at one path, the later covers the earlier.
         mounts.sort_by_key(|mount| mount.path.components().count());
         freeze_nested(&mut mounts);
-        for path in &options.hide {
-            hide(&mut mounts, &caller.cwd.join(path))?;
+        for given in &options.hide {
+            hide(&mut mounts, &caller.cwd.join(given.path()))
+                .map_err(|cause| given.refusal("hide", cause))?;
+        }
+        for given in &options.protect {
+            protection::protect(&mut mounts, &caller.cwd.join(given.path()));
         }
         Ok(Self { mounts, home, notice })
     }
@@ -127,11 +164,15 @@ impl Layout {
     }
 }
 
-fn system_mounts(rootfs: Option<&Path>) -> Result<Vec<Mount>> {
-    if let Some(rootfs) = rootfs {
+fn system_mounts(rootfs: Option<&Given>, caller: &Caller) -> Result<Vec<Mount>> {
+    if let Some(given) = rootfs {
+        let rootfs = caller.cwd.join(given.path());
+        if given.text.is_empty() {
+            return Err(given.refusal("rootfs", "the path is empty"));
+        }
         // The trailing dot makes anything but a folder fail.
         let path = fs::metadata(rootfs.join(".")).and_then(|_| rootfs.canonicalize());
-        let path = path.to(format_args!("use --rootfs {}", rootfs.display()))?;
+        let path = path.to(given.action("rootfs"))?;
         return Ok(vec![Mount::new("/", Source::CopyOnWrite(Grant::new(path, Rights::Read)))]);
     }
     let system = SYSTEM_FOLDERS.into_iter().filter_map(|path| {
@@ -190,18 +231,16 @@ fn current_folder(cwd: &Path, home: &Path) -> Result<Grant, &'static str> {
 
 fn chosen_mounts(options: &MountOptions, caller: &Caller) -> Result<Vec<Mount>> {
     let mut mounts: Vec<Mount> = Vec::new();
-    let read_only = options.ro.iter().map(|text| ("--ro", text, Rights::Read));
-    let writable = options.rw.iter().map(|text| ("--rw", text, Rights::Write));
-    for (flag, text, rights) in read_only.chain(writable) {
-        let action = format!("use {flag} {}", text.display());
-        let refuse = |cause| Err(Failure::new(format_args!("cannot {action}: {cause}")));
-        let mut parts = text.as_bytes().splitn(2, |&byte| byte == b':');
-        let mut next = || parts.next().map(|part| Path::new(OsStr::from_bytes(part)));
-        let (Some(host), guest) = (next().filter(|host| *host != ""), next()) else {
+    let read_only = options.ro.iter().map(|text| ("ro", text, Rights::Read));
+    let writable = options.rw.iter().map(|text| ("rw", text, Rights::Write));
+    for (key, given, rights) in read_only.chain(writable) {
+        let refuse = |cause| Err(given.refusal(key, cause));
+        let (host, guest) = split(given);
+        if host == "" {
             return refuse("the host path is empty");
-        };
+        }
         let host = caller.cwd.join(host);
-        let real = host.canonicalize().to(&action)?;
+        let real = host.canonicalize().to(given.action(key))?;
         // The guest starts at the current folder's real path, which `--rw "$PWD"` may not name.
         let holds_cwd = guest.is_none() && caller.cwd.starts_with(&real) && real != *"/";
         let guest = normalize(match guest {
@@ -225,6 +264,13 @@ fn chosen_mounts(options: &MountOptions, caller: &Caller) -> Result<Vec<Mount>> 
     Ok(mounts)
 }
 
+/// `HOST[:GUEST]`.
+fn split(mount: &Given) -> (&Path, Option<&Path>) {
+    let parts = mount.text.as_bytes().splitn(2, |&byte| byte == b':');
+    let mut paths = parts.map(|part| Path::new(OsStr::from_bytes(part)));
+    (paths.next().unwrap_or(mount.path()), paths.next())
+}
+
 /// Under `--rw a --ro a/b`, the Sentry could go round its own mount and reach `b` through `a`.
 fn freeze_nested(mounts: &mut [Mount]) {
     let read_only: Vec<_> = mounts
@@ -246,11 +292,9 @@ fn freeze_nested(mounts: &mut [Mount]) {
 
 /// Hides what `path` names on the host and what it names in the sandbox: of a symlink, both the
 /// link and its target.
-fn hide(mounts: &mut Vec<Mount>, path: &Path) -> Result<()> {
+fn hide(mounts: &mut Vec<Mount>, path: &Path) -> Result<(), String> {
     let guest = normalize(path);
-    let shown = mounts
-        .iter()
-        .filter_map(|mount| Some(mount.grant()?.path.join(guest.strip_prefix(&mount.path).ok()?)));
+    let shown = mounts.iter().filter_map(|mount| mount.on_host(&guest));
     let mut hidden: Vec<_> = shown
         .chain([path.into()])
         .flat_map(|path| {
@@ -266,9 +310,7 @@ fn hide(mounts: &mut Vec<Mount>, path: &Path) -> Result<()> {
     };
     let was_chosen = |mount: &&Mount| matches!(mount.source, Source::Host(_)) || mount.path == *"/";
     if let Some(mount) = mounts.iter().filter(was_chosen).find(|mount| is_hidden(mount)) {
-        let (path, mount) = (path.display(), mount.path.display());
-        let cause = format!("it would hide all of the mount at {mount}");
-        return Err(Failure::new(format_args!("cannot use --hide {path}: {cause}")));
+        return Err(format!("it would hide all of the mount at {}", mount.path.display()));
     }
     mounts.retain(|mount| !is_hidden(mount));
     for grant in mounts.iter_mut().filter_map(Mount::grant_mut) {
@@ -294,25 +336,6 @@ fn within(path: &Path, folders: &[&str]) -> bool {
     folders.iter().any(|folder| path.starts_with(folder))
 }
 
-/// Takes `.` and `..` out of a path without looking at the host.
-fn normalize(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut path, component| {
-        match component {
-            Component::ParentDir => drop(path.pop()),
-            other => path.push(other),
-        }
-        path
-    })
-}
-
-/// Takes the symlinks out of as much of an absolute path as exists.
-fn resolve(path: &Path) -> PathBuf {
-    let real = path
-        .ancestors()
-        .find_map(|start| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?)));
-    normalize(real.as_deref().unwrap_or(path))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -323,7 +346,11 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let root = scratch.path().canonicalize().unwrap();
         fs::create_dir_all(root.join("home/project/.git")).unwrap();
-        let caller = Caller { cwd: normalize(&root.join(cwd)), home: Some(root.join("home")) };
+        let caller = Caller {
+            cwd: normalize(&root.join(cwd)),
+            shows_cwd: true,
+            home: Some(root.join("home")),
+        };
         let mounts = Layout::new(&options, &caller).unwrap().mounts;
         let grants = mounts.iter().filter_map(|it| Some((it.path.clone(), it.grant()?.clone())));
         (root, grants.filter(|(_, grant)| grant.rights != Rights::Public).collect())

@@ -5,31 +5,43 @@ use std::time::Duration;
 use clap::Args;
 use ravelin_abi::fs::MountFlags;
 
-use super::quantity;
+use crate::cli::quantity;
 use crate::spec::{FileSystem, Limits, Mount, Source};
 
-#[derive(Args)]
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Limits")]
 pub struct LimitOptions {
     /// The most memory, such as 512M; beyond it the largest process is killed
     #[arg(long, value_name = "SIZE", value_parser = memory, allow_hyphen_values = true)]
-    memory: Option<u64>,
+    pub memory: Option<u64>,
 
     /// The most processes and threads
     #[arg(long, value_name = "N", value_parser = pids, allow_hyphen_values = true)]
-    pids: Option<u64>,
+    pub pids: Option<u64>,
 
     /// The most that the sandbox's own files hold, such as 1G; --rw does not count
     #[arg(long, value_name = "SIZE", value_parser = disk, allow_hyphen_values = true)]
-    disk: Option<u64>,
+    pub disk: Option<u64>,
 
     /// The most processor time, in processors, such as 1.5
     #[arg(long, value_name = "N", value_parser = cpus, allow_hyphen_values = true)]
-    cpus: Option<f64>,
+    pub cpus: Option<f64>,
 
     /// Kill the sandbox after this long, such as 30s, and exit with 124
     #[arg(long, value_name = "TIME", value_parser = timeout, allow_hyphen_values = true)]
-    timeout: Option<Duration>,
+    pub timeout: Option<Duration>,
+}
+
+impl LimitOptions {
+    pub fn over(self, base: Self) -> Self {
+        Self {
+            memory: self.memory.or(base.memory),
+            pids: self.pids.or(base.pids),
+            disk: self.disk.or(base.disk),
+            cpus: self.cpus.or(base.cpus),
+            timeout: self.timeout.or(base.timeout),
+        }
+    }
 }
 
 impl From<LimitOptions> for Limits {
@@ -51,11 +63,11 @@ pub fn show_cgroup(mounts: &mut Vec<Mount>) {
     mounts.insert(sys + 1, Mount::new("/sys/fs/cgroup", Source::FileSystem(group)));
 }
 
-fn memory(text: &str) -> Result<u64, String> {
+pub fn memory(text: &str) -> Result<u64, String> {
     size_from(Limits::LEAST_MEMORY, text)
 }
 
-fn disk(text: &str) -> Result<u64, String> {
+pub fn disk(text: &str) -> Result<u64, String> {
     size_from(Limits::LEAST_DISK, text)
 }
 
@@ -66,12 +78,12 @@ fn size_from(least: u64, text: &str) -> Result<u64, String> {
     }
 }
 
-fn pids(text: &str) -> Result<u64, String> {
+pub fn pids(text: &str) -> Result<u64, String> {
     let count = text.parse().ok().filter(|count| Limits::PIDS.contains(count));
     count.ok_or(format!("expected a whole number from 1 to {}", Limits::PIDS.end()))
 }
 
-fn cpus(text: &str) -> Result<f64, String> {
+pub fn cpus(text: &str) -> Result<f64, String> {
     match quantity::split(text) {
         Some((cpus, "")) if Limits::CPUS.contains(&cpus) => Ok(cpus),
         _ => Err(format!(
@@ -83,7 +95,7 @@ fn cpus(text: &str) -> Result<f64, String> {
 }
 
 /// A bare number is of seconds, as for timeout(1).
-fn timeout(text: &str) -> Result<Duration, &'static str> {
+pub fn timeout(text: &str) -> Result<Duration, &'static str> {
     match quantity::split(text) {
         Some((_, "")) => quantity::time(&format!("{text}s")),
         _ => quantity::time(text),

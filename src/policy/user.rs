@@ -5,14 +5,11 @@ use std::path::Path;
 
 use ravelin_abi::{Gid, Uid};
 
-use crate::failure::{Failure, Result};
-
 /// Resolves `USER[:GROUP]`, each a number or a name in the account files below `root`. Without a
 /// group, a user has the one from `/etc/passwd`, or else root's.
-pub fn resolve(text: &str, root: &Path) -> Result<(Uid, Gid)> {
+pub fn resolve(text: &str, root: &Path) -> Result<(Uid, Gid), String> {
     let unknown = |what: &str, name: &str, file: &str| {
-        let cause = format!("'{name}' is neither a {what} id nor a name in {file}");
-        Failure::new(format_args!("cannot use --user {text}: {cause}"))
+        format!("'{name}' is neither a {what} id nor a name in {file}")
     };
     let (user, group) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
     let account = find(&root.join("etc/passwd"), user);

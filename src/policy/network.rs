@@ -7,38 +7,49 @@ use ravelin_gofer::net::{Policy, Rule};
 
 use crate::spec::{Network, Publication};
 
-#[derive(Args)]
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Network")]
 pub struct NetworkOptions {
-    /// What can be reached besides what --allow-net names
-    #[arg(long, default_value = "none")]
-    net: Reach,
+    /// What can be reached besides what --allow-net names [default: none]
+    #[arg(long)]
+    pub net: Option<Reach>,
 
     /// Allow example.org, *.example.org:443, 192.0.2.0/24, the host's 127.0.0.1:5432 or the like
     #[arg(long, value_name = "RULE")]
-    allow_net: Vec<Rule>,
+    pub allow_net: Vec<Rule>,
 
     /// Pass TCP connections from a host port to the sandbox [default ADDR: 127.0.0.1]
     #[arg(long, value_name = "[ADDR:]HOSTPORT:GUESTPORT", value_parser = publication)]
-    publish: Vec<Publication>,
+    pub publish: Vec<Publication>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Reach {
+pub enum Reach {
     /// Nothing
     None,
     /// Public addresses, but not the host's loopback nor private or link-local ranges
     Open,
 }
 
+impl NetworkOptions {
+    pub fn over(self, mut base: Self) -> Self {
+        base.publish.retain(|old| self.publish.iter().all(|new| new.host != old.host));
+        Self {
+            net: self.net.or(base.net),
+            allow_net: [base.allow_net, self.allow_net].concat(),
+            publish: [base.publish, self.publish].concat(),
+        }
+    }
+}
+
 impl From<NetworkOptions> for Network {
     fn from(options: NetworkOptions) -> Self {
-        let policy = Policy { is_open: options.net == Reach::Open, rules: options.allow_net };
+        let policy = Policy { is_open: options.net == Some(Reach::Open), rules: options.allow_net };
         Self::Guarded { policy, published: options.publish }
     }
 }
 
-fn publication(text: &str) -> Result<Publication, &'static str> {
+pub fn publication(text: &str) -> Result<Publication, &'static str> {
     let port = |text: &str| {
         let number = text.parse().ok().filter(|&port| port != 0 && !text.starts_with('+'));
         number.ok_or("a port must be a number from 1 to 65535")
