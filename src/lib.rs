@@ -7,6 +7,8 @@
 // To prove that the kernel is `Send`, the compiler follows all that hangs from it.
 #![recursion_limit = "256"]
 
+mod arbiter;
+mod audit;
 mod cli;
 mod confine;
 mod doctor;

@@ -28,10 +28,29 @@ pub struct SandboxSpec {
     pub network: Network,
     /// A container has none here: its control group is made ahead of it, and can change.
     pub limits: Limits,
+    pub oversight: Oversight,
     pub strace: bool,
     pub stats: bool,
     /// Whether to run even if the host cannot keep the Sentry from its other processes.
     pub allow_weak_confinement: bool,
+}
+
+/// Who watches over a sandbox from outside. The paths are the host's, and absolute.
+#[derive(Clone, Debug, Default)]
+pub struct Oversight {
+    /// Whether a connection that no rule allows is put to the person at the terminal.
+    pub asks: bool,
+    /// The program that it is put to first.
+    pub hook: Option<PathBuf>,
+    /// How long either has to answer, if not as usual.
+    pub patience: Option<Duration>,
+    pub audit: Option<PathBuf>,
+}
+
+impl Oversight {
+    pub fn has_arbiter(&self) -> bool {
+        self.asks || self.hook.is_some()
+    }
 }
 
 /// What a whole sandbox may use.

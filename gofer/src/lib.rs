@@ -9,6 +9,7 @@
 mod client;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod journal;
 pub mod net;
 mod policy;
 mod protocol;
@@ -16,6 +17,7 @@ mod server;
 mod watch;
 
 pub use client::{Client, Entry, Handle, Opened, Scratch, Walk};
+pub use journal::Journal;
 pub use policy::{Custody, Grant, Policy, Rights};
 pub use protocol::{
     Access, Attributes, Creation, Listed, Listing, Lock, LockKind, NewNode, Rename, Stat, StatFs,

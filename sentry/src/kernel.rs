@@ -22,6 +22,7 @@ use crate::task::{Process, Task, Tasks, Workers};
 use crate::time::{Clocks, Timers};
 use crate::tunables::Tunables;
 use crate::vfs::Vfs;
+use crate::vfs::audit::Audit;
 
 /// Serves the syscall with the given number and arguments.
 pub type SyscallHandler = fn(&CurrentTask, u32, [u64; 6]) -> Result<u64>;
@@ -51,6 +52,7 @@ pub struct KernelConfig {
     /// Where decoded syscalls go, if anywhere.
     pub strace: Option<std::fs::File>,
     pub statistics: Option<Statistics>,
+    pub audit: Option<Audit>,
 }
 
 pub struct Kernel {
@@ -79,6 +81,7 @@ pub struct Kernel {
     boot_id: OnceLock<[u8; 16]>,
     strace: Option<std::fs::File>,
     statistics: Option<Statistics>,
+    pub(crate) audit: Option<Audit>,
 }
 
 impl Kernel {
@@ -120,6 +123,7 @@ impl Kernel {
             boot_id: OnceLock::new(),
             strace: config.strace,
             statistics: config.statistics,
+            audit: config.audit,
         })
     }
 

@@ -4,13 +4,16 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use ravelin_gofer::Journal;
 use ravelin_sentry::GroupLimits;
 use ravelin_sentry::limits::{Hit, Stock, Victim};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::termios::{OutputModes, tcgetattr};
 
+use crate::audit::Note;
 use crate::cli::quantity::show_size;
 use crate::failure::{Attempt, Failure, Result};
 use crate::oci::cgroup::Transient;
@@ -31,6 +34,7 @@ pub struct Keeper {
     notices: usize,
     /// Those that standard error has had no room for.
     untold: VecDeque<String>,
+    journal: Option<Rc<Journal<Note>>>,
 }
 
 /// A limit that was met.
@@ -46,7 +50,7 @@ enum Event {
 
 impl Keeper {
     /// Starts the clock.
-    pub fn new(limits: Limits) -> Result<Self> {
+    pub fn new(limits: Limits, journal: Option<Rc<Journal<Note>>>) -> Result<Self> {
         let start = |timeout| {
             let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
             timer.set(Expiration::OneShot(timeout), TimerSetTimeFlags::empty()).map(|()| timer)
@@ -59,6 +63,7 @@ impl Keeper {
             explained_kills: 0,
             notices: 0,
             untold: VecDeque::new(),
+            journal,
         })
     }
 
@@ -121,7 +126,7 @@ impl Keeper {
         let Limits { memory, pids, disk, timeout, .. } = self.limits;
         let memory = memory.map(|bytes| format!("--memory {}", show_size(bytes)));
         let is_last = matches!(event, Event::Timeout);
-        let (what, flag) = match event {
+        let (what, flag) = match &event {
             Event::Timeout => (
                 "out of time: killed the sandbox".into(),
                 timeout.map(|it| format!("--timeout {it:?}")),
@@ -130,7 +135,7 @@ impl Keeper {
                 (format!("out of memory: killed process {pid}, {name:.16}"), memory)
             }
             Event::OutOfMemory(None) => ("out of memory: killed a process".into(), memory),
-            Event::Refused { stock, most } => {
+            &Event::Refused { stock, most } => {
                 let flag = match stock {
                     Stock::Tasks if pids.is_some() => Some(format!("--pids {most}")),
                     Stock::Disk => disk.map(|bytes| format!("--disk {}", show_size(bytes))),
@@ -141,9 +146,23 @@ impl Keeper {
             }
         };
         tracing::warn!("{what}");
+        self.journal.as_ref().inspect(|journal| journal.record(&self.note(&event, &what)));
         if let Some(flag) = flag {
             self.notify(format!("{what} ({flag})"), is_last);
         }
+    }
+
+    /// A limit goes by the name of its flag, if it has one.
+    fn note(&self, event: &Event, message: &str) -> Note {
+        let Limits { memory, timeout, .. } = self.limits;
+        let (name, most, pid) = match *event {
+            Event::Timeout => ("timeout", timeout.map(|it| it.as_millis() as u64), None),
+            Event::OutOfMemory(ref victim) => ("memory", memory, victim.as_ref().map(|it| it.pid)),
+            Event::Refused { stock: Stock::Tasks, most } => ("pids", Some(most), None),
+            Event::Refused { stock: Stock::Disk, most } => ("disk", Some(most), None),
+            Event::Refused { stock, most } => (stock.terms().name, Some(most), None),
+        };
+        Note::Limit { name: name.into(), most, pid, message: message.into() }
     }
 
     fn notify(&mut self, notice: String, is_last: bool) {

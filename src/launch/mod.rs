@@ -22,7 +22,7 @@ mod terminal;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::process::ExitStatus;
 
-use ravelin_gofer::Client;
+use ravelin_gofer::{Client, Journal};
 
 use self::channel::{Channel, Report, Verdict};
 use self::courier::Courier;
@@ -37,9 +37,11 @@ pub use self::signals::{Event, Signals, ignored_signals};
 pub use self::stand_in::{News, StandIn};
 pub use self::streams::{Streams, let_go_of_all_streams, let_go_of_streams};
 pub use self::terminal::Terminal;
+use crate::arbiter::Arbiter;
+use crate::audit::{Audit, Journals};
 use crate::confine::namespaces;
 use crate::failure::{Attempt, Failure, Result};
-use crate::roles::{self, sentry::Boot};
+use crate::roles::{self, gofer::Overseers, sentry::Boot};
 use crate::spec::{Manner, SandboxSpec};
 
 /// Runs a sandbox to its end, on the caller's terminal if there is one, and gives the exit status.
@@ -47,10 +49,11 @@ pub fn run(spec: SandboxSpec, log: Option<RawFd>) -> Verdict {
     let signals = Signals::catch().to("catch signals")?;
     let terminal = Terminal::take(spec.strace || spec.stats).to("set up the terminal")?;
     let mut sandbox = start(spec, Inheritance { signals, terminal, files: Vec::new(), log })?;
-    match sandbox.wait(None)? {
+    let verdict = sandbox.wait(None).and_then(|report| match report {
         Some(Report::Ended(verdict)) => verdict,
         _ => Err(out_of_turn()),
-    }
+    });
+    sandbox.close(verdict)
 }
 
 /// A Sentry that could repeat itself could keep its stand-in from all else.
@@ -72,10 +75,15 @@ pub fn start(
     Inheritance { signals, terminal, files, log }: Inheritance,
 ) -> Result<Sandbox> {
     process::raise_descriptor_limit();
-    let keeper = Keeper::new(spec.limits)?;
+    let (audit, journals) = spec.oversight.audit.as_deref().map(Audit::start).transpose()?.unzip();
+    let Journals { launcher: notes, deeds, refusals, decisions } = journals.unwrap_or_default();
+    let keeper = Keeper::new(spec.limits, notes)?;
+    let arbiter = spec.oversight.has_arbiter().then(|| Arbiter::start(&spec.oversight));
+    let (arbiter, way_to_arbiter) = arbiter.transpose()?.unzip();
+    let overseers = Overseers { arbiter: way_to_arbiter, journal: decisions };
     let reports = || log.into_iter().chain([libc::STDERR_FILENO]);
 
-    let (network, network_gofer) = network::open(&spec.network, reports())?;
+    let (network, network_gofer) = network::open(&spec.network, overseers, refusals, reports())?;
     let (gofer_socket, served) = channel::socket_pair()?;
     let policy = spec.policy();
 
@@ -86,12 +94,14 @@ pub fn start(
     let keep = reports().chain(sockets).chain(streams.descriptors().map(|fd| fd.as_raw_fd()));
     let (courier, counter) = courier::offer()?.unzip();
     let keep = keep.chain(network.descriptors()).chain(courier.as_ref().map(Courier::descriptor));
+    let keep = keep.chain(deeds.as_ref().map(Journal::descriptor));
     let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     let gofer_client = Client::new(gofer_socket, owner);
     let (machine, has_job_control) = (machine::describe(&spec.limits), spec.manner == Manner::Job);
     let sentry = Child::spawn(&namespaces::CHOICES, keep.collect(), |in_namespaces| {
         let meter = RemoteMeter::new(meter, courier.filter(|_| !in_namespaces));
-        let boot = Boot { spec, machine, streams, gofer: gofer_client, sockets: network, meter };
+        let boot =
+            Boot { spec, machine, streams, gofer: gofer_client, sockets: network, meter, deeds };
         roles::sentry::run(boot, launcher, in_namespaces)
     });
     let sentry = sentry.to("start the Sentry")?;
@@ -114,8 +124,10 @@ pub fn start(
         courier,
         questions: Some(questions),
         census,
+        _arbiter: arbiter,
         stand_in,
         keeper,
+        audit,
     })
 }
 
@@ -129,8 +141,10 @@ pub struct Sandbox {
     /// Missing once the Sentry has hung up.
     questions: Option<meter::Questions>,
     census: Census,
+    _arbiter: Option<Arbiter>,
     pub stand_in: StandIn,
     keeper: Keeper,
+    audit: Option<Audit>,
 }
 
 impl Sandbox {
@@ -156,6 +170,13 @@ impl Sandbox {
                 News::Readable(_) => self.answer()?,
             }
         }
+    }
+
+    /// Ends it, and puts `verdict` in its audit log. A log that has failed changes the verdict.
+    pub fn close(mut self, verdict: Verdict) -> Verdict {
+        let audit = self.audit.take();
+        drop(self);
+        audit.into_iter().fold(verdict, |verdict, audit| audit.finish(verdict))
     }
 
     /// Has the host kill a guest process when the sandbox's control group is out of memory.
@@ -215,6 +236,7 @@ impl Sandbox {
             let failure = gofer.try_wait().filter(|status| !status.success());
             failure.map_or(Ok(()), |status| Err(died(role, status)))
         };
+        self.audit.iter_mut().try_for_each(Audit::check)?;
         check("gofer", &mut self.gofer)?;
         self.courier.iter_mut().try_for_each(|courier| check("courier", courier))?;
         self.network_gofer.iter_mut().try_for_each(|gofer| check("network gofer", gofer))

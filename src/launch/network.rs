@@ -3,7 +3,8 @@
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
-use ravelin_gofer::net::{Client, Notices, shared};
+use ravelin_gofer::Journal;
+use ravelin_gofer::net::{Client, Decision, Notices, shared};
 use ravelin_sentry::net::{Gofer, Outside, Published};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, getrlimit};
@@ -12,7 +13,7 @@ use super::channel;
 use super::process::Child;
 use crate::confine::seccomp::Allowlist;
 use crate::failure::{Attempt, Result};
-use crate::roles;
+use crate::roles::{self, gofer::Overseers};
 use crate::spec::{Network, Publication};
 
 const MAX_HOST_SOCKETS: u64 = 65_536;
@@ -26,26 +27,31 @@ pub struct Sockets {
     limit: usize,
 }
 
-/// Listens on the published ports, and starts the network gofer if anything is allowed. That gets
-/// the descriptors in `reports`.
+/// Listens on the published ports, and starts the network gofer if anything is or may be allowed.
+/// That gets the descriptors in `reports`. `refusals` is the Sentry's journal.
 pub fn open(
     network: &Network,
+    overseers: Overseers,
+    refusals: Option<Journal<Decision>>,
     reports: impl Iterator<Item = RawFd>,
 ) -> Result<(Sockets, Option<Child>)> {
     // The rest of the Sentry's descriptors are for files.
     let share = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4 * 3;
-    let (limit, notices) = (share.min(MAX_HOST_SOCKETS) as usize, Notices::on_standard_error());
+    let (limit, notices) =
+        (share.min(MAX_HOST_SOCKETS) as usize, Notices::on_standard_error(refusals));
     let is_shared = matches!(network, Network::Shared { .. });
     let mut sockets = Sockets { gofer: None, is_shared, published: Vec::new(), notices, limit };
     if let Network::Guarded { policy, published } = network {
         sockets.published = published.iter().map(publish).collect::<Result<_>>()?;
-        if policy.allows_nothing() {
+        if policy.allows_nothing() && overseers.arbiter.is_none() {
             return Ok((sockets, None));
         }
     }
     let (socket, served) = channel::socket_pair()?;
-    let keep = reports.chain([served.as_raw_fd()]).collect();
-    let gofer = Child::spawn(&[], keep, |_| roles::gofer::run_network(network, served));
+    let arbiter = overseers.arbiter.as_ref().map(|arbiter| arbiter.0.as_raw_fd());
+    let journal = overseers.journal.as_ref().map(Journal::descriptor);
+    let keep = reports.chain(arbiter).chain(journal).chain([served.as_raw_fd()]).collect();
+    let gofer = Child::spawn(&[], keep, |_| roles::gofer::run_network(network, overseers, served));
     Ok((Sockets { gofer: Some(socket), ..sockets }, Some(gofer.to("start the network gofer")?)))
 }
 
@@ -68,7 +74,8 @@ fn publish(&Publication { host, guest }: &Publication) -> Result<Published> {
 
 impl Sockets {
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        self.gofer.iter().map(AsRawFd::as_raw_fd).chain(self.listeners())
+        let journal = self.notices.journal().map(Journal::descriptor);
+        self.gofer.iter().map(AsRawFd::as_raw_fd).chain(journal).chain(self.listeners())
     }
 
     fn listeners(&self) -> impl Iterator<Item = RawFd> {

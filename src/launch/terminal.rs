@@ -6,7 +6,7 @@
 //! A launcher that is killed cannot undo that, so it leaves a process behind that does.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::sys::termios::{self, OutputFlags, SetArg, Termios};
 use ravelin_abi::tty as guest;
@@ -19,8 +19,10 @@ use super::heir::Heir;
 
 /// Dropping it restores the terminal's settings.
 pub struct Terminal {
-    /// The standard stream that output goes to.
+    /// The standard stream that output goes to. Under `--ask` it comes to lead to a go-between.
     stream: BorrowedFd<'static>,
+    /// The terminal itself.
+    device: OwnedFd,
     original: Termios,
     raw: Option<Termios>,
     restorer: Option<Heir>,
@@ -43,7 +45,8 @@ impl Terminal {
             return Ok(None);
         };
         let original = termios::tcgetattr(stream)?;
-        let mut terminal = Self { stream, original, raw: None, restorer: None };
+        let device = stream.try_clone_to_owned()?;
+        let mut terminal = Self { stream, device, original, raw: None, restorer: None };
         let in_background = tcgetpgrp(stream).is_ok_and(|it| it != rustix::process::getpgrp());
         if terminal.is(stdin()) && terminal.is(stdout()) && !in_background {
             let mut raw = terminal.original.clone();
@@ -57,10 +60,10 @@ impl Terminal {
     }
 
     fn start_restorer(&self) -> io::Result<Heir> {
-        Heir::start(c"ravelin-tty", Some(self.stream.as_raw_fd()), || {
+        Heir::start(c"ravelin-tty", Some(self.device.as_raw_fd()), || {
             // A shell may have been quicker, and have put its own settings there.
             let modes = |it: &Termios| (it.input_flags, it.output_flags, it.local_flags);
-            let now = termios::tcgetattr(self.stream).ok();
+            let now = termios::tcgetattr(&self.device).ok();
             if now.as_ref().map(modes) == self.raw.as_ref().map(modes) {
                 self.restore();
             }
@@ -91,7 +94,7 @@ impl Terminal {
     }
 
     pub fn size(&self) -> [u16; 4] {
-        let size = tcgetwinsize(self.stream);
+        let size = tcgetwinsize(&self.device);
         size.map(|it| [it.ws_row, it.ws_col, it.ws_xpixel, it.ws_ypixel]).unwrap_or_default()
     }
 
@@ -103,14 +106,14 @@ impl Terminal {
     /// Takes the terminal back after a stop, during which it may have been resized.
     pub fn resume(&self) -> Order {
         if let Some(raw) = &self.raw {
-            let _ = termios::tcsetattr(self.stream, SetArg::TCSANOW, raw);
+            let _ = termios::tcsetattr(&self.device, SetArg::TCSANOW, raw);
         }
         self.resize()
     }
 
     pub fn restore(&self) {
         if self.raw.is_some() {
-            let _ = termios::tcsetattr(self.stream, SetArg::TCSANOW, &self.original);
+            let _ = termios::tcsetattr(&self.device, SetArg::TCSANOW, &self.original);
         }
     }
 }

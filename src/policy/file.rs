@@ -41,6 +41,10 @@ const KEYS: &[(&str, Reader)] = &[
     ("disk", |it, value| set(&mut it.limits.disk, value.parse(limits::disk))),
     ("cpus", |it, value| set(&mut it.limits.cpus, value.parse(limits::cpus))),
     ("timeout", |it, value| set(&mut it.limits.timeout, value.parse(limits::timeout))),
+    ("ask", |it, value| value.switch().map(|is_on| it.oversight.ask = is_on)),
+    ("hook", |it, value| set(&mut it.oversight.hook, value.path())),
+    ("ask-timeout", |it, value| set(&mut it.oversight.ask_timeout, value.parse(limits::timeout))),
+    ("audit", |it, value| set(&mut it.oversight.audit, value.path())),
     ("strace", |it, value| value.switch().map(|is_on| it.strace = is_on)),
     ("stats", |it, value| value.switch().map(|is_on| it.stats = is_on)),
 ];

@@ -12,6 +12,7 @@ mod given;
 mod layout;
 mod limits;
 mod network;
+mod oversight;
 mod paths;
 mod protection;
 mod user;
@@ -31,6 +32,7 @@ pub use self::layout::Caller;
 use self::layout::{Layout, MountOptions};
 use self::limits::{LimitOptions, show_cgroup};
 use self::network::NetworkOptions;
+use self::oversight::OversightOptions;
 use crate::cli::Platform;
 use crate::failure::Result;
 use crate::spec::{Limits, Manner, Network, Process, SandboxSpec, Source, spill_folder};
@@ -69,6 +71,9 @@ pub struct Settings {
     #[command(flatten)]
     pub limits: LimitOptions,
 
+    #[command(flatten)]
+    pub oversight: OversightOptions,
+
     /// Its flag belongs to all commands.
     #[arg(skip)]
     pub platform: Option<Platform>,
@@ -90,6 +95,7 @@ impl Settings {
             stats: self.stats || base.stats,
             network: self.network.over(base.network),
             limits: self.limits.over(base.limits),
+            oversight: self.oversight.over(base.oversight),
             platform: self.platform.or(base.platform),
             sources: [base.sources, self.sources].concat(),
         }
@@ -108,18 +114,22 @@ impl Settings {
             None => (Uid::ROOT, Gid::ROOT),
         };
         let env = self.environment(&layout.home)?;
-        let notices = Vec::from_iter(layout.notice.take().filter(|_| self.cwd.is_none()));
+        let mut notices = Vec::from_iter(layout.notice.take().filter(|_| self.cwd.is_none()));
         // Else the guest could choose what the next sandbox may do.
         for path in &self.sources {
             protection::freeze(&mut layout.mounts, &caller.cwd.join(path));
         }
+        let oversight = self.oversight.settle(caller, &mut layout.mounts, &mut notices)?;
         let network = Network::from(self.network);
         // With no resolver, a query to loopback is still sent, so that its refusal can name it. The
         // C library sends it there too if the file is missing.
-        let is_closed =
-            matches!(&network, Network::Guarded { policy, .. } if policy.allows_nothing());
+        let is_closed = !oversight.has_arbiter()
+            && matches!(&network, Network::Guarded { policy, .. } if policy.allows_nothing());
         let source = if is_closed { Source::Replacement } else { Source::Text };
         layout.edit("/etc/resolv.conf", source(format!("nameserver {RESOLVER_IP}\n")));
+        if oversight.has_arbiter() && self.mounts.rootfs.is_none() {
+            layout.edit("/etc/hosts", Source::Replacement(network::private_hosts()));
+        }
         // Programs such as git look the machine's own name up, which must not count as a refusal.
         layout.edit("/etc/hosts", Source::Addition(format!("\n127.0.1.1 {HOSTNAME}\n")));
         let limits = Limits::from(self.limits);
@@ -145,6 +155,7 @@ impl Settings {
             mounts: layout.mounts,
             network,
             limits,
+            oversight,
             spill: spill_folder(),
             strace: self.strace,
             stats: self.stats,

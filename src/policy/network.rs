@@ -1,9 +1,10 @@
 //! The options that open the network.
 
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 
 use clap::{Args, ValueEnum};
-use ravelin_gofer::net::{Policy, Rule};
+use ravelin_gofer::net::{Policy, Rule, is_private};
 
 use crate::spec::{Network, Publication};
 
@@ -47,6 +48,17 @@ impl From<NetworkOptions> for Network {
         let policy = Policy { is_open: options.net == Some(Reach::Open), rules: options.allow_net };
         Self::Guarded { policy, published: options.publish }
     }
+}
+
+/// The host's `/etc/hosts` without its public addresses. The guest must then ask the resolver for
+/// those, which is how a question comes to show the name that the guest has used.
+pub fn private_hosts() -> String {
+    let is_public = |line: &str| {
+        let ip = line.split_whitespace().next().and_then(|word| word.parse::<IpAddr>().ok());
+        ip.is_some_and(|ip| !is_private(ip))
+    };
+    let hosts = fs::read("/etc/hosts").unwrap_or_default();
+    String::from_utf8_lossy(&hosts).split_inclusive('\n').filter(|line| !is_public(line)).collect()
 }
 
 pub fn publication(text: &str) -> Result<Publication, &'static str> {

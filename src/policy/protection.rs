@@ -34,6 +34,16 @@ pub fn freeze(mounts: &mut [Mount], path: &Path) {
     }
 }
 
+/// Whether a host path that is free of symlinks lies where the guest may write.
+pub fn is_exposed(mounts: &[Mount], path: &Path) -> bool {
+    mounts.iter().filter_map(Mount::grant).any(|grant| {
+        let mut guarded = grant.frozen.iter().chain(&grant.hidden);
+        grant.rights == Rights::Write
+            && path.starts_with(&grant.path)
+            && !guarded.any(|guarded| path.starts_with(guarded))
+    })
+}
+
 /// Each symlink that is followed on the way, and then the file itself.
 fn way_to(path: &Path) -> Vec<PathBuf> {
     let (mut way, mut path) = (Vec::new(), path.to_owned());

@@ -2,8 +2,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use ravelin_gofer::net::{Broker, HostNames, Notices, shared};
-use ravelin_gofer::{Policy, Server};
+use ravelin_gofer::net::{Arbiter, Broker, Decision, HostNames, Notices, shared};
+use ravelin_gofer::{Journal, Policy, Server};
 
 use crate::failure::{Attempt, Result};
 use crate::spec::Network;
@@ -19,18 +19,24 @@ pub fn run(policy: &Policy, socket: OwnedFd) -> u8 {
         .map_or_else(crate::report, |()| 0)
 }
 
-/// The same for the network gofer.
-pub fn run_network(network: &Network, socket: OwnedFd) -> u8 {
-    let _ = rustix::thread::set_name(c"ravelin-network");
-    launch::wipe_environment();
-    serve_network(network, socket.as_fd()).map_or_else(crate::report, |()| 0)
+/// The network gofer's ways to those who watch over it.
+pub struct Overseers {
+    pub arbiter: Option<Arbiter>,
+    pub journal: Option<Journal<Decision>>,
 }
 
-fn serve_network(network: &Network, socket: BorrowedFd) -> Result<()> {
+/// The same for the network gofer.
+pub fn run_network(network: &Network, overseers: Overseers, socket: OwnedFd) -> u8 {
+    let _ = rustix::thread::set_name(c"ravelin-network");
+    launch::wipe_environment();
+    serve_network(network, overseers, socket.as_fd()).map_or_else(crate::report, |()| 0)
+}
+
+fn serve_network(network: &Network, overseers: Overseers, socket: BorrowedFd) -> Result<()> {
     match network {
         Network::Guarded { policy, .. } => {
-            let notices = Notices::on_standard_error();
-            let broker = Broker::new(policy.clone(), HostNames::read(), notices);
+            let notices = Notices::on_standard_error(overseers.journal);
+            let broker = Broker::new(policy.clone(), HostNames::read(), notices, overseers.arbiter);
             confine::network_gofer()?;
             broker.serve(socket)
         }

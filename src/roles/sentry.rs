@@ -7,6 +7,8 @@ use std::io::{self, Write};
 use std::panic;
 use std::sync::Arc;
 
+use ravelin_gofer::Journal;
+use ravelin_sentry::vfs::audit::{Audit, Deed};
 use ravelin_sentry::{CurrentTask, Kernel, KernelConfig, Machine};
 
 use super::job::{Runner, StandIn};
@@ -26,6 +28,7 @@ pub struct Boot {
     pub gofer: ravelin_gofer::Client,
     pub sockets: Sockets,
     pub meter: RemoteMeter,
+    pub deeds: Option<Journal<Deed>>,
 }
 
 /// Runs the sandbox, and tells the launcher how it ended.
@@ -51,7 +54,7 @@ fn conclude(launcher: &StandIn, verdict: Verdict) -> ! {
 }
 
 fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
-    let Boot { spec, machine, streams, gofer, sockets, meter } = boot;
+    let Boot { spec, machine, streams, gofer, sockets, meter, deeds } = boot;
     let strace = spec.strace.then(|| rustix::stdio::stderr().try_clone_to_owned());
     let strace = strace.transpose().to("trace to standard error")?.map(Into::into);
 
@@ -77,6 +80,7 @@ fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
         is_command_init,
         strace,
         statistics: spec.stats.then(Default::default),
+        audit: deeds.map(Audit::new),
     };
     let kernel = Kernel::new(config);
     meter.impose(&kernel, &spec.limits)?;

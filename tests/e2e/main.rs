@@ -3,12 +3,15 @@
 #[macro_use]
 mod harness;
 
+mod asking;
+mod audit;
 mod bad_input;
 mod command_line;
 mod doctor;
 mod edges;
 mod exhaustion;
 mod files;
+mod hooks;
 mod host;
 mod install;
 mod isolation;

@@ -20,20 +20,20 @@ macro_rules! world_tests {
     )*};
 }
 
-struct World<'a> {
+pub struct World<'a> {
     site: &'a Site,
     servers: Child,
 }
 
 impl<'a> World<'a> {
-    fn new(site: &'a Site) -> Self {
+    pub fn new(site: &'a Site) -> Self {
         site.write("world.py", include_str!("../network/world.py"));
         let start = ["unshare", "--map-root-user", "--net", "--mount", "python3", "world.py"];
         Self { site, servers: site.native(&start).start_until("ready") }
     }
 
     /// A command in this world, as a user who has no rights over it.
-    fn native(&self, args: &[&str]) -> Command {
+    pub fn native(&self, args: &[&str]) -> Command {
         let pid = self.servers.id().to_string();
         let enter = ["nsenter", "--preserve-credentials", "-U", "-n", "-m", "-t", &pid, "--wd=."];
         let demote = ["unshare", "--map-user=1000", "--map-group=1000"];
@@ -41,7 +41,7 @@ impl<'a> World<'a> {
     }
 
     /// Runs a shell script in a sandbox.
-    fn run(&self, options: &str, script: &str) -> Outcome {
+    pub fn run(&self, options: &str, script: &str) -> Outcome {
         let mut args = vec![self.site.binary.to_str().unwrap(), "do"];
         args.extend(options.split_whitespace().chain(["--", "bash", "-ec", script]));
         self.native(&args).outcome()
@@ -64,7 +64,7 @@ impl<'a> World<'a> {
         outcome
     }
 
-    fn has_seen(&self, text: &str) -> bool {
+    pub fn has_seen(&self, text: &str) -> bool {
         fs::read_to_string(self.site.work.join("seen")).unwrap().contains(text)
     }
 

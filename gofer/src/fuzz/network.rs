@@ -24,7 +24,7 @@ pub const RULES: Target = Target {
 pub const TRAFFIC: Target = Target { seeds: talks, run: talk };
 
 fn talk(input: &[u8]) {
-    let _ = Refusal::of_query(input);
+    let _ = Refusal::name_in_query(input);
     for is_web in [false, true] {
         let is_admitted = Cell::new(false);
         let mut inspector = Inspector::new(is_web, |name: Option<_>| {

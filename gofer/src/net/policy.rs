@@ -48,7 +48,7 @@ impl Policy {
         if self.opens(ip) || self.rules.iter().any(|it| it.has_address(ip) && it.has_port(port)) {
             return Ok(Terms::Free);
         }
-        let (target, is_web) = (SocketAddr::new(ip, port), WEB_PORTS.contains(&port));
+        let (target, is_web) = (SocketAddr::new(ip, port), is_web(port));
         let mut naming = resolved.rules_for(ip).map(|index| &self.rules[index]);
         if naming.clone().any(|rule| rule.has_port(port)) {
             return match transport {
@@ -104,6 +104,10 @@ impl Policy {
     fn opens(&self, ip: IpAddr) -> bool {
         self.is_open && !address::is_private(ip)
     }
+}
+
+pub(super) fn is_web(port: u16) -> bool {
+    WEB_PORTS.contains(&port)
 }
 
 impl Resolved {

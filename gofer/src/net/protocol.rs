@@ -14,7 +14,8 @@ pub const RESOLVER_IP: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 /// More than any message in either direction.
 pub const MAX_MESSAGE: usize = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Transport {
     Tcp,
     Udp,

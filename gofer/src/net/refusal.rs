@@ -1,4 +1,4 @@
-//! What was refused, and telling the user which flag would allow it.
+//! What was refused, and telling the user which flag would allow it. The audit log hears more.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -9,6 +9,8 @@ use std::thread;
 use std::time::Duration;
 
 use super::rule::Name;
+use super::{Decision, Ruling, Subject};
+use crate::Journal;
 use crate::client::lock;
 
 /// So that a port scan cannot flood the terminal. The log has the rest.
@@ -33,14 +35,14 @@ pub enum Refusal {
 
 impl Refusal {
     /// For a DNS query that there is no resolver to answer. `None` if the user need not hear of it.
-    pub fn of_query(query: &[u8]) -> Option<Self> {
+    pub fn name_in_query(query: &[u8]) -> Option<Name> {
         let (mut rest, mut text) = (query.get(DNS_HEADER..)?, String::new());
         while let (&len @ 1.., tail) = rest.split_first()? {
             let (label, tail) = tail.split_at_checked(len.into())?;
             text.extend([str::from_utf8(label).ok()?, "."]);
             rest = tail;
         }
-        Name::new(&text).filter(|name| !name.is_asked_unbidden()).map(Self::Lookup)
+        Name::new(&text).filter(|name| !name.is_asked_unbidden())
     }
 }
 
@@ -72,14 +74,24 @@ impl fmt::Display for Refusal {
 pub struct Notices {
     told: Mutex<BTreeSet<String>>,
     line_end: &'static str,
+    journal: Option<Journal<Decision>>,
 }
 
 impl Notices {
     /// Must be called before the process is confined.
-    pub fn on_standard_error() -> Self {
+    pub fn on_standard_error(journal: Option<Journal<Decision>>) -> Self {
         // The launcher may have made the terminal raw.
         let line_end = if io::stderr().is_terminal() { "\r\n" } else { "\n" };
-        Self { told: Mutex::default(), line_end }
+        Self { told: Mutex::default(), line_end, journal }
+    }
+
+    pub fn journal(&self) -> Option<&Journal<Decision>> {
+        self.journal.as_ref()
+    }
+
+    /// Tells the audit log, if there is one.
+    pub fn note(&self, subject: impl FnOnce() -> Subject, ruling: Ruling) {
+        self.journal().inspect(|it| it.record(&Decision { subject: subject(), ruling }));
     }
 
     pub fn tell(&self, refusal: &Refusal) {
@@ -129,8 +141,8 @@ mod tests {
 
     #[test]
     fn a_query_gives_its_name_unless_it_is_malformed() {
-        let of = |name: &[u8]| Refusal::of_query(&[&[0; DNS_HEADER], name].concat());
-        assert_eq!(of(b"\x01a\x03org\0"), Name::new("a.org").map(Refusal::Lookup));
+        let of = |name: &[u8]| Refusal::name_in_query(&[&[0; DNS_HEADER], name].concat());
+        assert_eq!(of(b"\x01a\x03org\0"), Name::new("a.org"));
         for name in [&b""[..], b"\0", b"\x01a", b"\xc0\x0c", b"\x01\x1b\0", b"\x04arpa\0"] {
             assert_eq!(of(name), None);
         }

@@ -1,4 +1,4 @@
-//! Moves the bytes of a connection that only a name allows.
+//! Moves the bytes of a connection that only a name allows, or that had to be asked about.
 //!
 //! The Sentry never holds the peer's socket, so no byte reaches the peer but through the
 //! [`Inspector`]. Each direction holds one chunk, and reads the next when that has been written.
@@ -32,12 +32,39 @@ pub fn run(guest: &OwnedFd, peer: &OwnedFd, inspector: Inspector<impl Admit>) {
     }
 }
 
+/// Opens the guest's stream with how connecting has ended.
+pub fn tell(guest: &OwnedFd, outcome: Result<()>) -> Result<()> {
+    let status = outcome.map_or_else(|error| error.raw_os_error() as u8, |()| 0);
+    net::send(guest, &[status], SendFlags::NOSIGNAL).map(drop)
+}
+
+/// Passes datagrams both ways until the guest closes. With no peer, they are thrown away.
+pub fn datagrams(guest: &OwnedFd, peer: Option<OwnedFd>) -> Result<()> {
+    let mut buffer = vec![0; 1 << 16];
+    let mut pass = |from: &OwnedFd, to: Option<&OwnedFd>| {
+        let (len, _) = net::recv(from, &mut buffer[..], RecvFlags::DONTWAIT).ok()?;
+        // An empty one cannot be told from the end of the guest's socket.
+        let to = to.filter(|_| len > 0);
+        to.map(|to| net::send(to, &buffer[..len], SendFlags::DONTWAIT | SendFlags::NOSIGNAL));
+        Some(len)
+    };
+    loop {
+        let mut ends: Vec<_> =
+            peer.iter().chain([guest]).map(|end| PollFd::new(end, PollFlags::IN)).collect();
+        retry_on_intr(|| poll(&mut ends, None))?;
+        let has_gone = ends.last().is_some_and(|it| it.revents().contains(PollFlags::HUP));
+        if pass(guest, peer.as_ref()) == Some(0) && has_gone {
+            return Ok(());
+        }
+        peer.as_ref().map(|peer| pass(peer, Some(guest)));
+    }
+}
+
 fn connect(guest: &OwnedFd, peer: &OwnedFd) -> Result<()> {
     let mut ends = [PollFd::new(guest, PollFlags::empty()), PollFd::new(peer, PollFlags::OUT)];
     retry_on_intr(|| poll(&mut ends, None))?;
     let outcome = sockopt::socket_error(peer)?;
-    let status = outcome.map_or_else(|error| error.raw_os_error() as u8, |()| 0);
-    net::send(guest, &[status], SendFlags::NOSIGNAL)?;
+    tell(guest, outcome)?;
     // The guest's options do not reach this socket. Its writes are not to be delayed, and a dead
     // peer is not to keep a thread for good.
     outcome.and(sockopt::set_tcp_nodelay(peer, true)).and(sockopt::set_socket_keepalive(peer, true))

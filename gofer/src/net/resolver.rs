@@ -1,7 +1,8 @@
 //! The name server that the guest sees.
 //!
 //! No message of the guest's goes on. For an allowed name, the host's servers get a new query that
-//! has only the name, in lower case, and the type. Any other name does not exist.
+//! has only the name, in lower case, and the type. Any other name does not exist, unless it gets
+//! a [placeholder](super::names).
 
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
@@ -20,7 +21,8 @@ use super::rule::Name;
 use super::upstream::{MAX_DATAGRAM, read_framed, write_framed};
 use super::{Broker, Transport};
 
-/// Seconds, for the entries of `/etc/hosts`.
+const ADDRESSES: [TYPE; 2] = [TYPE::A, TYPE::AAAA];
+/// Seconds, for the entries of `/etc/hosts` and for placeholders.
 const FIXED_TTL: u32 = 60;
 /// Beyond so many at a time, the datagrams of a socket are answered in turn.
 const MAX_LOOKUPS: usize = 256;
@@ -86,30 +88,54 @@ fn resolve(broker: &Broker, question: &Question) -> Result<Vec<ResourceRecord<'s
         return Err(RCODE::NotImplemented);
     };
     let name = Name::new(&question.qname.to_string()).ok_or(RCODE::NameError)?;
-    if !broker.admit_lookup(&name) {
-        return Err(RCODE::NameError);
-    }
-    let mut records = match fixed(broker, &name, question) {
-        fixed if fixed.is_empty() => ask_host(broker, &name, kind)?,
-        fixed => fixed.into_iter().filter(|record| record.rdata.type_code() == kind).collect(),
-    };
-    records.retain(|record| match &record.rdata {
-        RData::A(it) => broker.admit_answer(&name, IpAddr::V4(it.address.into())),
-        RData::AAAA(it) => broker.admit_answer(&name, IpAddr::V6(it.address.into())),
-        other => [kind, TYPE::CNAME].contains(&other.type_code()),
-    });
-    Ok(records)
-}
-
-fn fixed(broker: &Broker, name: &Name, question: &Question) -> Vec<ResourceRecord<'static>> {
-    let record = |&(_, ip): &(Name, IpAddr)| {
+    let record = |ip| {
         let data = match ip {
             IpAddr::V4(ip) => RData::A(ip.into()),
             IpAddr::V6(ip) => RData::AAAA(ip.into()),
         };
-        ResourceRecord::new(question.qname.clone().into_owned(), CLASS::IN, FIXED_TTL, data)
+        let name = question.qname.clone().into_owned();
+        (data.type_code() == kind).then(|| ResourceRecord::new(name, CLASS::IN, FIXED_TTL, data))
     };
-    broker.host.fixed.iter().filter(|(other, _)| other == name).map(record).collect()
+    if ADDRESSES.contains(&kind)
+        && let Some(ip) = broker.put_off(&name)
+    {
+        return Ok(record(ip.into()).into_iter().collect());
+    }
+    if !broker.admit_lookup(&name) {
+        return Err(RCODE::NameError);
+    }
+    let mut records = match fixed(broker, &name) {
+        fixed if fixed.is_empty() => ask_host(broker, &name, kind)?,
+        fixed => fixed.into_iter().filter_map(record).collect(),
+    };
+    records.retain(|record| match address_in(record) {
+        Some(ip) => broker.admit_answer(&name, ip),
+        None => [kind, TYPE::CNAME].contains(&record.rdata.type_code()),
+    });
+    Ok(records)
+}
+
+/// Where a name leads, for the gofer's own use.
+pub fn addresses(broker: &Broker, name: &Name) -> Vec<IpAddr> {
+    let ask = |kind| ask_host(broker, name, kind).unwrap_or_default();
+    match fixed(broker, name) {
+        fixed if fixed.is_empty() => {
+            ADDRESSES.into_iter().flat_map(ask).filter_map(|it| address_in(&it)).collect()
+        }
+        fixed => fixed,
+    }
+}
+
+fn address_in(record: &ResourceRecord) -> Option<IpAddr> {
+    match &record.rdata {
+        RData::A(it) => Some(IpAddr::V4(it.address.into())),
+        RData::AAAA(it) => Some(IpAddr::V6(it.address.into())),
+        _ => None,
+    }
+}
+
+fn fixed(broker: &Broker, name: &Name) -> Vec<IpAddr> {
+    broker.host.fixed.iter().filter(|(other, _)| other == name).map(|&(_, ip)| ip).collect()
 }
 
 fn ask_host(
@@ -140,7 +166,7 @@ mod tests {
         let mut host = HostNames::default();
         host.fixed = HostNames::parse(hosts, b"").fixed;
         let policy = Policy { is_open, rules: vec!["*.good.org".parse().unwrap()] };
-        Broker::new(policy, host, Notices::on_standard_error())
+        Broker::new(policy, host, Notices::on_standard_error(None), None)
     }
 
     fn query(name: &str) -> Vec<u8> {

@@ -14,7 +14,7 @@ const MAX_LABEL: usize = 63;
 const MAPPED_PREFIX: u8 = 96;
 
 /// A host name in lower case, without a final dot. It is safe to print.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Name(String);
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -49,13 +49,14 @@ fn boot() -> CurrentTask {
     let kernel = Kernel::new(KernelConfig {
         platform: ravelin_platform::start(Some(Kind::Seccomp), Arc::new(NoMeter)).unwrap(),
         gofer: Client::new(ours, (0, 0)),
-        outside: Outside::new(None, Notices::on_standard_error(), 0),
+        outside: Outside::new(None, Notices::on_standard_error(None), 0),
         syscalls: |_, _, _| Err(Errno::ENOSYS),
         machine: Machine { cpus: 1, memory: 1 << 30, descriptors: 1024, ..Machine::default() },
         hostname: Vec::new(),
         is_command_init: false,
         strace: None,
         statistics: None,
+        audit: None,
     });
     let task = kernel.command().first_thread().unwrap();
     let root = fs::tmpfs(&task, Mode::new(0o755));

@@ -239,7 +239,12 @@ impl Program {
         let mappings = plan.mappings.into_iter().map(|(range, mapping, _)| (range, mapping));
         let memory = Memory::loaded(context.space(), mappings, top, image);
         memory.is_dumpable.store(may_be_read && !who.is_privileged_program(), Ordering::Relaxed);
-        Ok(Loaded { memory, registers: Registers::at_entry(entry, pointer), name: self.name })
+        Ok(Loaded {
+            memory,
+            registers: Registers::at_entry(entry, pointer),
+            name: self.name,
+            launch: self.launch,
+        })
     }
 
     /// The entries that point to nothing on the stack: getauxval(3).

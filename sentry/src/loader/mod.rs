@@ -17,6 +17,7 @@ pub use self::stack::read_strings;
 use crate::CurrentTask;
 use crate::mm::Memory;
 use crate::task::{Credentials, ProgramRights};
+use crate::vfs::audit::Deed;
 use crate::vfs::{Executable, Path, open_executable};
 
 /// How much of a file says what it is. A `#!` line must fit.
@@ -50,12 +51,15 @@ pub(crate) struct Program {
     name: Vec<u8>,
     args: Vec<Vec<u8>>,
     env: Vec<Vec<u8>>,
+    launch: Option<Deed>,
 }
 
 pub(crate) struct Loaded {
     pub memory: Memory,
     pub registers: Registers,
     pub name: Vec<u8>,
+    /// For the audit log, if there is one.
+    pub launch: Option<Deed>,
 }
 
 impl Program {
@@ -71,6 +75,7 @@ impl Program {
         if args.is_empty() {
             args.push(Vec::new());
         }
+        let mut launch = task.audit(|it| it.launch(task, file.file.location(), &args));
 
         let mut script_path = path.clone();
         for _ in 0..=MOST_SCRIPTS {
@@ -81,12 +86,13 @@ impl Program {
                 let elf = Elf::parse(task, file, &head)?;
                 let interpreter =
                     elf.interpreter_path(task)?.map(|path| open_linker(task, &path)).transpose()?;
-                return Ok(Self { elf, interpreter, path, name, args, env });
+                return Ok(Self { elf, interpreter, path, name, args, env, launch });
             };
             if !outlives_exec {
                 return Err(Errno::ENOENT.into());
             }
             file = open_interpreter(task, &line[0])?;
+            task.audit(|it| it.interpret(task, &mut launch, file.file.location()));
             let script = std::mem::replace(&mut script_path, line[0].clone());
             args.splice(..1, line.into_iter().chain([script]));
         }

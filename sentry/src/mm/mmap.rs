@@ -67,6 +67,11 @@ impl MapRequest {
         if grows_down && (is_shared || self.file.is_some()) {
             return Err(Errno::EINVAL);
         }
+        if let Some(file) = self.file.as_ref().filter(|_| is_shared && rights.contains(Prot::WRITE))
+        {
+            // The stores themselves are never seen.
+            task.audit(|it| it.written(task, file.location()));
+        }
         let (object, host) = match (backing, &self.file) {
             (Backing::Host(host), Some(file)) => (Object::File(file.clone()), Some(host)),
             _ if is_shared => {

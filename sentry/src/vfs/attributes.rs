@@ -221,6 +221,7 @@ impl Location {
             self.inode().check_unprotected()?;
         }
         self.inode().ops().change(task, self.inode(), &change)?;
+        task.audit(|it| it.attributes_changed(task, self, &change));
         self.notify(match (change.accessed, change.modified) {
             (Some(_), None) => InotifyMask::ACCESS,
             (None, Some(_)) => InotifyMask::MODIFY,
@@ -245,7 +246,10 @@ impl Location {
         inode.check_unprotected()?;
         inode.check_growth(task, size)?;
         inode.drop_privileges(task)?;
-        inode.ops().truncate(task, inode, size).inspect(|()| self.notify(InotifyMask::MODIFY))
+        inode.ops().truncate(task, inode, size)?;
+        self.notify(InotifyMask::MODIFY);
+        task.audit(|it| it.written(task, self));
+        Ok(())
     }
 }
 
@@ -291,6 +295,7 @@ impl File {
         self.inode().drop_privileges(task)?;
         self.ops().allocate(task, self, mode, offset as u64, len as u64)?;
         self.location().notify(InotifyMask::MODIFY);
+        task.audit(|it| it.written(task, self.location()));
         Ok(())
     }
 }

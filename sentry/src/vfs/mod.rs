@@ -16,6 +16,7 @@ mod acl;
 pub mod aio;
 mod anonymous;
 mod attributes;
+pub mod audit;
 mod buffers;
 mod context;
 mod copy;

@@ -129,6 +129,7 @@ pub fn make_node(
         }
         create(task, directory, name, new)
     })
+    .inspect(|made| _ = task.audit(|it| it.created(task, made)))
 }
 
 pub fn make_symlink(task: &CurrentTask, path: Path, target: &[u8]) -> Result<Location> {
@@ -139,6 +140,7 @@ pub fn make_symlink(task: &CurrentTask, path: Path, target: &[u8]) -> Result<Loc
         let new = NewFile::of(task, FileType::Symlink, Mode::new(0o777));
         create(task, directory, name, NewFile { target, ..new })
     })
+    .inspect(|made| _ = task.audit(|it| it.created(task, made)))
 }
 
 /// Gives `file` another name.
@@ -153,7 +155,7 @@ pub fn link(task: &CurrentTask, file: &Location, path: Path) -> Result<()> {
         inode.notify(InotifyMask::ATTRIB);
         Ok(inode.clone())
     })
-    .map(drop)
+    .map(|made| _ = task.audit(|it| it.linked(task, file, &made)))
 }
 
 pub fn unlink(task: &CurrentTask, path: Path) -> Result<()> {
@@ -188,6 +190,7 @@ fn remove(task: &CurrentTask, parent: &Parent, name: &[u8], is_directory: bool) 
     victim.inode().notify_unlinked(task);
     directory.notify_entry(InotifyMask::DELETE, 0, name, victim.inode());
     drop((inside, names));
+    task.audit(|it| it.removed(task, (&parent.directory, name)));
     detach_from(task, &victim);
     Ok(())
 }

@@ -101,7 +101,11 @@ fn open_or_create(
             Err(Errno::EEXIST) if task.signal_is_due() => return Err(Errno::ERESTARTNOINTR),
             Err(Errno::EEXIST) if !is_exclusive => _ = parent.directory.inode().refresh(task),
             // Whoever makes a file may use it as asked, whatever its mode.
-            made => return open_new(task, made?, flags),
+            Ok(made) => {
+                task.audit(|it| it.created(task, &made));
+                return open_new(task, made, flags);
+            }
+            Err(errno) => return Err(errno),
         }
     };
     if place.inode().kind() == FileType::Symlink && !flags.contains(OpenFlags::NOFOLLOW) {
@@ -198,6 +202,7 @@ pub(crate) fn open_unchecked(
     place.notify(InotifyMask::OPEN);
     if writes && flags.contains(OpenFlags::TRUNC) {
         place.notify(InotifyMask::MODIFY);
+        task.audit(|it| it.written(task, &place));
     }
     Ok(File::new(place, flags, ops, claim.filter(|_| flags.can_write())))
 }

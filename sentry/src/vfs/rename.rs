@@ -127,6 +127,7 @@ fn rename_locked(
         None => old.names.forget(old.name),
     }
     victim.into_iter().for_each(Dentry::disown);
+    task.audit(|it| it.renamed(task, (from, old.name), (to, new.name), exchange));
     if request.from.may_be_watched() {
         report_rename(task, &request);
     }

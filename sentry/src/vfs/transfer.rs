@@ -221,6 +221,7 @@ impl File {
         }
         drop(position);
         self.location().notify(InotifyMask::MODIFY);
+        task.audit(|it| it.written(task, self.location()));
         let syncs_all = self.flags().contains(OpenFlags::SYNC)
             || self.location().mount.all_flags().contains(MountFlags::SYNCHRONOUS)
             || flags.contains(TransferFlags::SYNC);

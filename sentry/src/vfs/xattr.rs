@@ -69,6 +69,7 @@ impl Location {
             None => store(None, XattrFlags::REPLACE),
         }?;
         self.notify(InotifyMask::ATTRIB);
+        task.audit(|it| it.changed(task, self, super::audit::Act::Xattr));
         Ok(())
     }
 

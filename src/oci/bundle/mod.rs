@@ -143,6 +143,7 @@ impl Config {
             spill: spill_folder(),
             limits: Limits::default(),
             network: Network::Shared { binds_low_ports },
+            oversight: Default::default(),
             strace: false,
             stats: false,
             allow_weak_confinement: runtime.isolation.allow_weak_confinement,

@@ -67,6 +67,11 @@ impl<A: Admit> Inspector<A> {
         }
     }
 
+    /// For a connection that may carry anything.
+    pub fn idle(admit: A) -> Self {
+        Self { state: State::Unread, ..Self::new(false, admit) }
+    }
+
     /// Takes note of the next bytes from the server.
     pub fn overhear(&mut self, chunk: &[u8]) {
         self.answers.follow(chunk);

@@ -13,7 +13,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 pub use link::{Link, Tuning, next_caller};
 pub use port::Port;
 use ravelin_abi::{Errno, Result};
-use ravelin_gofer::net::{Client, Connection, Notices, RESOLVER, Refusal, Transport, shared};
+use ravelin_gofer::net::{
+    Client, Connection, Notices, RESOLVER, Refusal, Ruling, Step, Subject, Transport, shared,
+};
 
 use crate::dev::Poller;
 use crate::wait::WaitQueue;
@@ -48,7 +50,7 @@ impl Outside {
         target: SocketAddr,
         waiters: &WaitQueue,
     ) -> Result<(Link, IpAddr)> {
-        let gofer = self.gofer_for(target)?;
+        let gofer = self.gofer_for(transport, target)?;
         self.check_room()?;
         let Connection { socket, source, is_relayed } = gofer.connect(transport, target)?;
         Ok((Link::new(self, socket, is_relayed, waiters)?, source))
@@ -74,7 +76,7 @@ impl Outside {
     pub(super) fn route(&self, target: SocketAddr) -> Result<IpAddr> {
         match self.shared() {
             Ok(gofer) => gofer.route(target),
-            Err(_) => self.gofer_for(target)?.route(target),
+            Err(_) => self.gofer_for(Transport::Udp, target)?.route(target),
         }
     }
 
@@ -107,16 +109,18 @@ impl Outside {
         if self.gofer.is_some() || target.port() != RESOLVER.port() {
             return Ok(());
         }
-        if let Some(refusal) = Refusal::of_query(datagram) {
-            self.notices.tell(&refusal);
+        if let Some(name) = Refusal::name_in_query(datagram) {
+            self.notices.note(|| Subject::lookup(&name), Ruling::NO_RULE);
+            self.notices.tell(&Refusal::Lookup(name));
         }
         Err(unreachable(target))
     }
 
-    fn gofer_for(&self, target: SocketAddr) -> Result<&Client> {
+    fn gofer_for(&self, transport: Transport, target: SocketAddr) -> Result<&Client> {
         if let Some(Gofer::Guarded(gofer)) = &self.gofer {
             return Ok(gofer);
         }
+        self.notices.note(|| Subject::at(Step::Connect(transport), target), Ruling::NO_RULE);
         if target.port() == RESOLVER.port() {
             self.notices.tell(&Refusal::AnyLookup);
         } else if !target.ip().is_loopback() {

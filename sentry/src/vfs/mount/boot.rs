@@ -29,6 +29,7 @@ pub fn mount_at_boot(
     if place.inode().is_directory() && !root.is_directory() {
         return Err(Errno::EISDIR);
     }
+    task.audit(|it| it.note_mount(&root, path));
     let source = root.fs().name.as_bytes().into();
     let fs = task.kernel().vfs().superblocks.add(Superblock::new(root, None, flags));
     let mut edit = edit(task);

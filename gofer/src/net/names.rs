@@ -1,0 +1,73 @@
+//! Which name an address stands for, so that a connection can be shown and asked about by name.
+//!
+//! A lookup has no port, would time out while a person thinks, and tells a name server of the name.
+//! So where there is someone to ask, a name that no rule covers is not looked up. The guest gets a
+//! *placeholder*, an address of the reserved range, and the question comes when it connects there.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use super::address;
+use super::rule::Name;
+
+/// The placeholders follow it.
+const NOWHERE: Ipv4Addr = Ipv4Addr::new(240, 0, 0, 1);
+/// From the range that is discarded: RFC 6666.
+const NOWHERE_V6: Ipv6Addr = Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 1);
+const MAX_NAMES: usize = 65_536;
+
+#[derive(Default)]
+pub struct Names {
+    /// A placeholder never comes to stand for another name.
+    placeholders: BTreeMap<Name, Ipv4Addr>,
+    placed: Vec<Name>,
+    /// For each real address, the name that has last resolved to it.
+    resolved: BTreeMap<IpAddr, Name>,
+}
+
+impl Names {
+    pub fn placeholder(&mut self, name: &Name) -> Option<Ipv4Addr> {
+        if !self.placeholders.contains_key(name) && self.placed.len() < MAX_NAMES {
+            self.placed.push(name.clone());
+            let ip = Ipv4Addr::from_bits(NOWHERE.to_bits() + self.placed.len() as u32);
+            self.placeholders.insert(name.clone(), ip);
+        }
+        self.placeholders.get(name).copied()
+    }
+
+    pub fn behind_placeholder(&self, ip: IpAddr) -> Option<Name> {
+        let IpAddr::V4(ip) = ip.to_canonical() else { return None };
+        self.placed.get(ip.to_bits().checked_sub(NOWHERE.to_bits() + 1)? as usize).cloned()
+    }
+
+    pub fn note(&mut self, name: &Name, ip: IpAddr) {
+        if self.resolved.len() == MAX_NAMES {
+            self.resolved.pop_last();
+        }
+        self.resolved.insert(address::identity(ip), name.clone());
+    }
+
+    pub fn resolved_to(&self, ip: IpAddr) -> Option<Name> {
+        self.resolved.get(&address::identity(ip)).cloned()
+    }
+}
+
+/// What the guest is told of its own end of a connection that has not been allowed yet.
+pub fn source_for(target: IpAddr) -> IpAddr {
+    match address::destination(target) {
+        IpAddr::V4(ip) if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V4(_) => NOWHERE.into(),
+        ip if ip.is_loopback() => ip,
+        IpAddr::V6(_) => NOWHERE_V6.into(),
+    }
+}
+
+#[test]
+fn a_placeholder_keeps_its_name_when_they_run_out() {
+    let (mut names, name) = (Names::default(), |it| Name::new(&format!("n{it}.org")).unwrap());
+    let first = names.placeholder(&name(0)).unwrap();
+    assert_eq!((1..2 * MAX_NAMES).filter_map(|it| names.placeholder(&name(it))).count(), 65_535);
+    assert_eq!(names.placeholder(&name(0)), Some(first));
+    assert_eq!(names.behind_placeholder(first.to_ipv6_mapped().into()), Some(name(0)));
+    assert_eq!(names.behind_placeholder(NOWHERE.into()), None);
+}

@@ -1,0 +1,193 @@
+//! Tells the audit log of the programs that are run and the files that are changed.
+//!
+//! A file is named by where its file system was mounted at boot, so that no `chroot` or bind mount
+//! disguises it. Nothing is told of what is done before the first program runs.
+
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ravelin_abi::fs::{DeviceId, FileType};
+use ravelin_abi::raw;
+use ravelin_gofer::Journal;
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Inode, Location};
+use crate::CurrentTask;
+use crate::sync::Mutex;
+
+/// Beyond so many they are forgotten, and some are told of again.
+const MAX_WRITTEN: usize = 1 << 16;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Deed {
+    /// In the sandbox's first pid namespace.
+    pub pid: i32,
+    pub path: Vec<u8>,
+    pub act: Act,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Act {
+    Run { args: Vec<Vec<u8>>, cwd: Vec<u8>, interpreter: Option<Vec<u8>> },
+    Create { is_directory: bool },
+    Symlink { target: Vec<u8> },
+    Link { from: Vec<u8> },
+    Write,
+    Remove,
+    Rename { from: Vec<u8>, is_exchange: bool },
+    Mode(u32),
+    Owner { uid: Option<u32>, gid: Option<u32> },
+    Times,
+    Xattr,
+}
+
+pub struct Audit {
+    journal: Journal<Deed>,
+    has_begun: AtomicBool,
+    /// Where each file system was mounted at boot.
+    origins: Mutex<Vec<(DeviceId, Vec<u8>)>>,
+    /// Hashes of the files that each process has written to.
+    written: Mutex<HashSet<u64>>,
+    hasher: RandomState,
+}
+
+impl Audit {
+    pub fn new(journal: Journal<Deed>) -> Self {
+        let (has_begun, origins, written, hasher) = Default::default();
+        Self { journal, has_begun, origins, written, hasher }
+    }
+
+    pub(super) fn note_mount(&self, root: &Inode, path: &[u8]) {
+        self.origins.lock().push((root.fs().device, path.into()));
+    }
+
+    /// What to [`record`](Self::record) once `task` has become this program.
+    pub(crate) fn launch(&self, task: &CurrentTask, file: &Location, args: &[Vec<u8>]) -> Deed {
+        let cwd = task.fs().cwd().map(|cwd| self.path(task, &cwd)).unwrap_or_default();
+        deed(task, self.path(task, file), Act::Run { args: args.into(), cwd, interpreter: None })
+    }
+
+    /// The program has turned out to be a script for `file`.
+    pub(crate) fn interpret(&self, task: &CurrentTask, launch: &mut Option<Deed>, file: &Location) {
+        if let Some(Deed { act: Act::Run { interpreter, .. }, .. }) = launch {
+            *interpreter = Some(self.path(task, file));
+        }
+    }
+
+    pub(crate) fn record(&self, launch: &Deed) {
+        self.has_begun.store(true, Ordering::Relaxed);
+        self.journal.record(launch);
+    }
+
+    pub(super) fn created(&self, task: &CurrentTask, file: &Location) {
+        let act = match file.inode().kind() {
+            FileType::Symlink => {
+                Act::Symlink { target: file.link_text(task).unwrap_or_default().to_vec() }
+            }
+            kind => Act::Create { is_directory: kind == FileType::Directory },
+        };
+        self.changed(task, file, act);
+    }
+
+    pub(super) fn linked(&self, task: &CurrentTask, old: &Location, new: &Location) {
+        self.changed(task, new, Act::Link { from: self.path(task, old) });
+    }
+
+    /// Only the first time for each process.
+    pub(crate) fn written(&self, task: &CurrentTask, file: &Location) {
+        if !file.inode().is_regular() || !self.covers(file) {
+            return;
+        }
+        let deed = deed(task, self.path(task, file), Act::Write);
+        let hash = self.hasher.hash_one((deed.pid, file.inode().id(), &deed.path));
+        let mut written = self.written.lock();
+        if written.len() == MAX_WRITTEN {
+            written.clear();
+        }
+        if written.insert(hash) {
+            drop(written);
+            self.journal.record(&deed);
+        }
+    }
+
+    pub(super) fn attributes_changed(&self, task: &CurrentTask, file: &Location, change: &Change) {
+        let (uid, gid) = (change.uid.map(|it| it.0), change.gid.map(|it| it.0));
+        let act = match change.mode {
+            _ if uid.is_some() || gid.is_some() => Act::Owner { uid, gid },
+            Some(mode) => Act::Mode(mode.bits()),
+            None => Act::Times,
+        };
+        self.changed(task, file, act);
+    }
+
+    pub(super) fn removed(&self, task: &CurrentTask, (directory, name): Entry) {
+        if self.covers(directory) {
+            self.journal.record(&deed(task, self.entry_path(task, (directory, name)), Act::Remove));
+        }
+    }
+
+    pub(super) fn renamed(&self, task: &CurrentTask, old: Entry, new: Entry, is_exchange: bool) {
+        if self.covers(old.0) {
+            let act = Act::Rename { from: self.entry_path(task, old), is_exchange };
+            self.journal.record(&deed(task, self.entry_path(task, new), act));
+        }
+    }
+
+    pub(super) fn changed(&self, task: &CurrentTask, file: &Location, act: Act) {
+        if self.covers(file) {
+            self.journal.record(&deed(task, self.path(task, file), act));
+        }
+    }
+
+    /// Whether it is a stored file that has a name, and not one of the kernel's own.
+    fn covers(&self, file: &Location) -> bool {
+        const KERNELS: [u32; 4] = [
+            raw::PROC_SUPER_MAGIC,
+            raw::SYSFS_MAGIC,
+            raw::CGROUP2_SUPER_MAGIC,
+            raw::DEVPTS_SUPER_MAGIC,
+        ];
+        self.has_begun.load(Ordering::Relaxed)
+            && !KERNELS.contains(&file.inode().fs().magic)
+            && (file.dentry.parent().is_some() || file.is_mount_root())
+    }
+
+    fn path(&self, task: &CurrentTask, file: &Location) -> Vec<u8> {
+        let device = file.inode().fs().device;
+        let origin = self.origins.lock().iter().find(|it| it.0 == device).map(|it| it.1.clone());
+        let Some(origin) = origin else { return file.path(task) };
+        let mut below = file.dentry.path();
+        if let Some(last) = below.strip_suffix(b"//deleted") {
+            below = [last, b" (deleted)"].concat();
+        }
+        join(origin, below.strip_prefix(b"/").unwrap_or(&below))
+    }
+
+    fn entry_path(&self, task: &CurrentTask, (directory, name): Entry) -> Vec<u8> {
+        join(self.path(task, directory), name)
+    }
+}
+
+/// A directory, and a name in it.
+type Entry<'a> = (&'a Location, &'a [u8]);
+
+fn deed(task: &CurrentTask, path: Vec<u8>, act: Act) -> Deed {
+    Deed { pid: task.process().pid().0, path, act }
+}
+
+fn join(mut path: Vec<u8>, rest: &[u8]) -> Vec<u8> {
+    if !rest.is_empty() && !path.ends_with(b"/") {
+        path.push(b'/');
+    }
+    path.extend(rest);
+    path
+}
+
+impl CurrentTask {
+    /// Without an audit log, this costs one branch.
+    #[inline]
+    pub(crate) fn audit<T>(&self, tell: impl FnOnce(&Audit) -> T) -> Option<T> {
+        self.kernel().audit.as_ref().map(tell)
+    }
+}
