@@ -23,6 +23,6 @@ pub use protocol::{
     Access, Attributes, Creation, Listed, Listing, Lock, LockKind, NewNode, Rename, Stat, StatFs,
     Time,
 };
-pub use server::Server;
 pub use server::xattrs::is_shown as is_xattr_shown;
+pub use server::{Server, Sight};
 pub use watch::{Change, Watch};

@@ -12,6 +12,7 @@ mod owner;
 mod read;
 mod resolve;
 mod scratch;
+mod sight;
 mod watches;
 mod write;
 pub mod xattrs;
@@ -28,6 +29,7 @@ use serde::Serialize;
 
 use self::handles::Handles;
 use self::resolve::Root;
+pub use self::sight::Sight;
 use self::watches::Watches;
 use crate::Policy;
 use crate::protocol::{MAX_FDS, MAX_MESSAGE, Message, Request};

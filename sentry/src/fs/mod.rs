@@ -11,4 +11,4 @@ mod tmpfs;
 pub(crate) use host::Host;
 pub use host::{host, volume};
 pub use kinds::{KINDS, Kind, Options};
-pub use tmpfs::{memfd, overlay, tmpfs, tmpfs_with};
+pub use tmpfs::{kept, memfd, overlay, tmpfs, tmpfs_with};

@@ -1,6 +1,7 @@
 //! Programs that are started from outside the sandbox: its command, and any that join it later.
 
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use ravelin_abi::fs::AtFlags;
 use ravelin_abi::poll::Events;
@@ -68,6 +69,20 @@ impl Job {
     /// Sends a signal to every process of the sandbox.
     pub fn signal_all(&self, signal: Signal) {
         self.kernel.tasks().processes().iter().for_each(|it| it.signal(from_outside(signal)));
+    }
+
+    /// Kills every process of the sandbox, and waits a while for them to end.
+    pub fn end_all(&self) {
+        const PATIENCE: Duration = Duration::from_secs(10);
+        let is_alive = |process: &Arc<Process>| {
+            !std::ptr::eq(&**process, self.kernel.reaper()) && process.exit_status().is_none()
+        };
+        let deadline = Instant::now() + PATIENCE;
+        while self.kernel.tasks().processes().iter().any(is_alive) && Instant::now() < deadline {
+            self.signal_all(Signal::SIGKILL);
+            // The Sentry may not sleep by any other call.
+            std::thread::park_timeout(Duration::from_millis(1));
+        }
     }
 
     /// Runs it, and returns when it has ended.

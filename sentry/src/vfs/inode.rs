@@ -59,6 +59,15 @@ impl FileSystem {
     pub fn next_number(&self) -> u64 {
         self.last_number.fetch_add(1, Ordering::Relaxed) + 1
     }
+
+    /// Keeps [`Self::next_number`] from returning this one, and says whether it could have.
+    pub(crate) fn reserve_number(&self, number: u64) -> bool {
+        let is_ours = number / Self::BEYOND_HOST_NUMBERS == 1;
+        if is_ours {
+            self.last_number.fetch_max(number, Ordering::Relaxed);
+        }
+        is_ours
+    }
 }
 
 /// Tells a file from every other that exists: `st_dev` and `st_ino`.

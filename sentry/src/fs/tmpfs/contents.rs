@@ -92,6 +92,11 @@ impl Contents {
         }
     }
 
+    /// If so, it may have been written unseen.
+    pub fn was_mapped(&self) -> bool {
+        matches!(self.store, Store::Host { was_mapped: true, .. })
+    }
+
     fn host_file(&self) -> Option<&HostFile> {
         match &self.store {
             Store::Heap(_) => None,
@@ -165,7 +170,7 @@ impl Contents {
 
     pub fn resize(&mut self, task: &CurrentTask, size: u64) -> Result<()> {
         self.check_seals(Seals::empty(), size)?;
-        if size == 0 && !matches!(self.store, Store::Host { was_mapped: true, .. }) {
+        if size == 0 && !self.was_mapped() {
             self.store = Store::Heap(Vec::new());
             (self.written, self.size) = (Pages::default(), 0);
             self.charge.settle([0; 2]);

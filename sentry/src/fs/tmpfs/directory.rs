@@ -62,10 +62,14 @@ impl State {
     /// Records that `file` came or went. A subdirectory's `..` is a link.
     fn count_subdirectory(&mut self, task: &CurrentTask, file: &Inode, change: i32) {
         self.modified(task);
+        if file.is_directory() {
+            self.count_folders(change);
+        }
+    }
+
+    pub fn count_folders(&mut self, change: i32) {
         // Some host file systems give every directory one link, to say that they do not count.
-        if let Some(own) =
-            self.attributes.as_mut().filter(|own| file.is_directory() && own.links > 1)
-        {
+        if let Some(own) = self.attributes.as_mut().filter(|own| own.links > 1) {
             own.links = own.links.saturating_add_signed(change).max(2);
         }
     }

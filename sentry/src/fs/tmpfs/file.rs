@@ -13,7 +13,7 @@ use crate::fs::host_io;
 use crate::vfs::{Attributes, Backing, File, FileOps, InodeOps, Shape};
 
 pub struct OpenFile {
-    /// The host's file, if that is what was opened. It is read until somebody copies the node up.
+    /// The host's file or a blob, if that was opened. It is read until somebody copies the node up.
     pub lower: Option<Arc<HostFile>>,
 }
 

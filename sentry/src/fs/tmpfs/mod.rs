@@ -6,6 +6,7 @@
 mod contents;
 mod directory;
 mod file;
+pub mod kept;
 mod node;
 mod overlay;
 mod pages;

@@ -7,6 +7,7 @@ use ravelin_abi::{Errno, PAGE_SIZE, Result};
 
 use super::directory::Entries;
 use super::file::OpenFile;
+use super::kept::Blob;
 use super::overlay::{Data, Lower, Origin};
 use super::space::{Charge, INODE_COST};
 use super::volume::{Tenancy, Volume};
@@ -33,8 +34,12 @@ pub struct State {
     /// `None` while they are the host file's. A regular file's size is in its contents.
     pub attributes: Option<Attributes>,
     pub body: Body,
-    /// Where an overlay's node was found, until it is copied up and has an entry there.
+    /// Where an overlay's node was found. Copying it up gives it an entry there.
     pub origin: Option<Origin>,
+    /// That of the host's file when it was copied up.
+    pub lower_mode: Option<Mode>,
+    /// Whether anything has changed since then.
+    pub is_touched: bool,
     /// `None` while they are the host file's.
     pub xattrs: Option<Xattrs>,
     /// Whether it may be given a name though it has none, as after `O_TMPFILE`.
@@ -47,6 +52,8 @@ pub struct State {
 pub enum Body {
     /// The data or the target is the host file's.
     Lower,
+    /// The data is what an earlier run has left.
+    Kept(Blob),
     File(Contents),
     Directory(Entries),
     Symlink(Name),
@@ -57,7 +64,17 @@ pub enum Body {
 impl State {
     pub fn new(task: &CurrentTask, attributes: Option<Attributes>, body: Body) -> Self {
         let (xattrs, charge) = (attributes.map(|_| Xattrs::new()), Charge::new(task));
-        Self { attributes, body, origin: None, xattrs, is_linkable: false, charge, tenancy: None }
+        Self {
+            attributes,
+            body,
+            origin: None,
+            lower_mode: None,
+            is_touched: false,
+            xattrs,
+            is_linkable: false,
+            charge,
+            tenancy: None,
+        }
     }
 
     pub fn contents(&mut self) -> Result<&mut Contents> {
@@ -84,6 +101,7 @@ impl State {
 
     /// Records a change to the attributes, and makes it through the result.
     pub fn touch(&mut self, task: &CurrentTask) -> &mut Attributes {
+        self.is_touched = true;
         let attributes = self.attributes.get_or_insert_default();
         attributes.changed = task.kernel().clocks().realtime();
         attributes
@@ -139,6 +157,14 @@ impl Node {
         node.state.get_mut().tenancy = volume.as_ref().map(Volume::admit);
         let fs = directory.fs();
         Ok(Inode::new(fs, fs.next_number(), new.kind, node))
+    }
+
+    /// Prepares a regular file to be written.
+    fn own_data(&self, task: &CurrentTask, this: &Arc<Inode>, data: Data) -> Result<()> {
+        match self.lower {
+            Some(_) => self.copy_up(task, this, data),
+            None => self.leave_blob(task, data),
+        }
     }
 
     fn volume(&self) -> Option<Arc<Volume>> {
@@ -235,15 +261,18 @@ impl InodeOps for Node {
         if flags.contains(OpenFlags::TRUNC) {
             self.truncate(task, this, 0)?;
         } else if flags.can_write() {
-            self.copy_up(task, this, Data::Copy)?;
+            self.own_data(task, this, Data::Copy)?;
         }
-        let is_lower = matches!(self.state.read().body, Body::Lower);
-        let lower = is_lower.then(|| self.lower()?.reader(task)).transpose()?;
+        let lower = match &self.state.read().body {
+            Body::Lower => Some(self.lower()?.reader(task)?),
+            Body::Kept(blob) => Some(blob.reader(task)?),
+            _ => None,
+        };
         Ok(Box::new(OpenFile { lower }))
     }
 
     fn truncate(&self, task: &CurrentTask, this: &Arc<Inode>, size: u64) -> Result<()> {
-        self.copy_up(task, this, if size == 0 { Data::Drop } else { Data::Copy })?;
+        self.own_data(task, this, if size == 0 { Data::Drop } else { Data::Copy })?;
         self.state.write().modify(task, |contents, _| contents.resize(task, size))
     }
 

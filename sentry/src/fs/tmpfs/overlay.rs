@@ -11,6 +11,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use ravelin_abi::fs::FileType;
 use ravelin_abi::{Errno, Result, raw};
+use ravelin_platform::HostFile;
 
 use super::Contents;
 use super::node::{Body, Node, State};
@@ -91,6 +92,11 @@ impl Lower {
         Ok(view)
     }
 
+    /// This overlay's copies of files that have several names on the host.
+    pub fn linked(&self) -> Vec<Arc<Inode>> {
+        self.views.lock().linked.values().cloned().collect()
+    }
+
     /// Unties the node from its host file, whose inode number the host may give to another.
     pub fn forget(&self) {
         let mut views = self.views.lock();
@@ -149,7 +155,9 @@ impl Node {
             Space::check(task, INODE_COST)?;
             state.body = match kind {
                 FileType::Regular if data == Data::Drop => Body::File(Contents::new(task)),
-                FileType::Regular => Body::File(self.copy_data(task)?),
+                FileType::Regular => {
+                    Body::File(Contents::copy_of(task, &*self.lower()?.reader(task)?)?)
+                }
                 FileType::Symlink => match self.lower()?.read_link(task)? {
                     Link::Path(target) => Body::Symlink(target),
                     Link::Magic(_) => return Err(Errno::EINVAL),
@@ -160,24 +168,28 @@ impl Node {
                 self.adopt_xattrs(task, &mut state);
             }
         }
-        if state.attributes.replace(attributes).is_none() {
-            state.charge.add(INODE_COST);
+        if state.attributes.replace(attributes).is_some() {
+            return Ok((None, attributes.links));
         }
-        Ok((state.origin.take(), attributes.links))
+        state.charge.add(INODE_COST);
+        state.lower_mode = Some(attributes.mode);
+        Ok((state.origin.clone(), attributes.links))
     }
+}
 
-    fn copy_data(&self, task: &CurrentTask) -> Result<Contents> {
-        let (source, mut contents) = (self.lower()?.reader(task)?, Contents::new(task));
-        let size = host_io::stat(&source)?.size;
+impl Contents {
+    pub fn copy_of(task: &CurrentTask, source: &HostFile) -> Result<Self> {
+        let mut contents = Self::new(task);
+        let size = host_io::stat(source)?.size;
         let mut offset = 0;
         with_scratch(CHUNK.min(size as usize), |chunk| {
             while offset < size {
                 // Holes stay holes. Past the last data, the host answers `ENXIO`.
-                match host_io::next_extent(&source, offset, false) {
+                match host_io::next_extent(source, offset, false) {
                     Err(Errno::ENXIO) => break,
                     data => offset = data.unwrap_or(offset),
                 }
-                match host_io::read(&source, offset, chunk)? {
+                match host_io::read(source, offset, chunk)? {
                     0 => break,
                     count => offset += contents.write(task, offset, &chunk[..count])? as u64,
                 }

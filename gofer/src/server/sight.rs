@@ -1,0 +1,30 @@
+//! What a grant shows, for a process other than the gofer that reads on a Sentry's word.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use rustix::fs::Mode;
+
+use super::guards::Guards;
+use super::resolve::Place;
+use crate::{Grant, Rights, Stat};
+
+pub struct Sight(Place);
+
+impl Sight {
+    pub fn new(grant: &Grant) -> Self {
+        let (path, rights, custody) = (grant.path.clone(), grant.rights, grant.custody);
+        let guards = Rc::new(Guards::new(grant));
+        Self(Place { grant: 0, path, rights, custody, guards, opaque: false })
+    }
+
+    /// Whether the file at this host path is shown, given that the folders above it are.
+    pub fn shows(&self, path: &Path, stat: &Stat) -> bool {
+        self.0.check_shown(path, stat).is_ok()
+    }
+
+    /// Whether the names in a folder that is shown may be learned.
+    pub fn lists(&self, folder: &Stat) -> bool {
+        self.0.rights != Rights::Public || folder.mode & Mode::ROTH.bits() != 0
+    }
+}

@@ -1,0 +1,130 @@
+//! An overlay's own half as a list of [`Record`]s, so that it can outlive the sandbox.
+//!
+//! [`export`] reads only what the overlay holds. What a moved folder or a hard link still shows of
+//! the host is left to the launcher, which is told where each file began. [`restore`] makes the
+//! names and attributes again, and leaves the data of each file in its blob until it is written.
+
+mod export;
+mod restore;
+
+use std::sync::{Arc, OnceLock};
+
+pub use export::{Piece, export};
+use ravelin_abi::fs::FileType;
+use ravelin_abi::{Errno, Gid, Result, Uid};
+use ravelin_platform::HostFile;
+pub use restore::restore;
+use serde::{Deserialize, Serialize};
+
+use super::Contents;
+use super::node::{Body, Node};
+use super::overlay::Data;
+use crate::CurrentTask;
+use crate::fs::host;
+use crate::vfs::Inode;
+
+/// Nothing is kept whose path is longer.
+pub const MAX_PATH: usize = 16 << 10;
+
+/// The root of an overlay, and the user whose files the caller's appear to be in it.
+#[derive(Clone)]
+pub struct Overlay {
+    pub root: Arc<Inode>,
+    pub owner: (Uid, Gid),
+}
+
+/// What is at one path. A folder comes before what is in it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Record {
+    /// From the overlay's root, which has the empty one.
+    pub path: Vec<u8>,
+    /// With none, the host's file is gone.
+    pub file: Option<(Meta, Matter)>,
+    /// The host file that it began as.
+    pub origin: Option<Origin>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Origin {
+    pub path: Vec<u8>,
+    /// Its type and permissions at the time.
+    pub mode: u32,
+}
+
+/// Seconds and nanoseconds.
+pub type Time = (i64, u32);
+
+/// The names of one file have the same, and no two files do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Meta {
+    /// The type and the permissions.
+    pub mode: u32,
+    /// `None` is the [`Overlay::owner`], whoever that is in a later run.
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub modified: Time,
+    pub changed: Time,
+    pub number: u64,
+}
+
+impl Meta {
+    pub fn kind(&self) -> FileType {
+        FileType::from_mode(self.mode).unwrap_or(FileType::Anonymous)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Matter {
+    /// Of a folder, a FIFO or a socket.
+    Nothing,
+    Device(u32),
+    Target(Vec<u8>),
+    /// Data that an earlier run has kept.
+    Blob {
+        digest: [u8; 32],
+        size: u64,
+    },
+    /// Data that follows as [`Piece::Data`], but for its holes.
+    Fresh {
+        size: u64,
+    },
+    /// That of the earlier record with the same number.
+    Same,
+}
+
+/// The data of a restored file, in a host file that is named by its digest.
+pub struct Blob {
+    folder: Arc<Inode>,
+    digest: [u8; 32],
+    file: OnceLock<Arc<Inode>>,
+}
+
+impl Blob {
+    pub(super) fn reader(&self, task: &CurrentTask) -> Result<Arc<HostFile>> {
+        let file = match self.file.get() {
+            Some(file) => file,
+            None => {
+                let name: String = self.digest.iter().map(|byte| format!("{byte:02x}")).collect();
+                let found = self.folder.ops().lookup(task, &self.folder, name.as_bytes());
+                let found =
+                    found.map_err(|it| if it == Errno::ENOENT { Errno::EIO } else { it })?;
+                self.file.get_or_init(|| found)
+            }
+        };
+        file.downcast::<host::Node>().ok_or(Errno::EIO)?.reader(task)
+    }
+}
+
+impl Node {
+    /// Gives a restored file data of its own, as copying up does for the host's.
+    pub(super) fn leave_blob(&self, task: &CurrentTask, data: Data) -> Result<()> {
+        let mut state = self.state.write();
+        if let Body::Kept(blob) = &state.body {
+            state.body = Body::File(match data {
+                Data::Drop => Contents::new(task),
+                _ => Contents::copy_of(task, &*blob.reader(task)?)?,
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,141 @@
+//! Fills a new overlay with what an earlier run has left.
+//!
+//! Inode numbers and times come back too, since git and make go by them.
+
+use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
+use ravelin_abi::fs::{DeviceId, FileType, Mode};
+use ravelin_abi::time::Timespec;
+use ravelin_abi::{Errno, Gid, Result, Uid};
+
+use super::{Blob, Matter, Meta, Overlay, Record, Time};
+use crate::CurrentTask;
+use crate::fs::tmpfs::node::{Body, ENTRY_COST, Node};
+use crate::fs::tmpfs::space::{INODE_COST, Space};
+use crate::fs::tmpfs::{Contents, directory::Entries};
+use crate::vfs::{Attributes, Inode};
+
+/// `blobs` is the host folder with the data of the files. A record's origin says what the host has at
+/// its path.
+pub fn restore(
+    task: &CurrentTask,
+    overlay: &Overlay,
+    blobs: &Arc<Inode>,
+    records: &[Record],
+) -> Result<()> {
+    let fs = overlay.root.fs();
+    let numbers = records.iter().filter_map(|record| Some(record.file.as_ref()?.0.number));
+    numbers.for_each(|number| _ = fs.reserve_number(number));
+    let mut restore = Restore { task, overlay, blobs, files: HashMap::default() };
+    let mut folders = HashMap::from_iter([(&b""[..], overlay.root.clone())]);
+    for Record { path, file, origin } in records {
+        Space::check(task, INODE_COST + ENTRY_COST)?;
+        if path.is_empty() {
+            file.iter().try_for_each(|(meta, _)| restore.adopt(&overlay.root, meta))?;
+            continue;
+        }
+        let slash = path.iter().rposition(|&byte| byte == b'/');
+        let (parent, name) =
+            slash.map_or((&b""[..], &path[..]), |at| (&path[..at], &path[at + 1..]));
+        // What was in a folder that is gone needs no whiteout of its own.
+        let Some(parent) = folders.get(parent).cloned() else { continue };
+        let covered = origin.as_ref().and_then(|it| FileType::from_mode(it.mode));
+        let file = file.as_ref().map(|(meta, matter)| restore.file(&parent, name, meta, matter));
+        let file = file.transpose()?;
+        let folder = file.clone().filter(|it| it.is_directory());
+
+        let mut state = Node::edit(task, &parent)?;
+        state.set_entry(name, Some(file))?;
+        let was_folder = covered == Some(FileType::Directory);
+        state.count_folders(i32::from(folder.is_some()) - i32::from(was_folder));
+        drop(state);
+        folders.extend(folder.map(|folder| (&path[..], folder)));
+    }
+    Ok(())
+}
+
+struct Restore<'a> {
+    task: &'a CurrentTask,
+    overlay: &'a Overlay,
+    blobs: &'a Arc<Inode>,
+    /// For their other names.
+    files: HashMap<Meta, Arc<Inode>>,
+}
+
+impl Restore<'_> {
+    fn file(
+        &mut self,
+        parent: &Arc<Inode>,
+        name: &[u8],
+        meta: &Meta,
+        matter: &Matter,
+    ) -> Result<Arc<Inode>> {
+        if let Some(known) = self.files.get(meta) {
+            Node::of(known)?.state.write().attributes.iter_mut().for_each(|own| own.links += 1);
+            return Ok(known.clone());
+        }
+        let (fs, is_folder) = (parent.fs(), meta.kind() == FileType::Directory);
+        let is_ours = fs.reserve_number(meta.number);
+        let lower = Node::of(parent)?.lower.as_ref().filter(|_| is_folder || !is_ours);
+        let hosts = lower.and_then(|lower| lower.show(self.task, parent, name).ok());
+        if let Some(folder) = hosts.as_ref().filter(|it| is_folder && it.is_directory()) {
+            return self.adopt(folder, meta).map(|()| folder.clone());
+        }
+        // A number of the host's may have gone to another of its files since.
+        let is_free = is_ours || hosts.is_some_and(|it| it.number() == meta.number);
+        let number = if is_free { meta.number } else { fs.next_number() };
+        let inode = Inode::new(fs, number, meta.kind(), self.node(meta, matter)?);
+        if !is_folder {
+            self.files.insert(*meta, inode.clone());
+        }
+        Ok(inode)
+    }
+
+    fn node(&self, meta: &Meta, matter: &Matter) -> Result<Node> {
+        let mut own = self.attributes(meta, Attributes { links: 1, ..Attributes::default() });
+        let body = match *matter {
+            Matter::Nothing if meta.kind() == FileType::Directory => {
+                own.links = 2;
+                Body::Directory(Entries::default())
+            }
+            Matter::Nothing => Body::Special,
+            Matter::Device(device) => {
+                own.device = DeviceId::decode(device);
+                Body::Special
+            }
+            Matter::Target(ref target) => {
+                own.size = target.len() as u64;
+                Body::Symlink(target[..].into())
+            }
+            Matter::Blob { size: 0, .. } => Body::File(Contents::new(self.task)),
+            Matter::Blob { digest, size } => {
+                (own.size, own.blocks) = (size, size.div_ceil(512));
+                let folder = self.blobs.clone();
+                Body::Kept(Blob { folder, digest, file: OnceLock::new() })
+            }
+            Matter::Fresh { .. } | Matter::Same => return Err(Errno::EINVAL),
+        };
+        Ok(Node::new(self.task, own, body))
+    }
+
+    /// Gives a folder of the host's its kept attributes.
+    fn adopt(&self, folder: &Arc<Inode>, meta: &Meta) -> Result<()> {
+        let mut state = Node::edit(self.task, folder)?;
+        state.attributes = state.attributes.map(|own| self.attributes(meta, own));
+        Ok(())
+    }
+
+    fn attributes(&self, meta: &Meta, rest: Attributes) -> Attributes {
+        let time = |(sec, nsec): Time| Timespec { sec, nsec: nsec.into() };
+        Attributes {
+            mode: Mode::new(meta.mode),
+            uid: meta.uid.map_or(self.overlay.owner.0, Uid),
+            gid: meta.gid.map_or(self.overlay.owner.1, Gid),
+            accessed: time(meta.modified),
+            modified: time(meta.modified),
+            changed: time(meta.changed),
+            ..rest
+        }
+    }
+}
