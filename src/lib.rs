@@ -9,6 +9,7 @@
 
 mod arbiter;
 mod audit;
+mod changes;
 mod cli;
 mod confine;
 mod doctor;

@@ -29,6 +29,8 @@ pub struct SandboxSpec {
     /// A container has none here: its control group is made ahead of it, and can change.
     pub limits: Limits,
     pub oversight: Oversight,
+    /// The host folder that keeps what the guest changes in its copy-on-write mounts.
+    pub changes: Option<PathBuf>,
     pub strace: bool,
     pub stats: bool,
     /// Whether to run even if the host cannot keep the Sentry from its other processes.

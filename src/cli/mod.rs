@@ -17,6 +17,8 @@ pub use self::isolation::{IsolationOptions, Platform};
 use self::log::LogOptions;
 use self::run_options::DoOptions;
 use self::runtime::{RuntimeCommand, RuntimeOptions};
+use crate::changes::apply::{ApplyOptions, apply};
+use crate::changes::diff::{DiffOptions, diff};
 use crate::failure::{Attempt, Failure, Result};
 use crate::oci::install::{InstallOptions, install};
 
@@ -44,6 +46,10 @@ pub enum Command {
     /// The host's system folders and the current folder are visible, copy-on-write: the command may
     /// write anywhere, and the host does not change. Nothing else of the host is visible.
     Do(Box<DoOptions>),
+    /// Show what `ravelin do --changes` has kept
+    Diff(DiffOptions),
+    /// Write kept changes to the host, unless it has changed the same files meanwhile
+    Apply(ApplyOptions),
     #[command(flatten)]
     Runtime(RuntimeCommand),
     /// Register the runtime with Docker, and print the settings for containerd and Podman
@@ -94,6 +100,8 @@ pub fn run() -> Result<u8> {
     let log = cli.log.start()?;
     match cli.command {
         Command::Do(options) => crate::launch::run(options.into_spec(cli.isolation)?, log),
+        Command::Diff(options) => diff(&options),
+        Command::Apply(options) => apply(&options),
         Command::Runtime(command) => {
             let runtime = cli.runtime.into_runtime(cli.isolation, log);
             let is_exec = matches!(command, RuntimeCommand::Exec(_));

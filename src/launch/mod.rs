@@ -39,6 +39,7 @@ pub use self::streams::{Streams, let_go_of_all_streams, let_go_of_streams};
 pub use self::terminal::Terminal;
 use crate::arbiter::Arbiter;
 use crate::audit::{Audit, Journals};
+use crate::changes::run::Session;
 use crate::confine::namespaces;
 use crate::failure::{Attempt, Failure, Result};
 use crate::roles::{self, gofer::Overseers, sentry::Boot};
@@ -71,10 +72,12 @@ pub struct Inheritance {
 }
 
 pub fn start(
-    spec: SandboxSpec,
+    mut spec: SandboxSpec,
     Inheritance { signals, terminal, files, log }: Inheritance,
 ) -> Result<Sandbox> {
     process::raise_descriptor_limit();
+    let changes = spec.changes.take().map(|folder| Session::open(&folder, &mut spec));
+    let (changes, handover) = changes.transpose()?.unzip();
     let (audit, journals) = spec.oversight.audit.as_deref().map(Audit::start).transpose()?.unzip();
     let Journals { launcher: notes, deeds, refusals, decisions } = journals.unwrap_or_default();
     let keeper = Keeper::new(spec.limits, notes)?;
@@ -85,7 +88,8 @@ pub fn start(
 
     let (network, network_gofer) = network::open(&spec.network, overseers, refusals, reports())?;
     let (gofer_socket, served) = channel::socket_pair()?;
-    let policy = spec.policy();
+    let mut policy = spec.policy();
+    policy.grants.extend(changes.as_ref().map(Session::blobs));
 
     let streams = Streams::take(terminal.as_ref(), &files).to("pass on the standard streams")?;
     let (control, launcher) = Channel::pair()?;
@@ -95,13 +99,22 @@ pub fn start(
     let (courier, counter) = courier::offer()?.unzip();
     let keep = keep.chain(network.descriptors()).chain(courier.as_ref().map(Courier::descriptor));
     let keep = keep.chain(deeds.as_ref().map(Journal::descriptor));
+    let keep = keep.chain(handover.as_ref().map(|it| it.launcher.as_raw_fd()));
     let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     let gofer_client = Client::new(gofer_socket, owner);
     let (machine, has_job_control) = (machine::describe(&spec.limits), spec.manner == Manner::Job);
     let sentry = Child::spawn(&namespaces::CHOICES, keep.collect(), |in_namespaces| {
         let meter = RemoteMeter::new(meter, courier.filter(|_| !in_namespaces));
-        let boot =
-            Boot { spec, machine, streams, gofer: gofer_client, sockets: network, meter, deeds };
+        let boot = Boot {
+            spec,
+            machine,
+            streams,
+            gofer: gofer_client,
+            sockets: network,
+            meter,
+            deeds,
+            handover,
+        };
         roles::sentry::run(boot, launcher, in_namespaces)
     });
     let sentry = sentry.to("start the Sentry")?;
@@ -128,6 +141,7 @@ pub fn start(
         stand_in,
         keeper,
         audit,
+        changes,
     })
 }
 
@@ -145,6 +159,7 @@ pub struct Sandbox {
     pub stand_in: StandIn,
     keeper: Keeper,
     audit: Option<Audit>,
+    changes: Option<Session>,
 }
 
 impl Sandbox {
@@ -164,6 +179,7 @@ impl Sandbox {
                 News::Child => self.check_gofer()?,
                 News::Readable(0) if door.is_some() => return Ok(None),
                 News::Readable(index) if timer.is_some() && index == door.iter().count() => {
+                    self.collect_changes();
                     self.sentry.kill();
                     return Ok(Some(Report::Ended(Ok(self.keeper.time_out()))));
                 }
@@ -172,10 +188,12 @@ impl Sandbox {
         }
     }
 
-    /// Ends it, and puts `verdict` in its audit log. A log that has failed changes the verdict.
+    /// Ends it, keeps its changes, and puts `verdict` in its audit log. If either fails, so does that.
     pub fn close(mut self, verdict: Verdict) -> Verdict {
-        let audit = self.audit.take();
+        self.collect_changes();
+        let (audit, changes) = (self.audit.take(), self.changes.take());
         drop(self);
+        let verdict = changes.into_iter().fold(verdict, |verdict, it| it.finish(verdict));
         audit.into_iter().fold(verdict, |verdict, audit| audit.finish(verdict))
     }
 
@@ -218,8 +236,17 @@ impl Sandbox {
         }
     }
 
+    /// Ends the guest's processes, if there are changes to keep. They must not wait for an answer.
+    fn collect_changes(&mut self) {
+        if self.changes.is_some() {
+            self.hear_last_hits();
+        }
+        self.changes.iter_mut().for_each(Session::collect);
+    }
+
     fn conclude(&mut self, verdict: Option<Verdict>) -> Verdict {
         self.hear_last_hits();
+        self.collect_changes();
         // Without its gofer, the Sentry can report only the consequences.
         self.check_gofer()?;
         if let Some(network_gofer) = &mut self.network_gofer {

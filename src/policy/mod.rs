@@ -156,6 +156,7 @@ impl Settings {
             network,
             limits,
             oversight,
+            changes: None,
             spill: spill_folder(),
             strace: self.strace,
             stats: self.stats,

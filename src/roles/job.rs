@@ -166,7 +166,7 @@ fn read_errand(file: Option<OwnedFd>) -> io::Result<Errand> {
     serde_json::from_slice(&bytes).map_err(io::Error::other)
 }
 
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     thread::Builder::new().name(name.into()).spawn(work).map(drop).to("start a thread")
 }
 

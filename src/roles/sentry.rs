@@ -4,16 +4,18 @@
 //! outside its seccomp filter, so the platform starts between the two. Threads come last.
 
 use std::io::{self, Write};
-use std::panic;
 use std::sync::Arc;
+use std::{panic, thread};
 
 use ravelin_gofer::Journal;
 use ravelin_sentry::vfs::audit::{Audit, Deed};
 use ravelin_sentry::{CurrentTask, Kernel, KernelConfig, Machine};
 
+use super::changes::Restorer;
 use super::job::{Runner, StandIn};
 use super::platform::Choice;
 use super::prepare;
+use crate::changes::run::Handover;
 use crate::confine;
 use crate::failure::{Attempt, Failure};
 use crate::launch::channel::{Report, Verdict};
@@ -29,6 +31,7 @@ pub struct Boot {
     pub sockets: Sockets,
     pub meter: RemoteMeter,
     pub deeds: Option<Journal<Deed>>,
+    pub handover: Option<Handover>,
 }
 
 /// Runs the sandbox, and tells the launcher how it ended.
@@ -40,21 +43,29 @@ pub fn run(boot: Boot, launcher: StandIn, in_namespaces: bool) -> u8 {
     let witness = launcher.clone();
     panic::set_hook(Box::new(move |panic| {
         let text = panic.to_string().replace('\n', " ");
-        conclude(&witness, Err(Failure::new(format_args!("a bug in the Sentry: {text}"))))
+        report(&witness, Err(Failure::new(format_args!("a bug in the Sentry: {text}"))));
+        launch::exit(0)
     }));
-    conclude(&launcher, serve(boot, &launcher, in_namespaces))
+    let has_changes = boot.handover.is_some();
+    report(&launcher, serve(boot, &launcher, in_namespaces));
+    if !has_changes {
+        launch::exit(0)
+    }
+    // The launcher asks for them, and then ends this process.
+    loop {
+        thread::park();
+    }
 }
 
-fn conclude(launcher: &StandIn, verdict: Verdict) -> ! {
+fn report(launcher: &StandIn, verdict: Verdict) {
     launcher.write(&Report::Ended(verdict.map_err(|failure| {
         tracing::error!("{}", failure.message);
         failure.shortened()
     })));
-    launch::exit(0)
 }
 
 fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
-    let Boot { spec, machine, streams, gofer, sockets, meter, deeds } = boot;
+    let Boot { spec, machine, streams, gofer, sockets, meter, deeds, handover } = boot;
     let strace = spec.strace.then(|| rustix::stdio::stderr().try_clone_to_owned());
     let strace = strace.transpose().to("trace to standard error")?.map(Into::into);
 
@@ -85,9 +96,10 @@ fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
     let kernel = Kernel::new(config);
     meter.impose(&kernel, &spec.limits)?;
     kernel.network().publish(published).to("start a thread")?;
+    let restorer = handover.map(|it| Restorer::start(it, &spec, kernel.command())).transpose()?;
     let runner = Runner::new(kernel.clone(), kernel.command(), launcher.clone(), Some(spec.manner));
     let verdict = runner.run(spec.command.clone(), streams, move |task: &CurrentTask| {
-        prepare::sandbox(task, &spec)
+        prepare::sandbox(task, &spec, restorer)
     });
     if let Some(statistics) = kernel.statistics() {
         let _ = io::stderr().write_all(statistics.to_string().as_bytes());

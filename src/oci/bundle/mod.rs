@@ -140,6 +140,7 @@ impl Config {
             domain_name: self.spec.domainname().clone().filter(|name| !name.is_empty()),
             settings: self.settings()?,
             mounts: self.mounts()?,
+            changes: None,
             spill: spill_folder(),
             limits: Limits::default(),
             network: Network::Shared { binds_low_ports },

@@ -11,11 +11,18 @@ use ravelin_abi::{Errno, Gid, Uid};
 use ravelin_sentry::{CurrentTask, procfs, vfs};
 
 pub use self::process::process;
+use super::changes::Restorer;
 use crate::spec::SandboxSpec;
 
 /// For the command alone: what all jobs share.
-pub fn sandbox(task: &CurrentTask, spec: &SandboxSpec) -> Result<(), String> {
-    mounts::mount_all(task, &spec.mounts, (Uid(spec.command.uid), Gid(spec.command.gid)))?;
+pub fn sandbox(
+    task: &CurrentTask,
+    spec: &SandboxSpec,
+    mut restorer: Option<Restorer>,
+) -> Result<(), String> {
+    let owner = (Uid(spec.command.uid), Gid(spec.command.gid));
+    mounts::mount_all(task, &spec.mounts, owner, restorer.as_mut())?;
+    restorer.into_iter().for_each(Restorer::finish);
     if let Some(name) = &spec.domain_name {
         task.namespaces().uts.set_domain_name(name.clone().into());
     }

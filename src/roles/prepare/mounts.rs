@@ -6,11 +6,13 @@ use std::sync::Arc;
 use ravelin_abi::fs::{AtFlags, FileType, Mode, MountFlags, OpenFlags, TransferFlags};
 use ravelin_abi::{Errno, Gid, Result, Uid};
 use ravelin_gofer::Rights;
+use ravelin_sentry::fs::kept::Overlay;
 use ravelin_sentry::vfs::mount::{self, Configuration, MountChange, make_mount_point};
 use ravelin_sentry::vfs::{self, Change, Inode, Location, NewFile};
 use ravelin_sentry::{CurrentTask, dev, fs, procfs};
 
 use super::{bytes, guest};
+use crate::roles::changes::Restorer;
 use crate::spec::{FileSystem, Mount, Node, Source};
 
 /// The guest's user, who owns the caller's files.
@@ -18,10 +20,16 @@ pub type Owner = (Uid, Gid);
 
 const ROOT: Owner = (Uid::ROOT, Gid::ROOT);
 
-pub fn mount_all(task: &CurrentTask, mounts: &[Mount], owner: Owner) -> Result<(), String> {
+pub fn mount_all(
+    task: &CurrentTask,
+    mounts: &[Mount],
+    owner: Owner,
+    mut restorer: Option<&mut Restorer>,
+) -> Result<(), String> {
     let mut grant = 0;
     for it in mounts {
-        mount(task, it, grant, owner).map_err(|errno| match (it.grant(), &it.source) {
+        let mounted = mount(task, it, grant, owner, restorer.as_deref_mut());
+        mounted.map_err(|errno| match (it.grant(), &it.source) {
             (Some(host), _) => {
                 format!("cannot show {} at {}: {errno}", host.path.display(), it.path.display())
             }
@@ -38,7 +46,13 @@ pub fn mount_all(task: &CurrentTask, mounts: &[Mount], owner: Owner) -> Result<(
     Ok(())
 }
 
-fn mount(task: &CurrentTask, mount: &Mount, grant: u32, owner: Owner) -> Result<()> {
+fn mount(
+    task: &CurrentTask,
+    mount: &Mount,
+    grant: u32,
+    owner: Owner,
+    restorer: Option<&mut Restorer>,
+) -> Result<()> {
     let (path, plain) = (&mount.path, MountFlags::NOSUID | MountFlags::NODEV);
     let (root, flags) = match &mount.source {
         Source::Host(host) if host.rights == Rights::Write => {
@@ -48,8 +62,10 @@ fn mount(task: &CurrentTask, mount: &Mount, grant: u32, owner: Owner) -> Result<
         Source::CopyOnWrite(host) => {
             // When root is the caller, the system's files are not to become the guest user's.
             let is_system = host.rights == Rights::Public || *path == *"/";
-            let lower = fs::host(task, grant, if is_system { ROOT } else { owner })?;
-            (fs::overlay(task, lower)?, MountFlags::empty())
+            let owner = if is_system { ROOT } else { owner };
+            let root = fs::overlay(task, fs::host(task, grant, owner)?)?;
+            restorer.map_or(Ok(()), |it| it.fill(task, Overlay { root: root.clone(), owner }))?;
+            (root, MountFlags::empty())
         }
         Source::Memory { mode } => (fs::tmpfs(task, Mode::new(*mode)), MountFlags::empty()),
         Source::Home => {

@@ -57,8 +57,8 @@ pub fn export(overlay: &Overlay, sink: &mut dyn FnMut(Piece) -> Result<()>) -> R
 struct Export<'a> {
     overlay: &'a Overlay,
     sink: &'a mut dyn FnMut(Piece) -> Result<()>,
-    /// The numbers of the files whose data has been sent, if they have more names.
-    sent: HashSet<u64>,
+    /// The files whose data has been sent, if they have more names.
+    sent: HashSet<Meta>,
 }
 
 impl Export<'_> {
@@ -76,15 +76,6 @@ impl Export<'_> {
         if origin.is_some() && !inode.is_directory() && !state.is_touched && !was_mapped {
             return Ok(());
         }
-        let matter = match &state.body {
-            Body::Lower => return Ok(()),
-            Body::File(_) if own.links > 1 && !self.sent.insert(inode.number()) => Matter::Same,
-            Body::File(contents) => Matter::Fresh { size: contents.size() },
-            Body::Kept(blob) => Matter::Blob { digest: blob.digest, size: own.size },
-            Body::Symlink(target) => Matter::Target(target.to_vec()),
-            Body::Special if inode.kind().is_device() => Matter::Device(own.device.encode() as u32),
-            Body::Special | Body::Directory(_) => Matter::Nothing,
-        };
         let (uid, gid) = self.overlay.owner;
         let meta = Meta {
             mode: inode.kind() as u32 | own.mode.bits(),
@@ -93,6 +84,15 @@ impl Export<'_> {
             modified: time(own.modified),
             changed: time(own.changed),
             number: inode.number(),
+        };
+        let matter = match &state.body {
+            Body::Lower => return Ok(()),
+            Body::File(_) if own.links > 1 && !self.sent.insert(meta) => Matter::Same,
+            Body::File(contents) => Matter::Fresh { size: contents.size() },
+            Body::Kept(blob) => Matter::Blob { digest: blob.digest, size: own.size },
+            Body::Symlink(target) => Matter::Target(target.to_vec()),
+            Body::Special if inode.kind().is_device() => Matter::Device(own.device.encode() as u32),
+            Body::Special | Body::Directory(_) => Matter::Nothing,
         };
         let is_fresh = matches!(matter, Matter::Fresh { .. });
         (self.sink)(piece(Record { path: path.into(), file: Some((meta, matter)), origin }))?;

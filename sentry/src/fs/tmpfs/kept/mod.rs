@@ -88,7 +88,7 @@ pub enum Matter {
     Fresh {
         size: u64,
     },
-    /// That of the earlier record with the same number.
+    /// That of the earlier record with the same [`Meta`].
     Same,
 }
 

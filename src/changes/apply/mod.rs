@@ -1,0 +1,130 @@
+//! `ravelin apply`: writes kept changes to the host.
+//!
+//! Every chosen path is judged before any is written. What the host has already counts as done, so an
+//! `apply` that was interrupted is finished by the next. Only then do the entries leave the manifest.
+
+mod folders;
+mod plan;
+mod write;
+
+use std::collections::BTreeSet;
+use std::env;
+use std::path::PathBuf;
+
+use clap::{Args, ValueHint};
+
+use self::plan::Plan;
+use super::counted;
+use super::entry::Entry;
+use super::manifest::{Anchor, Manifest};
+use super::name::Name;
+use super::selection::select;
+use super::store::{Purpose, Store};
+use crate::failure::{Attempt, Failure, Result};
+
+const CONFLICT: u8 = 1;
+
+#[derive(Args)]
+pub struct ApplyOptions {
+    /// The folder that `ravelin do --changes` has filled
+    #[arg(value_hint = ValueHint::DirPath)]
+    dir: PathBuf,
+
+    /// Only these files and folders [default: the working folder]
+    #[arg(value_name = "PATH", value_hint = ValueHint::AnyPath)]
+    paths: Vec<PathBuf>,
+
+    /// Overwrite files that have changed on the host meanwhile
+    #[arg(long)]
+    force: bool,
+
+    /// Allow the named paths to be in system folders
+    #[arg(long, requires = "paths")]
+    system: bool,
+}
+
+pub fn apply(options: &ApplyOptions) -> Result<u8> {
+    let mut store = Store::open(&options.dir, Purpose::Apply)?;
+    let chosen = choose(&store.manifest, options)?;
+    // Modes are given in full.
+    rustix::process::umask(rustix::fs::Mode::empty());
+    let outcome =
+        folders::resume(&store.manifest).and_then(|()| carry_out(&mut store, chosen, options));
+    if outcome.is_err() {
+        // The first failure is the one to tell of, and the next `apply` tries this again.
+        let _ = folders::close(&store.manifest);
+    }
+    store.close();
+    crate::cli::print(outcome?.as_bytes())
+}
+
+/// Gives the report.
+fn carry_out(store: &mut Store, chosen: BTreeSet<Name>, options: &ApplyOptions) -> Result<String> {
+    let Plan { steps, modes, skipped } = Plan::make(store, &chosen, options.force)?;
+    if !steps.is_empty() || !modes.is_empty() {
+        store.manifest.unfinished.get_or_insert_default().extend(modes);
+        store.commit().to(format_args!("write to {}", store.path))?;
+        folders::open(&store.manifest)?;
+    }
+    write::write(store, &steps)?;
+    folders::close(&store.manifest)?;
+
+    let manifest = &mut store.manifest;
+    let applied: Vec<_> = chosen.difference(&skipped).cloned().collect();
+    let count = applied.iter().filter(|path| !manifest.entries[path].is_quiet()).count();
+    applied.iter().for_each(|path| _ = manifest.entries.remove(path));
+    manifest.applied.extend(applied);
+    manifest.unfinished = None;
+    store.commit().to(format_args!("write to {}", store.path))?;
+    Ok(report(&store.manifest, count))
+}
+
+/// With the new folders that the paths are in.
+fn choose(manifest: &Manifest, options: &ApplyOptions) -> Result<BTreeSet<Name>> {
+    let mut chosen = match options.paths.is_empty() {
+        true => manifest.entries.keys().filter(|it| !manifest.is_system(it)).cloned().collect(),
+        false => select(manifest, &options.paths)?,
+    };
+    for path in chosen.clone().into_iter().filter(|path| manifest.entries[path].new.is_some()) {
+        let is_new = |above: &Name| manifest.entries.get(above).is_some_and(Entry::makes_folder);
+        path.ancestors().take_while(is_new).all(|above| chosen.insert(above));
+    }
+    let unfinished = manifest.unfinished.iter().flat_map(|modes| modes.keys());
+    let (system, own): (Vec<_>, Vec<_>) =
+        chosen.iter().chain(unfinished).partition(|path| manifest.is_system(path));
+    if let Some(path) = system.first().filter(|_| !options.system) {
+        return Err(Failure::new(format_args!(
+            "cannot apply {path}: it is outside the working folder; name it with --system if you \
+             mean to change the system's files"
+        )));
+    }
+    let anchors = [(&manifest.rootfs, system), (&manifest.working, own)];
+    let mut used = anchors.iter().filter(|(_, paths)| !paths.is_empty()).flat_map(|(it, _)| *it);
+    used.try_for_each(check_anchor)?;
+    Ok(chosen)
+}
+
+/// Standing in the folder says that it is meant, even if it has been made anew.
+fn check_anchor(anchor: &Anchor) -> Result<()> {
+    let is_here = env::current_dir().is_ok_and(|cwd| Name::of(&cwd) == anchor.path);
+    match anchor.path != Name::root() && is_here || anchor.holds() {
+        true => Ok(()),
+        false => Err(Failure::new(format_args!(
+            "cannot apply changes to {}: it is gone, or is not the folder in which they were made; \
+             if you mean it, run this command there",
+            anchor.path
+        ))),
+    }
+}
+
+fn report(manifest: &Manifest, applied: usize) -> String {
+    let left = manifest.entries.iter().filter(|(_, entry)| !entry.is_quiet());
+    let (system, own): (Vec<_>, Vec<_>) = left.partition(|(path, _)| manifest.is_system(path));
+    let mut line = format!("applied {}", counted(applied, "change"));
+    for (left, place) in [(own, "the working folder"), (system, "system folders")] {
+        if !left.is_empty() {
+            line += &format!("; {} left in {place}", left.len());
+        }
+    }
+    line + "\n"
+}

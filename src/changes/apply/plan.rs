@@ -1,0 +1,170 @@
+//! What `apply` is going to do. Making a plan changes nothing.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+
+use ravelin_abi::raw::S_IFMT;
+use ravelin_gofer::Stat;
+use rustix::fs::{Access, AtFlags, accessat};
+use rustix::io::Errno;
+
+use super::CONFLICT;
+use super::folders::OWNER_RIGHTS;
+use crate::changes::counted;
+use crate::changes::entry::{Entry, Version};
+use crate::changes::host::time;
+use crate::changes::manifest::Modes;
+use crate::changes::name::Name;
+use crate::changes::progress::Progress;
+use crate::changes::standing::{Judge, Standing};
+use crate::changes::store::Store;
+use crate::failure::{Attempt, Failure, Result};
+
+#[derive(Default)]
+pub struct Plan {
+    pub steps: BTreeMap<Name, Step>,
+    pub modes: Modes,
+    /// Devices and sockets.
+    pub skipped: BTreeSet<Name>,
+}
+
+/// A path to make, replace or remove.
+pub struct Step {
+    /// What the host had there when it was judged.
+    pub found: Option<Stat>,
+    /// Another name of the same file, which is right by the time of this step.
+    pub link: Option<Name>,
+}
+
+struct Planner<'a> {
+    judge: Judge<'a>,
+    plan: Plan,
+    /// Files that the host has just as they should be.
+    present: HashMap<&'a Version, (Name, Stat)>,
+    /// Folders that are known to be writable, or will be made so.
+    writable: BTreeSet<Name>,
+}
+
+impl Plan {
+    /// Names every conflict, and fails if there is one.
+    pub fn make(store: &Store, chosen: &BTreeSet<Name>, is_forced: bool) -> Result<Self> {
+        let (manifest, (plan, present, writable)) = (&store.manifest, Default::default());
+        let mut planner = Planner { judge: Judge::new(manifest)?, plan, present, writable };
+        let (mut conflicts, mut can_force) = (Vec::new(), true);
+        let mut progress = Progress::new("comparing", chosen.len());
+        for path in chosen {
+            let entry = &manifest.entries[path];
+            let (standing, found) = match path.is_within(&store.path) {
+                true => (Standing::Blocked("it is in the changes folder".into()), None),
+                false => planner.judge.judge(path, entry),
+            };
+            let planned = match standing {
+                _ if entry.new.as_ref().is_some_and(|it| !it.can_be_applied()) => {
+                    Ok(_ = planner.plan.skipped.insert(path.clone()))
+                }
+                Standing::Done => planner.done(path, entry, found),
+                // Its times are not worth a conflict.
+                _ if entry.is_quiet() => Ok(()),
+                Standing::Changed(how) if !is_forced => {
+                    conflicts.push((path, how.into()));
+                    Ok(())
+                }
+                Standing::Pending | Standing::Changed(_) => planner.pending(path, entry, found),
+                Standing::Blocked(why) => Err(Failure::new(why)),
+            };
+            can_force &= planned.is_ok();
+            conflicts.extend(planned.err().map(|failure| (path, failure.message)));
+            progress.step();
+        }
+        drop(progress);
+        for (path, why) in &conflicts {
+            crate::tell(&format!("conflict: {}: {why}", manifest.show(path)));
+        }
+        if !conflicts.is_empty() {
+            let force =
+                if can_force { ", or overwrite the host's copies with --force" } else { "" };
+            let all = counted(conflicts.len(), "conflict");
+            let message = format!("nothing was written because of {all}; name other paths{force}");
+            return Err(Failure { status: CONFLICT, message });
+        }
+        for path in &planner.plan.skipped {
+            crate::tell(&format!("skipped {}: no device or socket is made", manifest.show(path)));
+        }
+        Ok(planner.link())
+    }
+}
+
+impl<'a> Planner<'a> {
+    fn pending(&mut self, path: &Name, entry: &Entry, found: Option<Stat>) -> Result<()> {
+        let is_there = found.is_some_and(|stat| stat.is_directory());
+        if let Some(folder) = entry.new.as_ref().filter(|it| it.is_folder()) {
+            let mode = folder.safe_permissions();
+            if is_there || mode & OWNER_RIGHTS != OWNER_RIGHTS {
+                self.plan.modes.insert(path.clone(), mode);
+            }
+            if let Some(stat) = found.filter(|_| is_there) {
+                return is_callers(stat.uid).then_some(()).ok_or(Errno::PERM).to("change its mode");
+            }
+        }
+        path.parent().map_or(Ok(()), |parent| self.make_writable(parent)).to("write its folder")?;
+        self.plan.steps.insert(path.clone(), Step { found, link: None });
+        Ok(())
+    }
+
+    /// A file may still lack its time, or be no link of its other names.
+    fn done(&mut self, path: &Name, entry: &'a Entry, found: Option<Stat>) -> Result<()> {
+        let Some((new, stat)) = entry.new.as_ref().zip(found).filter(|_| !entry.is_folder()) else {
+            return Ok(());
+        };
+        let is_right = time(stat.mtime) == new.meta.modified && {
+            let (_, first) = self.present.entry(new).or_insert((path.clone(), stat));
+            first.identity() == stat.identity()
+        };
+        if !is_right {
+            // If that cannot be done, no more than a time is missing.
+            let _ = self.pending(path, entry, found);
+        }
+        Ok(())
+    }
+
+    /// The guest may have changed a folder that is read-only, as its owner can.
+    fn make_writable(&mut self, path: Name) -> io::Result<()> {
+        if self.writable.contains(&path) {
+            return Ok(());
+        }
+        if let Some(folder) = self.judge.host(&path)?.folder(&path)? {
+            let stat = rustix::fs::fstat(&folder)?;
+            match accessat(&folder, c".", Access::WRITE_OK | Access::EXEC_OK, AtFlags::EACCESS) {
+                Err(Errno::ACCESS) if is_callers(stat.st_uid) && self.is_in_reach(&path) => {
+                    self.plan.modes.entry(path.clone()).or_insert(stat.st_mode & !S_IFMT);
+                }
+                allowed => allowed?,
+            }
+        }
+        self.writable.insert(path);
+        Ok(())
+    }
+
+    /// The folder above the working folder is not.
+    fn is_in_reach(&self, folder: &Name) -> bool {
+        let working = self.judge.manifest.working.as_ref();
+        working.is_none_or(|it| it.path.parent().as_ref() != Some(folder))
+    }
+
+    /// Has each file written once, and linked to its other names.
+    fn link(mut self) -> Plan {
+        let mut first: HashMap<_, _> = self.present.drain().map(|(it, (at, _))| (it, at)).collect();
+        for (path, step) in &mut self.plan.steps {
+            let entry = &self.judge.manifest.entries[path];
+            if let Some(new) = entry.new.as_ref().filter(|it| !it.is_folder()) {
+                let first = first.entry(new).or_insert_with(|| path.clone());
+                step.link = Some(first.clone()).filter(|first| first != path);
+            }
+        }
+        self.plan
+    }
+}
+
+fn is_callers(owner: u32) -> bool {
+    [0, owner].contains(&rustix::process::geteuid().as_raw())
+}

@@ -1,0 +1,147 @@
+//! Carries a plan out. Each file is made under a temporary name and then takes its place in one step,
+//! so nothing is ever written through a symlink or a hard link that the host has there.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use ravelin_gofer::Stat;
+use rustix::fs::{
+    self, AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, UTIME_OMIT, Uid,
+};
+use rustix::io::Errno;
+
+use super::folders::{OWNER_RIGHTS, remove, set_mode};
+use super::plan::Step;
+use crate::changes::blobs;
+use crate::changes::entry::{Content, Entry, Version};
+use crate::changes::flush::Unflushed;
+use crate::changes::name::Name;
+use crate::changes::progress::Progress;
+use crate::changes::standing::Judge;
+use crate::changes::store::Store;
+use crate::failure::{Attempt, Failure, Result};
+
+struct Writer<'a> {
+    store: &'a Store,
+    judge: Judge<'a>,
+    temporary: String,
+    unflushed: Unflushed,
+}
+
+pub fn write(store: &Store, steps: &BTreeMap<Name, Step>) -> Result<()> {
+    let manifest = &store.manifest;
+    let (judge, temporary) = (Judge::new(manifest)?, manifest.temporary());
+    let mut writer = Writer { store, judge, temporary, unflushed: Unflushed::default() };
+    let all = || steps.iter().map(|(path, step)| (path, step, &manifest.entries[path]));
+    let removals = all().rev().filter(|(.., entry)| entry.new.is_none());
+    let mut progress = Progress::new("applying", steps.len());
+    for (path, step, entry) in removals.chain(all().filter(|(.., entry)| entry.new.is_some())) {
+        let done = writer.step(path, step, entry).to(format_args!("apply {}", manifest.show(path)));
+        done.map_err(|Failure { message, .. }| {
+            Failure::new(message + "; each file is old or new, so run the command again")
+        })?;
+        progress.step();
+    }
+    // Filling a folder has changed its time.
+    for (path, _, entry) in all().filter(|(.., entry)| entry.is_folder()) {
+        let dated = writer.place(path).and_then(|folder| {
+            entry.new.iter().try_for_each(|new| set_time(&folder, path.last(), new))
+        });
+        dated.to(format_args!("set the time of {}", manifest.show(path)))?;
+    }
+    writer.unflushed.flush().to("make the changes durable")
+}
+
+impl Writer<'_> {
+    fn place(&mut self, path: &Name) -> io::Result<Rc<OwnedFd>> {
+        Ok(self.judge.host(path)?.place(path)?.ok_or(Errno::NOENT)?.0)
+    }
+
+    fn step(&mut self, path: &Name, step: &Step, entry: &Entry) -> io::Result<()> {
+        let folder = self.place(path)?;
+        let Some(new) = &entry.new else {
+            self.check_unchanged(path, step)?;
+            return match remove(&folder, path.last()) {
+                Err(Errno::NOTEMPTY) if entry.holds_unseen => Ok(()),
+                removed => Ok(removed?),
+            };
+        };
+        let placed = self.make(&folder, step, new).and_then(|()| {
+            self.check_unchanged(path, step)?;
+            let swaps = step.found.is_some_and(|it| it.is_directory() || new.is_folder());
+            Ok(replace(&folder, self.temporary.as_bytes(), path.last(), swaps)?)
+        });
+        placed.inspect_err(|_| _ = remove(&folder, self.temporary.as_bytes()))
+    }
+
+    /// Narrows the time in which an edit on the host can go unnoticed.
+    fn check_unchanged(&mut self, path: &Name, step: &Step) -> io::Result<()> {
+        let facts = |it: Stat| (it.identity(), (!it.is_directory()).then_some((it.size, it.mtime)));
+        match self.judge.host(path)?.look(path)?.map(facts) == step.found.map(facts) {
+            true => Ok(()),
+            false => Err(io::Error::other("the host has just changed it")),
+        }
+    }
+
+    fn make(&mut self, folder: &OwnedFd, step: &Step, new: &Version) -> io::Result<()> {
+        // A copy will do where there are no hard links.
+        if step.link.as_ref().is_some_and(|first| self.link(first, folder).is_ok()) {
+            return Ok(());
+        }
+        let (name, mode) = (self.temporary.as_str(), new.safe_permissions());
+        match &new.content {
+            Content::Data { .. } => {
+                let file = blobs::create(folder, name)?;
+                new.blob()
+                    .map_or(Ok(()), |(it, size)| self.store.blobs.copy(it, size, Some(&file)))?;
+                fs::fchmod(&file, Mode::from_raw_mode(mode))?;
+                self.unflushed.add(file);
+            }
+            Content::Target(target) => fs::symlinkat(&target[..], folder, name)?,
+            Content::Nothing if new.is_folder() => {
+                fs::mkdirat(folder, name, Mode::RWXU)?;
+                let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                let made = fs::openat(folder, name, flags, Mode::empty())?;
+                set_mode(&made, mode | OWNER_RIGHTS)?;
+                self.unflushed.add(File::from(made));
+            }
+            _ => fs::mknodat(folder, name, FileType::Fifo, Mode::from_raw_mode(mode), 0)?,
+        }
+        if let Some(Stat { uid, gid, .. }) = step.found {
+            // A file keeps its owner, as far as the caller may give it away.
+            let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+            let _ = fs::chownat(folder, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW);
+        }
+        set_time(folder, name.as_bytes(), new)
+    }
+
+    fn link(&mut self, first: &Name, folder: &OwnedFd) -> io::Result<()> {
+        let from = self.place(first)?;
+        Ok(fs::linkat(from, first.last(), folder, &self.temporary, AtFlags::empty())?)
+    }
+}
+
+/// A folder and a file cannot replace each other, but they can swap.
+fn replace(folder: &OwnedFd, temporary: &[u8], name: &[u8], swaps: bool) -> rustix::io::Result<()> {
+    let rename = |flags| fs::renameat_with(folder, temporary, folder, name, flags);
+    match swaps.then(|| rename(RenameFlags::EXCHANGE)) {
+        None => rename(RenameFlags::empty()),
+        Some(Err(Errno::INVAL)) => remove(folder, name).and_then(|()| rename(RenameFlags::empty())),
+        Some(Err(error)) => Err(error),
+        Some(Ok(())) => {
+            remove(folder, temporary).inspect_err(|_| _ = rename(RenameFlags::EXCHANGE))
+        }
+    }
+}
+
+fn set_time(folder: &OwnedFd, name: &[u8], new: &Version) -> io::Result<()> {
+    let (tv_sec, nanoseconds) = new.meta.modified;
+    let times = Timestamps {
+        last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+        last_modification: Timespec { tv_sec, tv_nsec: nanoseconds.into() },
+    };
+    Ok(fs::utimensat(folder, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+}

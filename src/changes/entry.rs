@@ -1,0 +1,117 @@
+//! What is kept of one path. The order of fields and variants is part of the stored format.
+
+use ravelin_abi::fs::{FileType, Mode};
+use ravelin_abi::raw::S_IFMT;
+use ravelin_sentry::fs::kept::Meta;
+use serde::{Deserialize, Serialize};
+
+use super::data::Digest;
+
+const PATH_MAX: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// What the host had when the path first changed.
+    pub old: Option<Version>,
+    pub new: Option<Version>,
+    /// The host's copy changed during that run, so the guest may never have seen `old`.
+    pub is_raced: bool,
+    /// `old` is a folder with more in it than the guest was shown.
+    pub holds_unseen: bool,
+}
+
+/// A file of any type. Those that are equal are hard links of each other.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Version {
+    pub meta: Meta,
+    pub content: Content,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Content {
+    /// Of a folder, a FIFO or a socket.
+    Nothing,
+    Data {
+        digest: Digest,
+        size: u64,
+    },
+    Target(Vec<u8>),
+    Device(u32),
+}
+
+impl Entry {
+    pub fn new(old: Option<Version>, new: Option<Version>) -> Self {
+        Self { old, new, is_raced: false, holds_unseen: false }
+    }
+
+    /// Whether no more than times, owners or links differ. A later run needs those, a review does not.
+    pub fn is_quiet(&self) -> bool {
+        match (&self.old, &self.new) {
+            (Some(old), Some(new)) => old.meta.mode == new.meta.mode && old.content == new.content,
+            (old, new) => old.is_none() && new.is_none(),
+        }
+    }
+
+    pub fn was_folder(&self) -> bool {
+        self.old.as_ref().is_some_and(Version::is_folder)
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.new.as_ref().is_some_and(Version::is_folder)
+    }
+
+    pub fn makes_folder(&self) -> bool {
+        self.is_folder() && !self.was_folder()
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = &Version> {
+        self.old.iter().chain(&self.new)
+    }
+}
+
+impl Version {
+    pub fn kind(&self) -> FileType {
+        self.meta.kind()
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.kind() == FileType::Directory
+    }
+
+    pub fn permissions(&self) -> u32 {
+        self.meta.mode & !S_IFMT
+    }
+
+    /// The permissions that it gets on the host. On a folder, set-gid gives nobody privilege.
+    pub fn safe_permissions(&self) -> u32 {
+        let dropped = if self.is_folder() { Mode::SET_UID } else { Mode::SET_UID | Mode::SET_GID };
+        self.permissions() & !dropped.bits()
+    }
+
+    /// A device would give privilege, and a socket is nothing without its server.
+    pub fn can_be_applied(&self) -> bool {
+        !self.kind().is_device() && self.kind() != FileType::Socket
+    }
+
+    /// An empty file needs none.
+    pub fn blob(&self) -> Option<(Digest, u64)> {
+        match self.content {
+            Content::Data { digest, size } if size > 0 => Some((digest, size)),
+            _ => None,
+        }
+    }
+
+    /// Whether Linux could have such a file.
+    pub fn is_sound(&self) -> bool {
+        use FileType::*;
+        let fits = match (self.kind(), &self.content) {
+            (Regular, Content::Data { size, .. }) => i64::try_from(*size).is_ok(),
+            (Symlink, Content::Target(to)) => (1..PATH_MAX).contains(&to.len()) && !to.contains(&0),
+            (CharDevice | BlockDevice, Content::Device(_)) => true,
+            (Directory | Fifo | Socket, Content::Nothing) => true,
+            _ => false,
+        };
+        let Meta { modified, changed, .. } = self.meta;
+        fits && self.permissions() <= 0o7777 && modified.1.max(changed.1) < 1_000_000_000
+    }
+}

@@ -1,0 +1,184 @@
+//! The host's files below one folder, reached one name at a time with no symlink followed.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use ravelin_abi::fs::FileType;
+use ravelin_abi::time::Timespec;
+use ravelin_gofer::{Grant, Sight, Stat};
+use ravelin_sentry::fs::kept::{Meta, Time};
+use rustix::fs::{self, AtFlags, Dir, Mode, OFlags, PROC_SUPER_MAGIC};
+use rustix::io::Errno;
+use rustix::process::{getegid, geteuid};
+
+use super::data::{Digest, Sink};
+use super::entry::{Content, Version};
+use super::name::Name;
+
+const ENTER: OFlags =
+    OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+pub struct Host {
+    /// The path of the top folder in the sandbox. The methods take such paths.
+    top: Name,
+    top_folder: Rc<OwnedFd>,
+    /// If it shows no more than a grant does: that grant's view, and its path on the host.
+    sight: Option<(Sight, PathBuf)>,
+    /// Paths come in order, so most are in the same folder as the last.
+    recent: Option<(Name, Rc<OwnedFd>)>,
+    caller: (u32, u32),
+}
+
+impl Host {
+    /// All that the caller can reach below `root`.
+    pub fn whole(root: &Path) -> io::Result<Self> {
+        let top_folder = Rc::new(fs::open(root, ENTER, Mode::empty())?);
+        let caller = (geteuid().as_raw(), getegid().as_raw());
+        Ok(Self { top: Name::root(), top_folder, sight: None, recent: None, caller })
+    }
+
+    /// What a sandbox is shown at `top`. The rest is absent.
+    pub fn shown(top: Name, grant: &Grant) -> io::Result<Self> {
+        let sight = Some((Sight::new(grant), grant.path.clone()));
+        Ok(Self { top, sight, ..Self::whole(&grant.path)? })
+    }
+
+    /// Gives nothing if anything on the way is not a folder.
+    pub fn folder(&mut self, path: &Name) -> io::Result<Option<Rc<OwnedFd>>> {
+        let recent = self.recent.take().filter(|(recent, _)| path.is_within(recent));
+        let (mut at, mut folder) =
+            recent.unwrap_or_else(|| (self.top.clone(), self.top_folder.clone()));
+        let Some(rest) = path.within(&at) else { return Ok(None) };
+        for name in rest.split(|&byte| byte == b'/').filter(|name| !name.is_empty()) {
+            let next = at.join(name).ok_or(Errno::INVAL)?;
+            match fs::openat(&folder, name, ENTER, Mode::empty()) {
+                Ok(fd) if self.may_enter(&next, &fd)? => (at, folder) = (next, Rc::new(fd)),
+                Ok(_) | Err(Errno::NOENT | Errno::NOTDIR) => break,
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let found = (at == *path).then(|| folder.clone());
+        self.recent = Some((at, folder));
+        Ok(found)
+    }
+
+    /// The folder that `path` is in, and its name there.
+    pub fn place<'a>(&mut self, path: &'a Name) -> io::Result<Option<(Rc<OwnedFd>, &'a [u8])>> {
+        Ok(match path.parent().filter(|_| *path != self.top) {
+            Some(parent) => self.folder(&parent)?.map(|folder| (folder, path.last())),
+            None => Some((self.top_folder.clone(), b".")),
+        })
+    }
+
+    pub fn look(&mut self, path: &Name) -> io::Result<Option<Stat>> {
+        let Some((folder, name)) = self.place(path)? else { return Ok(None) };
+        match fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(Errno::NOENT) => Ok(None),
+            stat => Ok(Some(stat?.into()).filter(|stat| self.shows(path, stat))),
+        }
+    }
+
+    /// All that is in a folder, even what [`Self::look`] does not show.
+    pub fn children(&mut self, path: &Name) -> io::Result<Vec<Name>> {
+        let folder = self.folder(path)?.ok_or(Errno::NOENT)?;
+        match &self.sight {
+            Some((sight, _)) if !sight.lists(&fs::fstat(&folder)?.into()) => {
+                Err(Errno::ACCESS.into())
+            }
+            _ => Ok(list(folder)?.iter().filter_map(|name| path.join(name)).collect()),
+        }
+    }
+
+    /// Describes what [`Self::look`] has found. `read` is given a regular file and its size.
+    pub fn version(
+        &mut self,
+        path: &Name,
+        stat: &Stat,
+        read: impl FnOnce(&File, u64) -> io::Result<Content>,
+    ) -> io::Result<Version> {
+        let (meta, size) = (self.meta(stat), stat.size);
+        let (folder, name) = self.place(path)?.ok_or(Errno::NOENT)?;
+        let content = match meta.kind() {
+            FileType::Regular => match open_regular(folder, name) {
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    Content::Data { digest: Digest::UNKNOWN, size }
+                }
+                Ok(file) if !self.shows(path, &fs::fstat(&file)?.into()) => Err(Errno::NOENT)?,
+                file => read(&file?, size)?,
+            },
+            FileType::Symlink => Content::Target(fs::readlinkat(folder, name, [])?.into_bytes()),
+            kind if kind.is_device() => Content::Device(stat.rdev as u32),
+            _ => Content::Nothing,
+        };
+        Ok(Version { meta, content })
+    }
+
+    /// Whether what [`Self::look`] has found has the type and the content of `version`.
+    pub fn holds(&mut self, path: &Name, stat: &Stat, version: &Version) -> io::Result<bool> {
+        let meta = self.meta(stat);
+        let size_differs =
+            matches!(version.content, Content::Data { size, .. } if size != stat.size);
+        if meta.kind() != version.kind() || size_differs {
+            return Ok(false);
+        }
+        Ok(match self.version(path, stat, digest)?.content {
+            Content::Data { digest: Digest::UNKNOWN, .. } => meta.modified == version.meta.modified,
+            content => content == version.content,
+        })
+    }
+
+    pub fn meta(&self, stat: &Stat) -> Meta {
+        Meta {
+            mode: stat.mode,
+            uid: Some(stat.uid).filter(|&uid| uid != self.caller.0),
+            gid: Some(stat.gid).filter(|&gid| gid != self.caller.1),
+            modified: time(stat.mtime),
+            changed: time(stat.ctime),
+            number: stat.ino,
+        }
+    }
+
+    fn shows(&self, path: &Name, stat: &Stat) -> bool {
+        self.sight.as_ref().is_none_or(|(sight, top)| {
+            let rest = OsStr::from_bytes(path.within(&self.top).unwrap_or_default());
+            sight.shows(&top.join(rest), stat)
+        })
+    }
+
+    fn may_enter(&self, path: &Name, folder: &OwnedFd) -> io::Result<bool> {
+        Ok(self.sight.is_none()
+            || self.shows(path, &fs::fstat(folder)?.into())
+                && fs::fstatfs(folder)?.f_type != PROC_SUPER_MAGIC)
+    }
+}
+
+/// For [`Host::version`]: describes the data, and keeps none.
+pub fn digest(file: &File, size: u64) -> io::Result<Content> {
+    Ok(Content::Data { digest: Sink::new(size, None)?.drain(file)?, size })
+}
+
+/// For reading. It does not wait for a FIFO.
+pub fn open_regular(folder: impl AsFd, name: &[u8]) -> io::Result<File> {
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(fs::openat(folder, name, flags, Mode::empty())?);
+    match file.metadata()?.is_file() {
+        true => Ok(file),
+        false => Err(io::Error::other("it is not a regular file")),
+    }
+}
+
+/// The names in a folder, without the dots.
+pub fn list(folder: impl AsFd) -> io::Result<Vec<Vec<u8>>> {
+    let fd = fs::openat(folder, c".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    let names = Dir::new(fd)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
+    names.filter(|name| !matches!(name.as_deref(), Ok(b"." | b".."))).collect()
+}
+
+pub fn time(Timespec { sec, nsec }: Timespec) -> Time {
+    (sec, nsec as u32)
+}

@@ -1,0 +1,26 @@
+//! Kept changes: `ravelin do --changes`, `ravelin diff` and `ravelin apply`.
+//!
+//! A changes folder lists each path that differs from the host's, with what the host had there when
+//! it first changed and what the sandbox has now. Nothing in it is believed: the Sentry may have been
+//! taken over, and the folder may be a guest's forgery. So a path is a [`Name`](name::Name), which
+//! cannot climb, and every use of the host goes through [`Host`](host::Host), which follows no symlink.
+
+pub mod apply;
+mod blobs;
+mod data;
+pub mod diff;
+mod entry;
+mod flush;
+mod host;
+mod manifest;
+mod name;
+mod progress;
+pub mod run;
+mod selection;
+mod standing;
+mod store;
+
+/// As in "1 file" and "2 files".
+fn counted(count: usize, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+}
