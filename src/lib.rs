@@ -26,6 +26,8 @@ mod spec;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use rustix::termios::{OutputModes, tcgetattr};
+
 /// Does what the command line says.
 pub fn main() -> ExitCode {
     ExitCode::from(cli::run().unwrap_or_else(report))
@@ -48,6 +50,10 @@ fn warn(message: &str) {
 /// Prints one line for the user. A path or a taken-over Sentry may have supplied the text, so
 /// control characters are spelled out.
 fn tell(message: &str) {
-    let line = format!("ravelin: {}\n", inert::text(message.as_bytes()));
+    // The launcher may have made the terminal raw.
+    let is_raw =
+        tcgetattr(io::stderr()).is_ok_and(|it| !it.output_modes.contains(OutputModes::OPOST));
+    let end = if is_raw { "\r\n" } else { "\n" };
+    let line = format!("ravelin: {}{end}", inert::text(message.as_bytes()));
     let _ = io::stderr().write_all(line.as_bytes());
 }

@@ -11,7 +11,6 @@ use ravelin_gofer::Journal;
 use ravelin_sentry::GroupLimits;
 use ravelin_sentry::limits::{Hit, Stock, Victim};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::termios::{OutputModes, tcgetattr};
 
 use crate::audit::Note;
 use crate::cli::quantity::show_size;
@@ -180,9 +179,6 @@ impl Keeper {
             || poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], Some(&patience)) == Ok(1);
         while let Some(notice) = self.untold.pop_front_if(|_| has_room()) {
             crate::tell(&notice);
-            if tcgetattr(&stderr).is_ok_and(|it| !it.output_modes.contains(OutputModes::OPOST)) {
-                let _ = rustix::io::write(&stderr, b"\r");
-            }
         }
     }
 }

@@ -117,7 +117,7 @@ impl Settings {
         let mut notices = Vec::from_iter(layout.notice.take().filter(|_| self.cwd.is_none()));
         // Else the guest could choose what the next sandbox may do.
         for path in &self.sources {
-            protection::freeze(&mut layout.mounts, &caller.cwd.join(path));
+            protection::protect(&mut layout.mounts, &caller.cwd.join(path));
         }
         let oversight = self.oversight.settle(caller, &mut layout.mounts, &mut notices)?;
         let network = Network::from(self.network);

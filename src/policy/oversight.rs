@@ -47,7 +47,7 @@ impl OversightOptions {
     pub fn settle(
         self,
         caller: &Caller,
-        mounts: &mut [Mount],
+        mounts: &mut Vec<Mount>,
         notices: &mut Vec<String>,
     ) -> Result<Oversight> {
         let hook = self.hook.map(|given| find_hook(&given, caller)).transpose()?;
@@ -60,7 +60,7 @@ impl OversightOptions {
                 hook.display()
             ));
         }
-        hook.iter().chain(&audit).for_each(|path| protection::freeze(mounts, path));
+        hook.iter().chain(&audit).for_each(|path| protection::protect(mounts, path));
         Ok(Oversight { asks: self.ask, hook, patience: self.ask_timeout, audit })
     }
 }

@@ -14,7 +14,7 @@ use crate::spec::{Mount, Source};
 /// As many as Linux follows.
 const MAX_SYMLINKS: usize = 40;
 
-/// For `--protect`, whose path may be the host's or the sandbox's.
+/// `path` is absolute, and may be the host's or the sandbox's.
 pub fn protect(mounts: &mut Vec<Mount>, path: &Path) {
     let guest = normalize(path);
     let shown: Vec<_> = mounts.iter().filter_map(|mount| mount.on_host(&guest)).collect();
@@ -27,7 +27,7 @@ pub fn protect(mounts: &mut Vec<Mount>, path: &Path) {
 }
 
 /// Sees to it that the absolute host `path` goes on naming the same, unchanged file, or none.
-pub fn freeze(mounts: &mut [Mount], path: &Path) {
+fn freeze(mounts: &mut [Mount], path: &Path) {
     let writable = mounts.iter_mut().filter_map(Mount::grant_mut);
     for grant in writable.filter(|grant| grant.rights == Rights::Write) {
         grant.frozen.extend(way_to(path));

@@ -55,15 +55,16 @@ fn the_guest_can_neither_answer_nor_listen_nor_write_over_the_question() {
 python3 -Ic 'import fcntl, termios
 for key in b"a\r": fcntl.ioctl(0, termios.TIOCSTI, bytes([key]))'
 cat /dev/tty > heard & printf 'allow it? \033[8m\033]0;'
+until grep -q yes heard; do sleep 0.02; done
 (until [ -e asked ]; do sleep 0.02; done; echo intruding; : > intruded) &
 {}; wait $!; echo over"#,
         server.call()
     );
     let mut window = ask(&site, &script);
-    // These answer the guest's own question, and what is typed before the true one has appeared.
+    // The answer to a forged question goes to the guest, and allows nothing.
     window.expect("allow it? ");
-    window.press("a\r").expect("\x18\x1b\\");
-    assert!(window.press("a\r").expect(QUESTION).contains("\x1b[0m"));
+    let before = window.press("yes\r").expect(QUESTION);
+    assert!(before.starts_with("\x1b[8m\x1b]0;\x18\x1b\\") && before.contains("\x1b[0m"));
     site.write("asked", "");
     while !site.work.join("intruded").exists() {
         std::thread::yield_now();
@@ -78,17 +79,19 @@ cat /dev/tty > heard & printf 'allow it? \033[8m\033]0;'
 }
 
 #[test]
-fn the_question_is_on_the_terminal_wherever_the_streams_lead() {
+fn the_question_is_on_the_terminal_wherever_the_streams_lead_and_heeds_no_earlier_key() {
     let (site, server) = (site(), Server::start());
-    site.write("script", format!("cat; {}", server.call()));
-    let mut window = open(&site, "--ask-timeout 1h", "echo a | ask script > out 2>&1; cat out");
-    window.expect(QUESTION);
-    window.press("y\n").expect("a\r\nhello");
+    site.write("script", format!("cat; {0}; {0}", server.call()));
+    let line = "read -r go; echo a | ask script > out 2>&1; grep -v ravelin out";
+    let mut window = open(&site, "--ask-timeout 1h", line);
+    window.press("go\nalways\n").expect(QUESTION);
+    window.press("\n").expect(QUESTION);
+    window.press("y\n").expect("a\r\nfailed\r\nhello");
     assert_eq!((window.close(), server.callers()), (0, 1));
 }
 
 #[test]
-fn ctrl_c_refuses_all_that_waits_and_reaches_the_command() {
+fn ctrl_c_means_no_and_reaches_the_command() {
     let (site, server) = (site(), Server::start());
     let mut window = ask(&site, &format!("{0} & {0} & exec sleep 999", server.call()));
     window.expect(QUESTION);

@@ -108,11 +108,7 @@ fn network_decisions_are_recorded_with_and_without_rules() {
 #[test]
 fn limits_are_recorded_and_a_timeout_loses_nothing() {
     let site = site();
-    run(
-        &site,
-        &["--pids", "3", "--disk", "1M"],
-        "head -c 2M /dev/zero > big; true | cat | cat | cat | cat | cat",
-    );
+    run(&site, &["--disk", "1M"], "head -c 2M /dev/zero > big");
     run(&site, &["--pids", "1"], "sleep 9 & sleep 9");
     assert_eq!(run(&site, &["--timeout", "200ms"], "sleep 999"), 124);
     let limits = lines(&site, "limit", &["limit", "value"]);

@@ -163,3 +163,11 @@ fn a_protected_path_is_read_only_in_a_copy_too() {
     let mut command = site.sandbox(&["--protect", "kept"], &["sh", "-c", &script]);
     assert_eq!(command.succeeds(), "cat kept/file\n");
 }
+
+#[test]
+fn no_symlink_can_stand_in_for_a_missing_folder_above_a_protected_path() {
+    let script = attempts(&["ln -s . a", "ln -s . b; ln -P b a", "mv b a", "mkdir a", ": > a/b"]);
+    let site = site();
+    let mut command = site.sandbox(&["--rw", ".", "--protect", "a/b"], &["sh", "-c", &script]);
+    assert_eq!(command.outcome().stdout, "mkdir a\n");
+}

@@ -43,7 +43,11 @@ impl Server {
     }
 
     pub(super) fn make(&mut self, at: At, node: NewNode, new: Creation) -> Result<Found> {
-        let (directory, _) = self.changeable_entry(at)?;
+        let (directory, path) = self.changeable_entry(at)?;
+        // It would lead a guarded path to where the guest may write.
+        if matches!(node, NewNode::Symlink(_)) && directory.place.guards.anchors(&path) {
+            return Err(Errno::BUSY);
+        }
         self.handles.check_room()?;
         let fd = &directory.fd;
         directory.place.make_as(new, |mode| match node {
@@ -58,7 +62,10 @@ impl Server {
 
     pub(super) fn link(&mut self, from: At, to: At) -> Result<Stat> {
         let file = self.locate(from)?;
-        let (directory, _) = self.changeable_entry(to)?;
+        let (directory, path) = self.changeable_entry(to)?;
+        if file.stat.is_symlink() && directory.place.guards.anchors(&path) {
+            return Err(Errno::BUSY);
+        }
         // The new name would be a way to write to a file that is read-only under its old one.
         if file.place.grant != directory.place.grant || file.place.check_writable().is_err() {
             return Err(Errno::XDEV);
