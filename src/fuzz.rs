@@ -1,4 +1,4 @@
-//! Fuzz targets for what people write: command lines and bundles. No sandbox is started.
+//! Fuzz targets for what people write: command lines, policies and bundles. No sandbox is started.
 
 #[path = "../fuzz/target.rs"]
 mod target;
@@ -13,6 +13,7 @@ use tracing::subscriber::{NoSubscriber, with_default};
 use self::target::Target;
 use crate::cli::{Cli, Command};
 use crate::oci::bundle::Config;
+use crate::policy::Settings;
 
 /// The input is the arguments, with a space between each two.
 pub const COMMAND_LINES: Target = Target {
@@ -32,6 +33,16 @@ pub const COMMAND_LINES: Target = Target {
         let parsed = Cli::try_parse_from([OsStr::new("ravelin")].into_iter().chain(words));
         if let Ok(Cli { command: Command::Do(options), isolation, .. }) = parsed {
             let _ = options.into_spec(isolation);
+        }
+    },
+};
+
+/// The input is a policy file.
+pub const POLICIES: Target = Target {
+    seeds: || vec![include_bytes!("../examples/policies/package-install.toml").into()],
+    run: |input| {
+        if let Err(failure) = Settings::parse(input, "policy".as_ref(), None) {
+            assert!(failure.message.contains("policy, line "), "{failure:?}");
         }
     },
 };
@@ -58,6 +69,11 @@ fn read_bundle(input: &[u8]) {
 #[test]
 fn no_command_line_causes_a_panic() {
     COMMAND_LINES.exercise(30);
+}
+
+#[test]
+fn any_policy_is_understood_or_blamed_by_line() {
+    POLICIES.exercise(1000);
 }
 
 #[test]

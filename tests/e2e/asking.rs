@@ -119,7 +119,7 @@ fn no_answer_and_no_terminal_mean_no() {
 fn a_hook_can_pass_a_question_on_to_the_person() {
     let (site, server) = (site(), Server::start());
     site.write("script", server.call());
-    site.write("../hook", "#!/bin/sh\necho ask\n");
+    site.write("../hook", include_str!("../../examples/hooks/allow-registries"));
     let mut window = open(&site, "--hook ../hook --ask-timeout 1h", "ask script");
     window.expect(QUESTION);
     window.press("once\r").expect("hello");

@@ -171,3 +171,13 @@ fn no_symlink_can_stand_in_for_a_missing_folder_above_a_protected_path() {
     let mut command = site.sandbox(&["--rw", ".", "--protect", "a/b"], &["sh", "-c", &script]);
     assert_eq!(command.outcome().stdout, "mkdir a\n");
 }
+
+#[test]
+fn the_policy_in_the_manual_works() {
+    let site = site();
+    let manual = include_str!("../../docs/policy.md");
+    let policy = manual.split("```toml").nth(1).unwrap().split("```").next().unwrap();
+    site.make_folder("../home/.cargo");
+    site.write("../home/datasets/a", "");
+    assert_eq!(run(&site, policy, &[], "ls /data; echo $CI").stdout, "a\ntrue\n");
+}
