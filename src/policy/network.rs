@@ -45,7 +45,11 @@ impl NetworkOptions {
 
 impl From<NetworkOptions> for Network {
     fn from(options: NetworkOptions) -> Self {
-        let policy = Policy { is_open: options.net == Some(Reach::Open), rules: options.allow_net };
+        let policy = Policy {
+            is_open: options.net == Some(Reach::Open),
+            rules: options.allow_net,
+            ..Policy::default()
+        };
         Self::Guarded { policy, published: options.publish }
     }
 }

@@ -13,7 +13,7 @@ const fn v6(first: u16, len: u8) -> IpNet {
 }
 
 /// What leads to the host or its neighbours, or may.
-const PRIVATE: [IpNet; 16] = [
+pub const PRIVATE: [IpNet; 16] = [
     v4(0, 0, 8),
     v4(10, 0, 8),
     v4(100, 64, 10), // Carriers' and overlay networks.

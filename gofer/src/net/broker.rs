@@ -147,8 +147,21 @@ impl Broker {
         self.policy.judge(&lock(&self.resolved), transport, target)
     }
 
+    /// For a connection that the arbiter has allowed, which lifts no bar.
+    pub(super) fn dial_on_appeal(
+        &self,
+        transport: Transport,
+        target: SocketAddr,
+    ) -> Result<OwnedFd> {
+        match self.policy.bars.refuse(target) {
+            true => Err(refusal_errno(target)),
+            false => Ok(dial(transport, target)?.0),
+        }
+    }
+
     fn is_open_to_question(&self, transport: Transport, target: SocketAddr) -> bool {
         self.arbiter.is_some()
+            && !self.policy.bars.refuse(target)
             && (self.judge(transport, target).is_err()
                 || lock(&self.names).behind_placeholder(target.ip()).is_some())
     }
@@ -261,7 +274,7 @@ pub(super) fn refusal_errno(target: SocketAddr) -> Errno {
 }
 
 /// Starts to connect a socket that does not block, and gives the address that it has got.
-pub(super) fn dial(transport: Transport, target: SocketAddr) -> Result<(OwnedFd, IpAddr)> {
+fn dial(transport: Transport, target: SocketAddr) -> Result<(OwnedFd, IpAddr)> {
     let target = SocketAddr::new(address::destination(target.ip()), target.port());
     let family = if target.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let style = match transport {

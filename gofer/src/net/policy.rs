@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use super::rule::{Hosts, Name, Rule};
-use super::{Refusal, Transport, address};
+use super::{Bars, Refusal, Transport, address};
 
 /// Where a server's name is what tells one site from another.
 const WEB_PORTS: [u16; 2] = [80, 443];
@@ -16,6 +16,7 @@ pub struct Policy {
     /// Whether every name and every public address is allowed.
     pub is_open: bool,
     pub rules: Vec<Rule>,
+    pub bars: Bars,
 }
 
 /// The public addresses that names have resolved to, each with the index of a rule for the name.
@@ -45,6 +46,9 @@ impl Policy {
         target: SocketAddr,
     ) -> Result<Terms, Refusal> {
         let (ip, port) = (address::identity(target.ip()), target.port());
+        if self.bars.refuse(target) {
+            return Err(Refusal::Barred(SocketAddr::new(ip, port)));
+        }
         if self.opens(ip) || self.rules.iter().any(|it| it.has_address(ip) && it.has_port(port)) {
             return Ok(Terms::Free);
         }
@@ -163,7 +167,7 @@ mod tests {
     impl Case {
         fn new(rules: &[&str]) -> Self {
             let rules = rules.iter().map(|rule| rule.parse().unwrap()).collect();
-            Self(Policy { is_open: false, rules }, Resolved::default())
+            Self(Policy { rules, ..Policy::default() }, Resolved::default())
         }
 
         fn over(&self, transport: Transport, ip: &str, port: u16) -> Option<Terms> {

@@ -16,7 +16,7 @@ use rustix::net::{
     SocketType, sockopt,
 };
 
-use super::broker::{dial, refusal_errno};
+use super::broker::refusal_errno;
 use super::decision::{Grounds, Ruling, Step, Subject};
 use super::inspect::Inspector;
 use super::policy::{Terms, is_web};
@@ -103,7 +103,7 @@ impl Call<'_> {
 
     fn reach_address(&self, subject: Subject, target: SocketAddr) -> Result<(OwnedFd, Terms)> {
         self.ask(subject, Refusal::Address(target))?;
-        Ok((dial(self.transport, target)?.0, Terms::Free))
+        Ok((self.broker.dial_on_appeal(self.transport, target)?, Terms::Free))
     }
 
     fn reach_name(&self, name: &Name, is_placed: bool) -> Result<(OwnedFd, Terms)> {
@@ -138,13 +138,15 @@ impl Call<'_> {
 
     /// The socket of the last address may still be connecting.
     fn dial_any(&self, addresses: &[IpAddr]) -> Result<OwnedFd> {
-        let dial = |&ip| dial(self.transport, SocketAddr::new(ip, self.target.port()));
+        let dial = |&ip| {
+            self.broker.dial_on_appeal(self.transport, SocketAddr::new(ip, self.target.port()))
+        };
         let (last, others) = addresses.split_last().ok_or(Errno::HOSTUNREACH)?;
         let has_connected = |peer: &OwnedFd| {
             poll(&mut [PollFd::new(peer, PollFlags::OUT)], Some(&PATIENCE)) == Ok(1)
                 && sockopt::socket_error(peer) == Ok(Ok(()))
         };
-        let first = others.iter().filter_map(|ip| Some(dial(ip).ok()?.0)).find(has_connected);
-        first.map_or_else(|| Ok(dial(last)?.0), Ok)
+        let first = others.iter().filter_map(|ip| dial(ip).ok()).find(has_connected);
+        first.map_or_else(|| dial(last), Ok)
     }
 }

@@ -22,6 +22,8 @@ const DNS_HEADER: usize = 12;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
     Address(SocketAddr),
+    /// One that nothing can allow, and that nobody is to be asked about.
+    Barred(SocketAddr),
     /// A name and a port.
     Server(Name, u16),
     /// Traffic that shows no server name, to an address that only a name allows.
@@ -53,6 +55,7 @@ impl fmt::Display for Refusal {
                 (format!("the host's {to}, where the sandbox has no server"), to.to_string())
             }
             Self::Address(to) => (to.to_string(), to.to_string()),
+            Self::Barred(to) => return write!(out, "refused {to}, which no rule can allow"),
             Self::Server(name, port) => (format!("{name}:{port}"), format!("{name}:{port}")),
             Self::Unnamed(to) => (format!("{to} without a server name to check"), to.to_string()),
             Self::Lookup(name) => (format!("a lookup of {name}"), name.to_string()),

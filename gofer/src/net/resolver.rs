@@ -165,7 +165,8 @@ mod tests {
     fn broker(hosts: &str, is_open: bool) -> Arc<Broker> {
         let mut host = HostNames::default();
         host.fixed = HostNames::parse(hosts, b"").fixed;
-        let policy = Policy { is_open, rules: vec!["*.good.org".parse().unwrap()] };
+        let policy =
+            Policy { is_open, rules: vec!["*.good.org".parse().unwrap()], ..Policy::default() };
         Broker::new(policy, host, Notices::on_standard_error(None), None)
     }
 

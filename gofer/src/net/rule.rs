@@ -21,7 +21,7 @@ pub struct Name(String);
 pub struct Rule {
     pub(super) hosts: Hosts,
     /// `None` is every port.
-    port: Option<u16>,
+    pub(super) port: Option<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
