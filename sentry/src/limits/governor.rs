@@ -54,6 +54,12 @@ enum Hold {
     Overtime = 1,
     OutOfMemory = 2,
     Unwatched = 4,
+    Paused = 8,
+}
+
+impl Hold {
+    /// Those that the governor's thread puts on, and must stay awake to take off.
+    const OWN: u8 = Self::Overtime as u8 | Self::OutOfMemory as u8;
 }
 
 impl Governor {
@@ -96,6 +102,19 @@ impl Kernel {
         }
     }
 
+    /// Keeps every thread out of guest code, and returns when all have left it. Clocks go on.
+    pub fn set_paused(&self, is_paused: bool) {
+        self.hold(Hold::Paused, is_paused);
+        let running = self.tasks().threads().into_iter().filter(|_| is_paused);
+        for thread in running.filter_map(|it| it.interrupter()) {
+            // The platform kills a stub that ignores an interrupt for long.
+            let run = thread.current_run();
+            while run.is_some() && thread.current_run() == run {
+                thread::park_timeout(Duration::from_millis(1));
+            }
+        }
+    }
+
     fn keep_watch(&self, own: GroupLimits) {
         let governor = &self.limits().governor;
         let Some(overseer) = self.limits().alarm.overseer.get() else { return };
@@ -111,7 +130,7 @@ impl Kernel {
             let is_paying = allowance.as_ref().is_some_and(|it| it.held.is_some());
             let waits = for_memory.filter(|_| !is_paying).into_iter().chain(for_time);
             let wait = waits.min().unwrap_or(LONGEST_WAIT);
-            let is_holding = governor.holds.load(Ordering::Relaxed) & !(Hold::Unwatched as u8) != 0;
+            let is_holding = governor.holds.load(Ordering::Relaxed) & Hold::OWN != 0;
             if is_holding || !is_busy {
                 sleepers.get_or_insert_with(|| Sleepers::of(self));
             }

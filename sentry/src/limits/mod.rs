@@ -150,7 +150,7 @@ impl Limits {
         self[Stock::Disk].set_most(bytes);
     }
 
-    pub(crate) fn disk(&self) -> Option<u64> {
+    pub fn disk(&self) -> Option<u64> {
         Some(self[Stock::Disk].most()).filter(|&bytes| bytes != u64::MAX)
     }
 

@@ -32,7 +32,7 @@ use std::sync::Arc;
 
 pub use census::Summary;
 pub use control::Ancillary;
-pub use inet::Published;
+pub use inet::{Published, visit};
 pub use interface::{Interface, LOOPBACK_INDEX, Prefix};
 pub use outside::{Gofer, Outside};
 pub use protocol::Address;

@@ -7,6 +7,7 @@ use ravelin_abi::fs::AtFlags;
 use ravelin_abi::poll::Events;
 use ravelin_abi::signal::{SigInfo, SigSet, Signal};
 use ravelin_abi::{Errno, Fd, Pid, Result, Uid, raw};
+use ravelin_platform::Context;
 
 use super::thread::Resources;
 use super::{ChildEvent, CurrentTask, ExitStatus, Process, Task, workers};
@@ -133,21 +134,36 @@ impl Job {
 
     pub(crate) fn first_thread(&self) -> Result<CurrentTask> {
         let context = self.kernel.platform().create()?;
-        let memory = Arc::new(Memory::new(context.space()));
-        let namespaces = self.kernel.namespaces().clone();
-        let files = Arc::new(FdTable::new(&self.kernel));
-        let resources = Resources { memory, files, fs: Arc::default(), namespaces };
-        let task = CurrentTask::new(self.kernel.clone(), self.task.clone(), context, resources);
-        task.sleeper().bind();
-        // For the command there is nothing to enter yet.
-        let _ = task.namespaces().mount.enter(&task, &task.fs());
-        Ok(task)
+        Ok(CurrentTask::from_nothing(&self.kernel, self.task.clone(), context))
     }
 
     /// Takes a job that never had a thread out of the tree.
-    fn abandon(&self, missing: &str, errno: Errno) -> StartError {
+    pub fn withdraw(&self) {
         self.task.leave_process(ExitStatus::Exited(1)).inspect(|&it| self.process().end(it));
+    }
+
+    fn abandon(&self, missing: &str, errno: Errno) -> StartError {
+        self.withdraw();
         StartError::Setup(format!("cannot start {missing}: {errno}"))
+    }
+}
+
+impl CurrentTask {
+    /// For the calling thread, and with no parent to inherit from.
+    pub(super) fn from_nothing(
+        kernel: &Arc<Kernel>,
+        task: Arc<Task>,
+        context: Box<dyn Context>,
+    ) -> Self {
+        let memory = Arc::new(Memory::new(context.space()));
+        let namespaces = kernel.namespaces().clone();
+        let files = Arc::new(FdTable::new(kernel));
+        let resources = Resources { memory, files, fs: Arc::default(), namespaces };
+        let task = Self::new(kernel.clone(), task, context, resources);
+        task.sleeper().bind();
+        // For the command there is nothing to enter yet.
+        let _ = task.namespaces().mount.enter(&task, &task.fs());
+        task
     }
 }
 

@@ -11,6 +11,7 @@
 
 mod access;
 mod boot;
+mod clerk;
 mod clone;
 mod core_dump;
 mod credentials;

@@ -10,6 +10,7 @@ mod publish;
 mod shared;
 mod tcp;
 mod udp;
+mod visit;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -20,6 +21,7 @@ pub use publish::Published;
 use ravelin_abi::process::Caps;
 use ravelin_abi::socket::SocketType;
 use ravelin_abi::{Errno, Result, net};
+pub use visit::visit;
 
 use super::endpoint::Endpoint;
 use super::outside::Port;

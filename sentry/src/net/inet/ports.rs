@@ -93,6 +93,12 @@ impl Ports {
         Ok(Lease { ports: self.clone(), address, id })
     }
 
+    /// The addresses on which something listens at `port`.
+    pub fn listening_at(&self, port: u16) -> Vec<IpAddr> {
+        let table = self.0.lock();
+        table.at(port).filter(|(_, it)| it.is_listening).map(|(_, it)| it.address.ip()).collect()
+    }
+
     /// The socket that gets what goes from `source` to `target`, among those that are `listening`
     /// or those that are not, if `target` is an address of the sandbox.
     pub fn find(
