@@ -21,6 +21,7 @@ mod launch;
 mod oci;
 mod policy;
 mod roles;
+mod serve;
 mod spec;
 
 use std::io::{self, Write};

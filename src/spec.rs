@@ -94,6 +94,9 @@ pub enum Manner {
         /// Whether the command is process 1.
         is_init: bool,
     },
+    /// It has no command, and takes [calls](crate::serve::wire) on descriptor 3 instead. `command`
+    /// says what the programs that those start inherit.
+    Service,
 }
 
 /// A program to run in a sandbox, and what it inherits.

@@ -52,6 +52,10 @@ pub enum Command {
     Apply(ApplyOptions),
     #[command(flatten)]
     Runtime(RuntimeCommand),
+    /// Serve sandboxes over HTTP, to E2B's SDK
+    ///
+    /// Clients need the key in RAVELIN_API_KEY. If that is not set, one is made and printed.
+    Serve(crate::serve::Options),
     /// Register the runtime with Docker, and print the settings for containerd and Podman
     Install(InstallOptions),
     /// Try each platform and fence, and say what this host can give and how to get more
@@ -109,6 +113,7 @@ pub fn run() -> Result<u8> {
                 .and_then(|files| command.run(&runtime, files))
                 .map_err(|it| RuntimeCommand::failed(is_exec, it))
         }
+        Command::Serve(options) => crate::serve::run(options, cli.isolation, log),
         Command::Install(options) => install(&options),
         Command::Doctor { json } => crate::doctor::run(json),
         Command::Syscalls { json: false } => print(support::table().as_bytes()),

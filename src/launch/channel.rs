@@ -95,11 +95,7 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
 
     /// As [`Self::offer`], and hands over at most [`MAX_FILES`] files. Says whether that worked.
     pub fn offer_with(&self, message: &Out, files: &[BorrowedFd]) -> bool {
-        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MAX_FILES))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        control.push(SendAncillaryMessage::ScmRights(files))
-            && sendmsg(&self.0, &[IoSlice::new(&encode(message))], &mut control, flags).is_ok()
+        send_with(self.as_fd(), message, files).is_ok()
     }
 
     /// Gives nothing once the peer has gone, or if it speaks nonsense.
@@ -145,6 +141,21 @@ impl<Out, In> AsFd for Channel<Out, In> {
     }
 }
 
-fn encode(message: &impl Serialize) -> Vec<u8> {
+/// Fails with `EAGAIN` if there is no room.
+pub fn send_with(
+    socket: BorrowedFd,
+    message: &impl Serialize,
+    files: &[BorrowedFd],
+) -> rustix::io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MAX_FILES))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    if !control.push(SendAncillaryMessage::ScmRights(files)) {
+        return Err(Errno::TOOMANYREFS);
+    }
+    sendmsg(socket, &[IoSlice::new(&encode(message))], &mut control, flags).map(drop)
+}
+
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(message).expect("messages are plain data")
 }

@@ -32,7 +32,7 @@ pub use self::meter::RemoteMeter;
 use self::meter::{Census, Question};
 pub use self::network::Sockets;
 use self::orphans::Orphans;
-pub use self::process::{Child, close_all_but, exit, wipe_environment};
+pub use self::process::{Child, close_all_but, exit, raise_descriptor_limit, wipe_environment};
 pub use self::signals::{Event, Signals, ignored_signals};
 pub use self::stand_in::{News, StandIn};
 pub use self::streams::{Streams, let_go_of_all_streams, let_go_of_streams};

@@ -38,7 +38,7 @@ use crate::failure::Result;
 use crate::spec::{Limits, Manner, Network, Process, SandboxSpec, Source, spill_folder};
 
 const HOSTNAME: &str = "ravelin";
-const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Args, Clone, Default)]
 pub struct Settings {

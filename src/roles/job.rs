@@ -20,6 +20,10 @@ use crate::spec::{Manner, Process};
 
 pub type StandIn = Channel<Report, Order>;
 
+/// The signals that ask for an end.
+pub const ENDING: [Signal; 5] =
+    [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGKILL, Signal::SIGTERM];
+
 /// Runs one job, and carries out the orders of its stand-in.
 pub struct Runner {
     kernel: Arc<Kernel>,
@@ -132,8 +136,6 @@ impl Runner {
 
     /// A container that has not been started has no program that could ignore a request to end.
     fn signal(&self, number: i32, send: fn(&Job, Signal)) {
-        const ENDING: [Signal; 5] =
-            [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGKILL, Signal::SIGTERM];
         match Signal::new(number) {
             Ok(signal) if ENDING.contains(&signal) && self.gate().is_some() => {
                 self.stand_in.write(&Report::Ended(Ok(status_for(signal))));
@@ -170,10 +172,10 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     thread::Builder::new().name(name.into()).spawn(work).map(drop).to("start a thread")
 }
 
-fn status_for(signal: Signal) -> u8 {
+pub fn status_for(signal: Signal) -> u8 {
     128 + signal.number() as u8
 }
 
-fn window([rows, columns, width, height]: [u16; 4]) -> WindowSize {
+pub fn window([rows, columns, width, height]: [u16; 4]) -> WindowSize {
     WindowSize { rows, columns, width, height }
 }

@@ -7,3 +7,4 @@ mod job;
 pub mod platform;
 mod prepare;
 pub mod sentry;
+mod service;

@@ -97,6 +97,9 @@ fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
     meter.impose(&kernel, &spec.limits)?;
     kernel.network().publish(published).to("start a thread")?;
     let restorer = handover.map(|it| Restorer::start(it, &spec, kernel.command())).transpose()?;
+    if spec.manner == Manner::Service {
+        return super::service::run(kernel, &spec, streams, launcher);
+    }
     let runner = Runner::new(kernel.clone(), kernel.command(), launcher.clone(), Some(spec.manner));
     let verdict = runner.run(spec.command.clone(), streams, move |task: &CurrentTask| {
         prepare::sandbox(task, &spec, restorer)

@@ -10,6 +10,7 @@ use std::path::Path;
 use ravelin_abi::{Errno, Gid, Uid};
 use ravelin_sentry::{CurrentTask, procfs, vfs};
 
+pub use self::mounts::make_folder;
 pub use self::process::process;
 use super::changes::Restorer;
 use crate::spec::SandboxSpec;

@@ -1,0 +1,134 @@
+//! The sandbox's users, as its `/etc/passwd` and `/etc/group` have them at the moment.
+
+use std::path::Path;
+
+use ravelin_abi::fs::{Mode, OpenFlags};
+use ravelin_abi::{Gid, Uid};
+use ravelin_sentry::CurrentTask;
+
+use super::desk::open_regular;
+use super::line::write_all;
+use crate::failure::{self, Attempt};
+use crate::roles::prepare::make_folder;
+use crate::serve::USER;
+use crate::spec::{SandboxSpec, Source};
+
+const PASSWD: &str = "/etc/passwd";
+const GROUP: &str = "/etc/group";
+/// No more of either is read.
+const MAX_SIZE: u64 = 1 << 20;
+
+pub struct Account {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub home: String,
+}
+
+pub struct Accounts {
+    passwd: String,
+    group: String,
+}
+
+/// The lines that every sandbox has in each file, unless it cannot be changed.
+fn standard_lines() -> [(&'static str, [String; 2]); 2] {
+    let (name, id, home) = (USER.name, USER.id, USER.home);
+    let passwd =
+        ["root:x:0:0::/root:/bin/bash".into(), format!("{name}:x:{id}:{id}::{home}:/bin/bash")];
+    [(PASSWD, passwd), (GROUP, ["root:x:0:".into(), format!("{name}:x:{id}:")])]
+}
+
+/// Adds the standard user, in place of any that has its name or number, and makes the folder in
+/// which programs start.
+pub fn furnish(clerk: &CurrentTask, spec: &SandboxSpec) -> failure::Result<()> {
+    for (path, [root, user]) in standard_lines() {
+        let cover = spec
+            .mounts
+            .iter()
+            .rfind(|it| Path::new(path).starts_with(&it.path) && it.grant().is_some());
+        if cover.is_some_and(|it| matches!(it.source, Source::Host(_))) {
+            continue;
+        }
+        let (old, id) = (read(clerk, path).unwrap_or(root), USER.id.to_string());
+        let others = old.lines().filter(|it| field(it, 0) != USER.name && field(it, 2) != id);
+        let new: String = others.chain([&*user]).flat_map(|line| [line, "\n"]).collect();
+        // A template may hide or protect the file. Calls know the user all the same.
+        let _ = make_folder(clerk, "/etc".as_ref(), Mode::new(0o755), (Uid::ROOT, Gid::ROOT))
+            .and_then(|_| {
+                open_regular(
+                    clerk,
+                    path.as_bytes(),
+                    OpenFlags::WRONLY | OpenFlags::CREAT | OpenFlags::TRUNC,
+                )
+            })
+            .and_then(|file| write_all(clerk, &file, new.as_bytes()));
+    }
+    let (cwd, owner) = (&spec.command.cwd, (Uid(spec.command.uid), Gid(spec.command.gid)));
+    make_folder(clerk, cwd, Mode::new(0o755), owner)
+        .map(drop)
+        .to(format_args!("start in {}", cwd.display()))
+}
+
+impl Accounts {
+    pub fn read(clerk: &CurrentTask) -> Self {
+        let [passwd, group] = standard_lines().map(|(path, lines)| {
+            [read(clerk, path).unwrap_or_default(), lines.join("\n")].join("\n")
+        });
+        Self { passwd, group }
+    }
+
+    pub fn named(&self, name: &str) -> Option<Account> {
+        self.all().find(|it| it.name == name)
+    }
+
+    pub fn numbered(&self, uid: u32) -> Option<Account> {
+        self.all().find(|it| it.uid == uid)
+    }
+
+    fn all(&self) -> impl Iterator<Item = Account> {
+        self.passwd.lines().filter_map(|line| {
+            let (name, home) = (field(line, 0).into(), field(line, 5).into());
+            Some(Account { name, uid: id(line, 2)?, gid: id(line, 3)?, home })
+        })
+    }
+
+    /// With its own.
+    pub fn groups_of(&self, account: &Account) -> Vec<u32> {
+        let has_it = |line: &&str| field(line, 3).split(',').any(|it| it == account.name);
+        let others = self.group.lines().filter(has_it).filter_map(|line| id(line, 2));
+        let mut groups: Vec<_> = others.take(1024).chain([account.gid]).collect();
+        groups.sort_unstable();
+        groups.dedup();
+        groups
+    }
+
+    pub fn user_name(&self, uid: Uid) -> String {
+        name_in(&self.passwd, uid.0)
+    }
+
+    pub fn group_name(&self, gid: Gid) -> String {
+        name_in(&self.group, gid.0)
+    }
+}
+
+/// A number that has no name stands for itself.
+fn name_in(lines: &str, number: u32) -> String {
+    let line = lines.lines().find(|line| id(line, 2) == Some(number));
+    line.map_or(number.to_string(), |line| field(line, 0).chars().take(256).collect())
+}
+
+fn field(line: &str, index: usize) -> &str {
+    line.split(':').nth(index).unwrap_or_default()
+}
+
+/// The last 32-bit number means "no id" to Linux.
+fn id(line: &str, index: usize) -> Option<u32> {
+    field(line, index).parse().ok().filter(|&id| id != u32::MAX)
+}
+
+fn read(clerk: &CurrentTask, path: &str) -> Option<String> {
+    let file = open_regular(clerk, path.as_bytes(), OpenFlags::empty()).ok()?;
+    let mut text = vec![0; file.size(clerk).ok()?.min(MAX_SIZE) as usize];
+    let len = file.read_at(clerk, 0, &mut text).ok()?;
+    Some(String::from_utf8_lossy(&text[..len]).into())
+}

@@ -1,0 +1,129 @@
+//! The calls about files.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ravelin_abi::Errno;
+use ravelin_abi::fs::{OpenFlags, XattrFlags};
+use ravelin_sentry::vfs::{self, File};
+
+use super::desk::{Desk, open_regular, text};
+use super::line::{Line, write_all};
+use super::{Explain, refuse, watch};
+use crate::serve::wire::{Action, Cause, Entry, MAX_FRAME, METADATA_PREFIX, Reply};
+
+pub fn serve(desk: &Desk, path: &str, action: Action, line: &Line) -> Reply<()> {
+    let path = &desk.locate(path)?;
+    let entry = match action {
+        Action::Stat => stat(desk, path)?,
+        Action::MakeFolder => make_folder(desk, path)?,
+        Action::MoveTo(new) => {
+            let new = desk.locate(&new)?;
+            desk.move_all(path, &new).trying(&format!("move '{}' to", text(path)), &new)?;
+            stat(desk, &new)?
+        }
+        Action::Write { metadata } => write(desk, path, &metadata, line)?,
+        Action::Remove => {
+            desk.remove_all(path).trying("remove", path)?;
+            return Ok(line.accept(())?);
+        }
+        Action::List { depth } => return list(desk, path, depth, line),
+        Action::Read => return read(desk, path, line),
+        Action::Watch { is_recursive, has_entries } => {
+            return watch::serve(desk, path, is_recursive, has_entries, line);
+        }
+    };
+    Ok(line.accept(entry)?)
+}
+
+/// Nothing is below a file, so `exists` is to say no there too.
+fn missing_below_file(errno: Errno) -> Errno {
+    if errno == Errno::ENOTDIR { Errno::ENOENT } else { errno }
+}
+
+fn stat(desk: &Desk, path: &[u8]) -> Reply<Entry> {
+    desk.describe(path).map_err(missing_below_file).trying("find", path)
+}
+
+fn make_folder(desk: &Desk, path: &[u8]) -> Reply<Entry> {
+    match desk.find(path) {
+        Ok(found) if found.inode().is_directory() => Err(Errno::EEXIST),
+        _ => desk.make_folders(path),
+    }
+    .trying("make the folder", path)?;
+    stat(desk, path)
+}
+
+fn list(desk: &Desk, path: &[u8], depth: u32, line: &Line) -> Reply<()> {
+    let paths = desk.walk(path, depth as usize).trying("list", path)?;
+    line.accept(())?;
+    for entry in paths.filter_map(|(path, _)| desk.describe(&path).ok()) {
+        line.send(&Some(entry))?;
+    }
+    Ok(line.send(&None::<Entry>)?)
+}
+
+fn open(desk: &Desk, path: &[u8], flags: OpenFlags, action: &str) -> Reply<Arc<File>> {
+    match open_regular(desk.clerk, path, flags) {
+        Err(Errno::EINVAL) => refuse(
+            Cause::Invalid,
+            format_args!("cannot {action} '{}': it is not a regular file", text(path)),
+        ),
+        file => file.map_err(missing_below_file).trying(action, path),
+    }
+}
+
+fn read(desk: &Desk, path: &[u8], line: &Line) -> Reply<()> {
+    let (file, mut chunk) = (open(desk, path, OpenFlags::empty(), "read")?, vec![0; MAX_FRAME]);
+    let mut len = file.read_at(desk.clerk, 0, &mut chunk).trying("read", path)?;
+    // The files of /proc claim to be empty. One that grows meanwhile is sent as long as it was.
+    let size = match len < chunk.len() {
+        true => Some(len as u64),
+        false => file.size(desk.clerk).ok().filter(|&size| size >= len as u64),
+    };
+    line.accept(size)?;
+    let mut done = 0;
+    while len > 0 {
+        line.send_bytes(&chunk[..len])?;
+        done += len as u64;
+        let room = size.map_or(MAX_FRAME, |size| (size - done).min(MAX_FRAME as u64) as usize);
+        // A refusal would now be taken for data, so the server just finds the end missing.
+        let Ok(next) = file.read_at(desk.clerk, done, &mut chunk[..room]) else { return Ok(()) };
+        len = next;
+    }
+    Ok(line.send_bytes(&[])?)
+}
+
+/// The file is written in place, as a program would do it, and is left with just this metadata.
+fn write(
+    desk: &Desk,
+    path: &[u8],
+    metadata: &BTreeMap<String, String>,
+    line: &Line,
+) -> Reply<Entry> {
+    // An upload that fails at once changes nothing.
+    let mut bytes = line.receive_bytes()?;
+    desk.make_parents(path).trying("make the folder for", path)?;
+    let file = open(desk, path, OpenFlags::WRONLY | OpenFlags::CREAT | OpenFlags::TRUNC, "write")?;
+    while !bytes.is_empty() {
+        for chunk in bytes.chunks(vfs::CHUNK) {
+            write_all(desk.clerk, &file, chunk).trying("write", path)?;
+        }
+        bytes = line.receive_bytes()?;
+    }
+    let old = desk.metadata(file.location());
+    for key in old.keys().filter(|&key| !metadata.contains_key(key)).chain(metadata.keys()) {
+        let (name, value) = ([METADATA_PREFIX, key].concat(), metadata.get(key));
+        file.location()
+            .set_xattr(
+                desk.clerk,
+                name.as_bytes(),
+                value.map(String::as_bytes),
+                XattrFlags::empty(),
+            )
+            .trying("set the metadata of", path)?;
+    }
+    // Watchers hear of the close before the client hears of the write.
+    drop(file);
+    stat(desk, path)
+}

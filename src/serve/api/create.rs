@@ -1,0 +1,217 @@
+//! `POST /sandboxes`.
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::StatusCode;
+use hyper::header::HeaderValue;
+use ravelin_gofer::net::Rule;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
+
+use super::{check_keeps_memory, read_bytes, seconds, view};
+use crate::serve::call::Bell;
+use crate::serve::envd::check_environment;
+use crate::serve::error::{Error, Kind, Result};
+use crate::serve::http::{self, Request, Response};
+use crate::serve::launcher::Plan;
+use crate::serve::sandbox::{Phase, Sandbox};
+use crate::serve::template::{BASE, Narrowing};
+use crate::serve::{Server, keeper, secret};
+use crate::spec::Limits;
+
+/// Where ports are public, an id is all that keeps strangers from them.
+const ID_BYTES: usize = 12;
+const MAX_RULES: usize = 256;
+
+/// What would be dangerous or misleading to pass over in silence.
+const NOT_SERVED: [&str; 6] = ["mcp", "iam", "volumeMounts", "rules", "egressProxy", "httpsPorts"];
+
+/// What a sandbox was created with.
+#[derive(Default)]
+pub struct Charter {
+    pub template: String,
+    /// The longest that its template lets it last.
+    pub lifetime: Option<Duration>,
+    pub timeout: Duration,
+    pub retention: Option<Duration>,
+    pub pauses_itself: bool,
+    pub resumes_itself: bool,
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub has_public_ports: bool,
+    pub shows_local_ports: bool,
+    pub host_mask: Option<String>,
+    /// Its `Idempotency-Key`, and a digest of the request.
+    pub attempt: Option<(HeaderValue, [u8; 32])>,
+    /// These two are only shown.
+    pub(super) allows_internet: Option<bool>,
+    pub(super) network: Network,
+}
+
+impl Charter {
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Wish {
+    #[serde(rename = "templateID")]
+    template: Option<String>,
+    timeout: Option<u32>,
+    cpu_count: Option<NonZero<u16>>,
+    #[serde(rename = "memoryMB")]
+    megabytes: Option<u32>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<Switch>,
+    paused_retention_seconds: Option<u32>,
+    #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
+    allows_internet: Option<bool>,
+    network: Option<Network>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+#[derive(Deserialize)]
+struct Switch {
+    enabled: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Network {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    allow_out: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    deny_out: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mask_request_host: Option<String>,
+    allow_public_traffic: Option<bool>,
+    expose_localhost_ports: Option<bool>,
+    #[serde(flatten, skip_serializing)]
+    rest: Map<String, Value>,
+}
+
+pub fn is_id(text: &str) -> bool {
+    text.len() == 2 * ID_BYTES && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+pub fn no_template(server: &Server, name: &str) -> Error {
+    let names = server.templates.names().collect::<Vec<_>>().join(", ");
+    Kind::Missing.because(format_args!("template '{name:.100}' not found; this server has {names}"))
+}
+
+pub async fn create(server: &Arc<Server>, request: Request) -> Result<Response> {
+    let key = request.headers().get("idempotency-key").cloned();
+    let body = read_bytes(server, request).await?;
+    let wish: Wish = http::parse_json(&body)?;
+    let name = wish.template.as_deref().filter(|name| !name.is_empty()).unwrap_or(BASE).to_owned();
+    let template = server.templates.get(&name).ok_or_else(|| no_template(server, &name))?.clone();
+    let (id, narrowing) = (secret::random_hex(ID_BYTES), wish.narrowing()?);
+    let mut charter = Charter {
+        lifetime: template.lifetime,
+        attempt: key.map(|key| (key, Sha256::digest(&body).into())),
+        template: name,
+        ..wish.into_charter(server.options.public_ports)?
+    };
+    for (name, value) in
+        [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &id), ("E2B_TEMPLATE_ID", &charter.template)]
+    {
+        charter.env.entry(name.into()).or_insert(value.into());
+    }
+
+    let (bell, sentry) = Bell::new()?;
+    let new = Arc::new(Sandbox::new(id, charter, bell));
+    let sandbox = server.sandboxes.admit(&new)?.unwrap_or_else(|| {
+        let plan = Plan { template, narrowing, server: server.address };
+        tokio::spawn(keeper::keep(server.clone(), new.clone(), plan, sentry));
+        new
+    });
+    match sandbox.until(|life| life.phase != Phase::Starting).await.end() {
+        Some(end) if !sandbox.has_started() => Err(Kind::Internal
+            .because(format_args!("the sandbox did not start: {}", end.explanation()))),
+        _ => Ok(http::json(StatusCode::CREATED, &view::access(server, &sandbox))),
+    }
+}
+
+impl Wish {
+    fn narrowing(&self) -> Result<Narrowing> {
+        let memory = self.megabytes.map(|count| u64::from(count) << 20);
+        if memory.is_some_and(|bytes| bytes < Limits::LEAST_MEMORY) {
+            let least = Limits::LEAST_MEMORY >> 20;
+            return Err(Kind::Invalid.because(format_args!("memoryMB must be at least {least}")));
+        }
+        let network = self.network.as_ref();
+        let allowed = rules("allowOut", network.and_then(|it| it.allow_out.clone()), |_| true)?;
+        let mut denied =
+            rules("denyOut", network.and_then(|it| it.deny_out.clone()), Rule::is_range)?;
+        denied.extend((self.allows_internet == Some(false)).then(|| Narrowing::EVERYTHING.into()));
+        let cpus = self.cpu_count.map(|count| f64::from(count.get()).min(*Limits::CPUS.end()));
+        Ok(Narrowing { cpus, memory, allowed, denied })
+    }
+
+    fn into_charter(self, are_ports_public: bool) -> Result<Charter> {
+        let (mut network, env) =
+            (self.network.unwrap_or_default(), self.env_vars.unwrap_or_default());
+        let rest = self.rest.into_iter().chain(std::mem::take(&mut network.rest));
+        let mut asked = rest.filter(|(_, value)| !is_nothing(value)).map(|(name, _)| name);
+        if let Some(name) = asked.find(|name| NOT_SERVED.contains(&name.as_str())) {
+            return Err(Kind::Invalid
+                .because(format_args!("{name} is not served by Ravelin; leave it out")));
+        }
+        check_environment(&env)?;
+        check_keeps_memory(self.auto_pause_memory)?;
+        if network.mask_request_host.as_deref().is_some_and(|it| HeaderValue::from_str(it).is_err())
+        {
+            return Err(Kind::Invalid.because("maskRequestHost must be a host name"));
+        }
+        Ok(Charter {
+            timeout: self.timeout.map_or(Charter::DEFAULT_TIMEOUT, seconds),
+            retention: self.paused_retention_seconds.map(seconds),
+            pauses_itself: self.auto_pause.unwrap_or_default(),
+            resumes_itself: self.auto_resume.is_some_and(|it| it.enabled),
+            metadata: self.metadata.unwrap_or_default(),
+            env,
+            has_public_ports: *network.allow_public_traffic.get_or_insert(are_ports_public),
+            shows_local_ports: *network.expose_localhost_ports.get_or_insert(true),
+            host_mask: network.mask_request_host.clone(),
+            allows_internet: self.allows_internet,
+            network,
+            ..Charter::default()
+        })
+    }
+}
+
+fn rules(field: &str, texts: Option<Vec<String>>, fits: fn(&Rule) -> bool) -> Result<Vec<String>> {
+    let texts = texts.unwrap_or_default();
+    if texts.len() > MAX_RULES {
+        return Err(
+            Kind::Invalid.because(format_args!("{field} may have at most {MAX_RULES} entries"))
+        );
+    }
+    for text in &texts {
+        let cause = match text.parse::<Rule>() {
+            Ok(rule) if fits(&rule) => continue,
+            Ok(_) => "it takes only addresses and ranges".into(),
+            Err(error) => error.to_string(),
+        };
+        return Err(
+            Kind::Invalid.because(format_args!("{field} cannot have '{text:.300}': {cause}"))
+        );
+    }
+    Ok(texts)
+}
+
+fn is_nothing(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
+        other => other.is_null(),
+    }
+}

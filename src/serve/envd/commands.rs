@@ -1,0 +1,251 @@
+//! The calls of `process.Process`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD_PAD_INDIFFERENT, URL_SAFE_PAD_INDIFFERENT};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::process::{Order, Process};
+use super::rpc::{self, Caller, Rpc};
+use crate::serve::error::{Kind, Result};
+use crate::serve::http::Response;
+use crate::serve::wire::{Program, Request, TerminalSize};
+use crate::serve::{Server, lock};
+
+/// How long the answer to a `SIGKILL` waits for the end, so that the next request finds it dead.
+const DYING: Duration = Duration::from_secs(5);
+
+#[derive(Deserialize)]
+struct Start {
+    process: Config,
+    pty: Option<Terminal>,
+    tag: Option<String>,
+    /// Old clients, which do not say, count on having it.
+    stdin: Option<bool>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Config {
+    cmd: String,
+    args: Vec<String>,
+    envs: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cwd: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Terminal {
+    #[serde(default)]
+    size: TerminalSize,
+}
+
+/// A message about one process.
+#[derive(Deserialize)]
+pub struct About<T> {
+    process: Selector,
+    #[serde(flatten)]
+    rest: T,
+}
+
+#[derive(Deserialize)]
+pub struct Nothing {}
+
+#[derive(Deserialize)]
+struct Selector {
+    pid: Option<u32>,
+    tag: Option<String>,
+}
+
+impl Selector {
+    fn find(&self, caller: &Caller) -> Result<Arc<Process>> {
+        let all = lock(&caller.sandbox.processes);
+        let (found, name) = match (self.pid, &self.tag) {
+            (Some(pid), _) => (all.get(&pid), format!("pid {pid}")),
+            (_, Some(tag)) => {
+                (all.values().find(|it| it.tag.as_ref() == Some(tag)), format!("tag '{tag}'"))
+            }
+            _ => return Err(Kind::Invalid.because("process must have a pid or a tag")),
+        };
+        found
+            .cloned()
+            .ok_or_else(|| Kind::Missing.because(format_args!("process with {name} not found")))
+    }
+}
+
+pub fn check_environment(env: &BTreeMap<String, String>) -> Result<()> {
+    let is_wrong = |(name, value): &(&String, &String)| {
+        name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+    };
+    env.iter().find(is_wrong).map_or(Ok(()), |(name, _)| {
+        Err(Kind::Invalid.because(format_args!(
+            "the variable {name:.100?} cannot be set: it needs a name without = and no NUL"
+        )))
+    })
+}
+
+fn keepalive() -> Value {
+    json!({ "event": { "keepalive": {} } })
+}
+
+pub async fn start(server: &Server, mut rpc: Rpc) -> Result<Response> {
+    let Start { process, pty, tag, stdin } = rpc.only().await?;
+    let Caller { sandbox, user } = rpc.caller.clone();
+    let config = json!(process);
+    let args: Vec<_> = [process.cmd].into_iter().chain(process.args).collect();
+    let events = async {
+        check_environment(&process.envs)?;
+        if args[0].is_empty() || args.iter().any(|arg| arg.contains('\0')) {
+            return Err(Kind::Invalid.because("a command needs a cmd, and can have no NUL"));
+        }
+        let env = sandbox.charter.env.clone().into_iter().chain(process.envs).collect();
+        let (cwd, terminal) = (process.cwd.unwrap_or_default(), pty.map(|it| it.size));
+        let program = Program { user, args, env, cwd, terminal };
+        let order = Order { program, tag, config, has_input: stdin != Some(false), time: rpc.time };
+        // With a task of its own, it is not lost if the client hangs up just now.
+        tokio::spawn(Process::start(sandbox, order)).await.map_err(std::io::Error::from)?
+    };
+    let events =
+        events.await.inspect(|_| _ = server.metrics.commands.fetch_add(1, Ordering::Relaxed));
+    Ok(rpc.stream(events, &keepalive()))
+}
+
+pub async fn connect(mut rpc: Rpc) -> Result<Response> {
+    let About::<Nothing> { process, .. } = rpc.only().await?;
+    let events = process.find(&rpc.caller).and_then(|process| process.listen());
+    Ok(rpc.stream(events, &keepalive()))
+}
+
+pub async fn list(caller: Caller, _: Nothing) -> Result<Value> {
+    let show = |it: &Arc<Process>| json!({ "pid": it.pid, "tag": it.tag, "config": it.config });
+    Ok(
+        json!({ "processes": lock(&caller.sandbox.processes).values().map(show).collect::<Value>() }),
+    )
+}
+
+#[derive(Deserialize)]
+pub struct Sending {
+    input: Input,
+}
+
+/// In base64.
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Input {
+    Stdin(String),
+    Pty(String),
+}
+
+impl Input {
+    async fn write_to(&self, process: &Process) -> Result<()> {
+        let text = match (self, process.has_terminal) {
+            (Self::Stdin(text), false) | (Self::Pty(text), true) => text,
+            (_, true) => {
+                return Err(
+                    Kind::Unready.because("the process has a terminal; send its input to the pty")
+                );
+            }
+            (_, false) => return Err(no_terminal()),
+        };
+        let bytes = STANDARD_PAD_INDIFFERENT
+            .decode(text)
+            .or_else(|_| URL_SAFE_PAD_INDIFFERENT.decode(text));
+        process
+            .write(&bytes.map_err(|_| Kind::Invalid.because("the input is not in base64"))?)
+            .await
+    }
+}
+
+fn no_terminal() -> crate::serve::error::Error {
+    Kind::Unready.because("the process has no pty")
+}
+
+pub async fn send_input(caller: Caller, About { process, rest }: About<Sending>) -> Result<Value> {
+    rest.input.write_to(&*process.find(&caller)?).await.map(|()| json!({}))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum InputEvent {
+    Start(About<Nothing>),
+    Data(Sending),
+    Keepalive(Nothing),
+}
+
+pub async fn stream_input(mut rpc: Rpc) -> Result<Response> {
+    let Some(InputEvent::Start(start)) = rpc.next().await? else {
+        return Err(Kind::Invalid.because("the stream must begin with a start event"));
+    };
+    let time = rpc.time;
+    let relay = async {
+        let mut process = start.process.find(&rpc.caller)?;
+        while let Some(event) = rpc.next().await? {
+            match event {
+                InputEvent::Start(start) => process = start.process.find(&rpc.caller)?,
+                InputEvent::Data(data) => data.input.write_to(&process).await?,
+                InputEvent::Keepalive(Nothing {}) => {}
+            }
+        }
+        Ok(())
+    };
+    Ok(rpc::conclude(rpc::within(time, relay).await))
+}
+
+pub async fn close_input(caller: Caller, About { process, .. }: About<Nothing>) -> Result<Value> {
+    let process = process.find(&caller)?;
+    if process.has_terminal {
+        return Err(
+            Kind::Unready.because("the input of a pty cannot be closed; send Ctrl-D instead")
+        );
+    }
+    process.close_input().await;
+    Ok(json!({}))
+}
+
+#[derive(Deserialize)]
+pub struct Signalling {
+    signal: Value,
+}
+
+/// Besides the two names that E2B has, it takes any signal's number.
+pub async fn signal(caller: Caller, About { process, rest }: About<Signalling>) -> Result<Value> {
+    let signal = match (rest.signal.as_str(), rest.signal.as_i64()) {
+        (Some("SIGNAL_SIGKILL"), _) => libc::SIGKILL,
+        (Some("SIGNAL_SIGTERM"), _) => libc::SIGTERM,
+        (_, Some(number @ 1..=64)) => number as i32,
+        _ => {
+            return Err(Kind::Invalid.because(
+                "signal must be SIGNAL_SIGKILL, SIGNAL_SIGTERM or a number from 1 to 64",
+            ));
+        }
+    };
+    let process = process.find(&caller)?;
+    process.signal(&caller.sandbox, signal).await?;
+    if signal == libc::SIGKILL {
+        let _ = timeout(DYING, process.end()).await;
+    }
+    Ok(json!({}))
+}
+
+#[derive(Deserialize)]
+pub struct Resizing {
+    pty: Option<Terminal>,
+}
+
+pub async fn resize(caller: Caller, About { process, rest }: About<Resizing>) -> Result<Value> {
+    let process = process.find(&caller)?;
+    match rest.pty {
+        Some(_) if !process.has_terminal => return Err(no_terminal()),
+        Some(Terminal { size }) => {
+            caller.sandbox.ask(&Request::Resize { pid: process.pid, size }).await?
+        }
+        None => {}
+    }
+    Ok(json!({}))
+}

@@ -1,0 +1,194 @@
+//! Templates: named policy files, and the sandboxes that they describe.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
+
+use ravelin_gofer::Rights;
+use ravelin_gofer::net::{Policy, Rule};
+use serde::{Deserialize, Serialize};
+
+use crate::failure::{Attempt, Failure, Result};
+use crate::policy::{Caller, Given, STANDARD_PATH, Settings};
+use crate::spec::{Manner, Mount, Network, Oversight, SandboxSpec};
+
+pub const BASE: &str = "base";
+
+pub struct User {
+    pub name: &'static str,
+    /// Of the user, and of its group.
+    pub id: u32,
+    pub home: &'static str,
+}
+
+/// The account that every sandbox has.
+pub const USER: User = User { name: "user", id: 1000, home: "/home/user" };
+
+/// They are read once, so no guest can change one for a later sandbox.
+pub struct Templates(BTreeMap<String, Template>);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Template {
+    /// Where its file is, and what that held. The built-in `base` has none.
+    file: Option<(PathBuf, String)>,
+    /// The longest that one of its sandboxes may last, paused or not.
+    pub lifetime: Option<Duration>,
+}
+
+/// What a request takes away from its template.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Narrowing {
+    pub cpus: Option<f64>,
+    pub memory: Option<u64>,
+    /// Rules, as text. What is allowed wins over what is denied.
+    pub allowed: Vec<String>,
+    pub denied: Vec<String>,
+}
+
+impl Templates {
+    pub fn load(folder: Option<&Path>) -> Result<Self> {
+        let mut all = BTreeMap::from([(BASE.into(), Template::default())]);
+        let Some(folder) = folder else { return Ok(Self(all)) };
+        let action = || format!("use --templates {}", folder.display());
+        for entry in folder.canonicalize().and_then(fs::read_dir).to(action())? {
+            let path = entry.to(action())?.path();
+            let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".toml"));
+            if let Some(name) = name.filter(|name| !name.starts_with('.')) {
+                all.insert(name.into(), Template::load(&path)?);
+            }
+        }
+        Ok(Self(all))
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Template> {
+        self.0.get(name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+}
+
+impl Template {
+    /// Fails for all that would keep its sandboxes from being described.
+    fn load(path: &Path) -> Result<Self> {
+        let refuse = |cause| {
+            Failure::new(format_args!("cannot use the template {}: {cause}", path.display()))
+        };
+        if !path.is_file() {
+            return Err(refuse("it is not a regular file"));
+        }
+        // This is the one to complain about the file's size and encoding.
+        let settings = Settings::load(path, host_home().as_deref())?;
+        let mut text = String::new();
+        let read = fs::File::open(path).and_then(|mut file| file.read_to_string(&mut text));
+        read.to(format_args!("read {}", path.display()))?;
+        if !settings.network.publish.is_empty() {
+            return Err(refuse(
+                "its sandboxes cannot share a host port; remove `publish`, and reach ports through the API",
+            ));
+        }
+        if settings.oversight.ask {
+            return Err(refuse("a server has nobody to ask; use `hook` in place of `ask`"));
+        }
+        let template = Self { file: Some((path.into(), text)), lifetime: settings.limits.timeout };
+        template.spec(template.settings()?).map(|_| template)
+    }
+
+    fn settings(&self) -> Result<Settings> {
+        let parse = |(path, text): &(PathBuf, String)| {
+            Settings::parse(text.as_bytes(), path, host_home().as_deref())
+        };
+        self.file.as_ref().map_or(Ok(Settings::default()), parse)
+    }
+
+    /// `server` is where the API listens.
+    pub fn describe(&self, narrowing: &Narrowing, server: SocketAddr) -> Result<SandboxSpec> {
+        let mut settings = self.settings()?;
+        let limits = &mut settings.limits;
+        limits.memory = limits.memory.into_iter().chain(narrowing.memory).min();
+        limits.cpus = limits.cpus.into_iter().chain(narrowing.cpus).reduce(f64::min);
+        // The server keeps the time, and has a sandbox that it ends not look like one that failed.
+        limits.timeout = None;
+        let mut spec = self.spec(settings)?;
+        if let Network::Guarded { policy, .. } = &mut spec.network
+            && (!policy.allows_nothing() || spec.oversight.has_arbiter())
+        {
+            narrowing.apply(policy, &mut spec.oversight)?;
+            policy.bar_server(server, own_addresses()?);
+        }
+        Ok(spec)
+    }
+
+    fn spec(&self, mut settings: Settings) -> Result<SandboxSpec> {
+        let cwd = env::current_dir().to("find the current folder")?;
+        let caller = Caller { cwd, shows_cwd: false, home: Some(USER.home.into()) };
+        if settings.user.as_ref().is_none_or(|user| user.text == USER.name) {
+            settings.user = Some(format!("{0}:{0}", USER.id).as_str().into());
+        }
+        settings.cwd.get_or_insert(USER.home.into());
+        // Nothing of the server's own environment shows, unless the template asks for it.
+        let standard = [&format!("PATH={STANDARD_PATH}"), "LANG=C.UTF-8", "TERM=dumb"];
+        settings.env.splice(..0, standard.map(Given::from));
+        let folder = self.file.as_ref().and_then(|(path, _)| path.parent());
+        settings.sources.extend(folder.map(Path::to_owned));
+
+        let (mut spec, _) = settings.into_spec(Vec::new(), &caller)?;
+        spec.manner = Manner::Service;
+        // Each user has a home of its own.
+        spec.command.env.retain(|entry| *entry != format!("HOME={}", USER.home).as_bytes());
+        // Either may lie in a system folder, and other templates may hold secrets.
+        let private =
+            [host_home().and_then(|it| it.canonicalize().ok()), folder.map(Path::to_owned)];
+        let system = spec.mounts.iter_mut().filter_map(Mount::grant_mut);
+        for grant in system.filter(|grant| grant.rights == Rights::Public) {
+            let is_within = |path: &&PathBuf| path.starts_with(&grant.path) && !is_needed(path);
+            let hidden: Vec<_> = private.iter().flatten().filter(is_within).cloned().collect();
+            grant.hidden.extend(hidden);
+        }
+        Ok(spec)
+    }
+}
+
+impl Narrowing {
+    /// The way to deny all, of IPv6 too.
+    pub const EVERYTHING: &str = "0.0.0.0/0";
+
+    fn apply(&self, policy: &mut Policy, oversight: &mut Oversight) -> Result<()> {
+        let parse = |texts: &[String]| -> Result<Vec<Rule>> {
+            texts.iter().map(|text| text.parse().map_err(Failure::new)).collect()
+        };
+        let (allowed, denied) = (parse(&self.allowed)?, parse(&self.denied)?);
+        let denies_all = self.denied.iter().any(|it| it == Self::EVERYTHING);
+        if denies_all || (denied.is_empty() && !allowed.is_empty()) {
+            policy.keep_only(&allowed);
+            // It could allow what the request has ruled out.
+            oversight.hook = None;
+        } else {
+            policy.deny(&denied, &allowed);
+        }
+        Ok(())
+    }
+}
+
+fn host_home() -> Option<PathBuf> {
+    env::var_os("HOME").map(PathBuf::from)
+}
+
+/// Service accounts have homes such as `/usr/sbin`.
+fn is_needed(folder: &Path) -> bool {
+    folder.components().count() <= 2
+        || STANDARD_PATH.split(':').any(|it| Path::new(it).starts_with(folder))
+}
+
+fn own_addresses() -> Result<Vec<IpAddr>> {
+    let addresses = nix::ifaddrs::getifaddrs().to("list the host's addresses")?;
+    let ip = |address: nix::sys::socket::SockaddrStorage| {
+        let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
+        v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()))
+    };
+    Ok(addresses.filter_map(|it| ip(it.address?)).collect())
+}
