@@ -30,6 +30,8 @@ use crate::spec::Oversight;
 
 /// Beyond so many questions that wait, the answer is no at once.
 const MAX_WAITING: usize = 256;
+/// More answers than this are not remembered.
+const MAX_REMEMBERED: usize = 65_536;
 /// How long the launcher waits at the end for a terminal to take the last output.
 const LAST_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -49,7 +51,8 @@ type Outcome = Result<Answer, Grounds>;
 
 /// The launcher's hold on the process. It must be dropped after the Sentry and the gofers.
 pub struct Arbiter {
-    process: Option<Child>,
+    /// Missing only while this is dropped.
+    pub process: Option<Child>,
     detour: Option<Detour>,
 }
 
@@ -84,7 +87,10 @@ impl Drop for Arbiter {
     /// The process ends by itself, once it has ended its hooks and shown the last output.
     fn drop(&mut self) {
         self.detour = None;
-        let Some(process) = self.process.take() else { return };
+        let Some(mut process) = self.process.take() else { return };
+        if process.try_wait().is_some() {
+            return;
+        }
         let end =
             Pid::from_raw(process.pid()).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok());
         if end.is_none_or(|end| wait(&[end.as_fd()], Instant::now() + LAST_PATIENCE).is_none()) {
@@ -161,9 +167,6 @@ struct Court<'a> {
 }
 
 type Topic = (Option<Transport>, String);
-
-/// More answers than this are not remembered.
-const MAX_REMEMBERED: usize = 65_536;
 
 impl Court<'_> {
     fn rule(&self, case: &Case) -> Ruling {

@@ -6,7 +6,7 @@
 
 use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -47,6 +47,7 @@ pub struct Prompt {
     mark: String,
     /// Held by the question that is shown. Those that came before this time get the same no.
     dismissed: Mutex<Option<(Instant, Grounds)>>,
+    warning: Once,
 }
 
 impl Prompt {
@@ -57,7 +58,8 @@ impl Prompt {
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
         let mark = random.map(|byte| char::from(LETTERS[usize::from(byte % 16)])).iter().collect();
         let patience = patience.unwrap_or(PATIENCE);
-        let prompt = Self { screen, patience, mark, dismissed: Mutex::default() };
+        let prompt =
+            Self { screen, patience, mark, dismissed: Mutex::default(), warning: Once::new() };
         if prompt.is_in_foreground() {
             let line = format!("ravelin: true questions bear the mark [{}]\r\n", prompt.mark);
             prompt.screen.show(line.as_bytes())?;
@@ -72,7 +74,10 @@ impl Prompt {
         match (case.is_settled(), *dismissed) {
             (Some(ruling), _) => return ruling,
             (_, Some((time, why))) if arrival < time => return Ruling::Deny(why),
-            _ if !self.is_in_foreground() => return Ruling::Deny(Grounds::NoTerminal),
+            _ if !self.is_in_foreground() => {
+                self.warning.call_once(|| crate::tell("in the background, --ask answers no"));
+                return Ruling::Deny(Grounds::NoTerminal);
+            }
             _ => {}
         }
         let floor = self.screen.take_floor();
@@ -101,11 +106,11 @@ impl Prompt {
         };
         let outcome = if set(&raw) { self.question(case) } else { Err(Grounds::NoTerminal) };
         let result = match outcome {
-            Ok(Answer::Once) => "allowed this time".into(),
-            Ok(Answer::Always) => format!("allowed, as by --allow-net {}", case.subject),
-            Ok(Answer::Never) => "refused for the rest of this run".into(),
-            Err(Grounds::Timeout) => "refused, for want of an answer (--ask-timeout)".into(),
-            _ => String::from("refused"),
+            Ok(Answer::Once) => "allowed this time",
+            Ok(Answer::Always) => "allowed for the rest of this run",
+            Ok(Answer::Never) => "refused for the rest of this run",
+            Err(Grounds::Timeout) => "refused, for want of an answer (--ask-timeout)",
+            _ => "refused",
         };
         let _ = self.show(&format!("\r\n {result} {HAND_BACK}"));
         let _ = termios::tcflush(terminal, QueueSelector::IFlush);
@@ -119,7 +124,7 @@ impl Prompt {
         self.show(&format!("{TAKE_OVER}{STYLE}{:40}", ""))?;
         while !self.keys(case, deadline)?.is_empty() {}
         self.show(&format!(
-            "\r ravelin [{}]: allow {}? \x1b[0m\r\n{STYLE} o once, a always, n no, b block for good: ",
+            "\r ravelin [{}]: allow {}? \x1b[0m\r\n{STYLE} o once, a always, n no, b block: ",
             self.mark,
             describe(&case.subject)
         ))?;

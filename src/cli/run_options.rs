@@ -18,10 +18,6 @@ pub struct DoOptions {
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     policy: Vec<PathBuf>,
 
-    /// Keep what the command changes in DIR, for ravelin diff and ravelin apply, and go on from there
-    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
-    changes: Option<PathBuf>,
-
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -40,7 +36,6 @@ impl DoOptions {
         }
         let (mut spec, notices) = settings.into_spec(self.command, &caller)?;
         notices.iter().for_each(|notice| crate::tell(notice));
-        spec.changes = self.changes;
         spec.command.ignored = ignored_signals().0;
         spec.allow_weak_confinement = isolation.allow_weak_confinement;
         Ok(spec)

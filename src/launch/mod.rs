@@ -73,7 +73,7 @@ pub struct Inheritance {
 
 pub fn start(
     mut spec: SandboxSpec,
-    Inheritance { signals, terminal, files, log }: Inheritance,
+    Inheritance { mut signals, terminal, files, log }: Inheritance,
 ) -> Result<Sandbox> {
     process::raise_descriptor_limit();
     let changes = spec.changes.take().map(|folder| Session::open(&folder, &mut spec));
@@ -83,6 +83,7 @@ pub fn start(
     let keeper = Keeper::new(spec.limits, notes)?;
     let arbiter = spec.oversight.has_arbiter().then(|| Arbiter::start(&spec.oversight));
     let (arbiter, way_to_arbiter) = arbiter.transpose()?.unzip();
+    signals.deputy = arbiter.as_ref().and_then(|it| it.process.as_ref()).map(Child::pid);
     let overseers = Overseers { arbiter: way_to_arbiter, journal: decisions };
     let reports = || log.into_iter().chain([libc::STDERR_FILENO]);
 
@@ -137,7 +138,7 @@ pub fn start(
         courier,
         questions: Some(questions),
         census,
-        _arbiter: arbiter,
+        arbiter,
         stand_in,
         keeper,
         audit,
@@ -155,7 +156,7 @@ pub struct Sandbox {
     /// Missing once the Sentry has hung up.
     questions: Option<meter::Questions>,
     census: Census,
-    _arbiter: Option<Arbiter>,
+    arbiter: Option<Arbiter>,
     pub stand_in: StandIn,
     keeper: Keeper,
     audit: Option<Audit>,
@@ -264,6 +265,8 @@ impl Sandbox {
             failure.map_or(Ok(()), |status| Err(died(role, status)))
         };
         self.audit.iter_mut().try_for_each(Audit::check)?;
+        let arbiter = self.arbiter.as_mut().and_then(|it| it.process.as_mut());
+        arbiter.into_iter().try_for_each(|arbiter| check("arbiter", arbiter))?;
         check("gofer", &mut self.gofer)?;
         self.courier.iter_mut().try_for_each(|courier| check("courier", courier))?;
         self.network_gofer.iter_mut().try_for_each(|gofer| check("network gofer", gofer))

@@ -12,7 +12,11 @@ use super::channel::Order;
 /// These are about the launcher's own use of the terminal, or its own pipes.
 const NOT_CAUGHT: [Signal; 3] = [Signal::SIGTTIN, Signal::SIGTTOU, Signal::SIGPIPE];
 
-pub struct Signals(SignalFd);
+pub struct Signals {
+    queue: SignalFd,
+    /// A process that signals in place of the terminal, while it has that raw.
+    pub deputy: Option<i32>,
+}
 
 /// Each order passes the signal on.
 pub enum Event {
@@ -35,14 +39,16 @@ impl Signals {
         let mut caught = SigSet::all();
         NOT_CAUGHT.into_iter().for_each(|signal| caught.remove(signal));
         caught.thread_block()?;
-        SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK).map(Self)
+        let queue = SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(Self { queue, deputy: None })
     }
 
     pub fn next(&self) -> Option<Event> {
-        let info = self.0.read_signal().ok()??;
+        let info = self.queue.read_signal().ok()??;
         let number = info.ssi_signo as i32;
         // A terminal signals a whole job, and the rest of ours is inside.
-        let from_terminal = info.ssi_code == libc::SI_KERNEL;
+        let from_terminal =
+            info.ssi_code == libc::SI_KERNEL || self.deputy == Some(info.ssi_pid as i32);
         let order = if from_terminal { Order::SignalGroup(number) } else { Order::Signal(number) };
         Some(match number {
             libc::SIGCHLD => Event::Child,
@@ -55,7 +61,7 @@ impl Signals {
 
 impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.queue.as_fd()
     }
 }
 

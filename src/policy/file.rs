@@ -44,6 +44,7 @@ const KEYS: &[(&str, Reader)] = &[
     ("ask", |it, value| value.switch().map(|is_on| it.oversight.ask = is_on)),
     ("hook", |it, value| set(&mut it.oversight.hook, value.path())),
     ("ask-timeout", |it, value| set(&mut it.oversight.ask_timeout, value.parse(limits::timeout))),
+    ("changes", |it, value| set(&mut it.changes, value.path())),
     ("audit", |it, value| set(&mut it.oversight.audit, value.path())),
     ("strace", |it, value| value.switch().map(|is_on| it.strace = is_on)),
     ("stats", |it, value| value.switch().map(|is_on| it.stats = is_on)),
@@ -267,8 +268,13 @@ fn nearest<'a>(word: &str, choices: impl Iterator<Item = &'a str>) -> &'a str {
     choices.min_by(|a, b| likeness(b).total_cmp(&likeness(a))).unwrap_or_default()
 }
 
-/// The start of some source text, on one line.
+/// The start of some source text, on one line. A space that only looks like one is spelled out.
 fn excerpt(bytes: &[u8]) -> String {
-    let text = String::from_utf8_lossy(bytes);
-    format!("{:.80}", text.split_whitespace().collect::<Vec<_>>().join(" "))
+    let text =
+        String::from_utf8_lossy(bytes).split_ascii_whitespace().collect::<Vec<_>>().join(" ");
+    let show = |it: char| match it.is_whitespace() && !it.is_ascii() {
+        true => it.escape_unicode().to_string(),
+        false => it.into(),
+    };
+    text.chars().take(80).map(show).collect()
 }

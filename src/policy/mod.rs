@@ -57,6 +57,10 @@ pub struct Settings {
     #[arg(long, value_name = "UID[:GID]")]
     pub user: Option<Given>,
 
+    /// Keep what the command changes in DIR, for ravelin diff and ravelin apply, and go on from there
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub changes: Option<Given>,
+
     /// Print decoded syscalls on standard error
     #[arg(long)]
     pub strace: bool,
@@ -91,6 +95,7 @@ impl Settings {
             cwd: self.cwd.or(base.cwd),
             env: [base.env, self.env].concat(),
             user: self.user.or(base.user),
+            changes: self.changes.or(base.changes),
             strace: self.strace || base.strace,
             stats: self.stats || base.stats,
             network: self.network.over(base.network),
@@ -156,7 +161,7 @@ impl Settings {
             network,
             limits,
             oversight,
-            changes: None,
+            changes: self.changes.map(|folder| caller.cwd.join(folder.text)),
             spill: spill_folder(),
             strace: self.strace,
             stats: self.stats,

@@ -6,7 +6,7 @@ use crate::hooks::Server;
 use crate::policy::site;
 use crate::window::Window;
 
-const QUESTION: &str = "o once, a always, n no, b block for good: ";
+const QUESTION: &str = "o once, a always, n no, b block: ";
 
 /// Runs a line of the host's shell on a terminal. `ask SCRIPT` in it runs a sandbox.
 fn open(site: &Site, flags: &str, line: &str) -> Window {
@@ -93,10 +93,14 @@ fn the_question_is_on_the_terminal_wherever_the_streams_lead_and_heeds_no_earlie
 #[test]
 fn ctrl_c_means_no_and_reaches_the_command() {
     let (site, server) = (site(), Server::start());
-    let mut window = ask(&site, &format!("{0} & {0} & exec sleep 999", server.call()));
-    window.expect(QUESTION);
-    window.press("\x03");
-    assert_eq!((window.close(), server.callers()), (130, 0));
+    site.write("script", format!("{0} & {0} & sleep 999; true", server.call()));
+    // In a pipeline the host's terminal makes the signals, and otherwise the guest's.
+    for line in ["ask script", "trap : INT; ask script > /dev/null"] {
+        let mut window = open(&site, "--ask-timeout 1h", line);
+        window.expect(QUESTION);
+        window.press("\x03");
+        assert_eq!((window.close(), server.callers()), (130, 0));
+    }
 }
 
 #[test]

@@ -71,6 +71,7 @@ fn a_mistake_is_told_with_its_line_and_the_nearest_valid_word() {
         ("env = ['=a']", 1, "no name"),
         ("colour = 1\nversion = 2", 2, "use a newer one"),
         ("pids = 1\npids = 2", 2, "duplicate"),
+        ("pids =\u{a0}1", 1, r"\u{a0}"),
         ("\nmemory = 512M", 2, "memory = 512M"),
         ("\"\\u001b[2J\" = 1", 1, r"'\x1b[2J'"),
     ] {
@@ -180,4 +181,15 @@ fn the_policy_in_the_manual_works() {
     site.make_folder("../home/.cargo");
     site.write("../home/datasets/a", "");
     assert_eq!(run(&site, policy, &[], "ls /data; echo $CI").stdout, "a\ntrue\n");
+}
+
+#[test]
+fn kept_changes_leave_the_policy_and_the_log_alone() {
+    let site = site();
+    site.write("policy.toml", "changes = '../home/kept'\naudit = 'log'");
+    let script = attempts(&["echo >> policy.toml", "rm log", ": > new"]);
+    let mut command = site.sandbox(&["--policy", "policy.toml"], &["sh", "-c", &script]);
+    assert_eq!(command.succeeds(), ": > new\n");
+    let diff = site.ravelin(&["diff", "../home/kept", "--stat"]).succeeds();
+    assert!(diff.contains("new") && !diff.contains("log") && !diff.contains("policy"), "{diff}");
 }

@@ -16,7 +16,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use super::decision::{Ruling, Step, Subject};
+use super::decision::{Grounds, Ruling, Step, Subject};
 use super::inspect::{Admit, Inspector};
 use super::names::{self, Names};
 use super::policy::{Resolved, Terms};
@@ -261,7 +261,12 @@ impl Broker {
 
     fn conclude(&self, subject: impl FnOnce() -> Subject, ruling: Ruling, why: Option<&Refusal>) {
         self.notices.note(subject, ruling);
-        why.filter(|_| !ruling.allows()).inspect(|refusal| self.notices.tell(refusal));
+        // A person who has just said no needs no telling.
+        let is_news = !matches!(
+            ruling,
+            Ruling::Allow(_) | Ruling::Deny(Grounds::Person | Grounds::Remembered)
+        );
+        why.filter(|_| is_news).inspect(|refusal| self.notices.tell(refusal));
     }
 }
 
