@@ -70,6 +70,7 @@ const GOFER: &[c_long] = &[
     SYS_newfstatat,
     SYS_open,
     SYS_openat,
+    SYS_openat2,
     SYS_readlinkat,
     SYS_recvfrom,
     SYS_sendmsg,
@@ -214,6 +215,14 @@ impl Allowlist {
     /// For a Sentry that has a courier.
     pub fn without_signals(self) -> Self {
         self.with_values(SYS_kill, 0, []).with_values(SYS_tgkill, 0, [])
+    }
+
+    /// For a Sentry that shares a pid namespace with others. Each thread may still move itself.
+    pub fn among_strangers(self) -> Self {
+        match self.0.contains_key(&SYS_sched_setaffinity) {
+            true => self.with_values(SYS_sched_setaffinity, 0, [0]),
+            false => self,
+        }
     }
 
     /// Each call, and whether its arguments are checked.

@@ -76,6 +76,7 @@ fn serve(boot: Boot, launcher: &Arc<StandIn>, in_namespaces: bool) -> Verdict {
     tracing::info!(platform = %platform.kind(), "started the platform");
     let filter = confine::seccomp::sentry(&platform.host_syscalls(), platform.handover_socket());
     let filter = if meter.has_courier() { filter.without_signals() } else { filter };
+    let filter = if in_namespaces { filter } else { filter.among_strangers() };
     sockets.widen(filter).install()?;
 
     let (syscalls, hostname) = (ravelin_syscalls::dispatch, spec.hostname.clone().into());

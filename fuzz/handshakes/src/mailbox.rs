@@ -44,8 +44,8 @@ struct Slot {
 struct Patience;
 
 impl Patience {
-    fn wait(self, is_over: impl Fn() -> bool) -> Option<bool> {
-        is_over().then_some(false)
+    fn wait(self, _: &Slot, is_over: impl Fn() -> bool) -> bool {
+        is_over()
     }
 }
 
@@ -90,7 +90,7 @@ impl Slot {
 
     /// As `Channel::await_report`.
     fn await_report(&self) {
-        if self.poll(Patience).is_none() {
+        if !self.poll(Patience) {
             self.sleep(|| {});
         }
     }

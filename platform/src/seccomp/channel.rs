@@ -7,11 +7,11 @@ use ravelin_abi::{Errno, GuestAddr, GuestRange, Result};
 
 use super::Shared;
 use super::mailbox::Slot;
-use super::pace::Patience;
+use super::pace::{Pace, Patience, Timing};
 use super::protocol::{DATA, Header, MAX_ORDERS, ORDERS, Order, Report, SMALL_COPY, STACK, turn};
 use super::warden::{Permit, Thread};
-use crate::arch;
 use crate::stub::{HostCall, lock};
+use crate::{HostPid, arch};
 
 /// A stub is killed if it keeps the Sentry waiting for this many ticks. Counting ticks, and not
 /// time, spares one that was only frozen along with the Sentry.
@@ -27,7 +27,7 @@ pub struct Channel {
     /// first read, and only if nothing comes before that.
     cargo: GuestRange,
     has_permits: bool,
-    is_busy: bool,
+    pace: Pace,
 }
 
 impl Channel {
@@ -36,8 +36,8 @@ impl Channel {
     const DATA_ALIGN: usize = 64;
 
     pub fn new(shared: Arc<Shared>, thread: Arc<Thread>) -> Self {
-        let (orders, cargo, has_permits, is_busy) = Default::default();
-        Self { shared, thread, orders, data_end: DATA, cargo, has_permits, is_busy }
+        let (orders, cargo, has_permits) = Default::default();
+        Self { shared, thread, orders, data_end: DATA, cargo, has_permits, pace: Pace::new() }
     }
 
     pub fn slot(&self) -> &Slot {
@@ -133,10 +133,11 @@ impl Channel {
         (self.orders, self.data_end) = (0, DATA);
         let (patience, given_at) = (self.patience(), arch::rough_cycles());
         self.slot().advise(patience);
-        let woke = self.slot().give_turn(turn::STUB);
-        let report =
-            self.await_report(if woke { patience.after_waking() } else { patience }, is_due);
-        self.shared.pace.note_yield(given_at, self.slot().get(offset_of!(Header, yielded_until)));
+        self.slot().give_turn(turn::STUB);
+        let report = self.await_report(patience, is_due);
+        let [woke_at, reported_at] = [offset_of!(Header, woke_at), offset_of!(Header, reported_at)]
+            .map(|it| self.slot().get(it));
+        self.pace.note_turn(&self.shared.processors, Timing { given_at, woke_at, reported_at });
         if std::mem::take(&mut self.has_permits) {
             lock(&self.thread.permits).clear();
         }
@@ -153,18 +154,16 @@ impl Channel {
 
     pub fn await_report(&self, patience: Patience, is_due: impl Fn() -> bool) -> Result<Report> {
         let (slot, mut ticks) = (self.slot(), 0);
-        match slot.poll(patience) {
-            Some(false) => slot.claim_usual_lines(),
-            Some(true) => self
-                .shared
-                .pace
-                .note_yield(slot.get(offset_of!(Header, reported_at)), arch::rough_cycles()),
-            None => slot.sleep(|| {
+        if !slot.poll(patience) {
+            slot.sleep(|| {
                 ticks += u32::from(is_due());
                 if ticks == DEADLINE_TICKS {
                     self.condemn("its stub does not answer".into());
                 }
-            }),
+            });
+            slot.advise(patience);
+        } else if patience.is_quick() {
+            slot.claim_usual_lines();
         }
         if slot.mailbox().is_closed() {
             return Err(Errno::ESRCH);
@@ -180,7 +179,24 @@ impl Channel {
     }
 
     pub fn patience(&self) -> Patience {
-        self.shared.pace.patience(self.slot().get(offset_of!(Header, cpu)))
+        self.pace.patience(&self.shared.processors, self.stub_cpu())
+    }
+
+    /// As [`Pace::settle`], for the thread that serves this stub's `id`.
+    pub fn settle(&mut self, id: HostPid) {
+        let cpu = self.stub_cpu();
+        if let Some(new) = self.pace.settle(&self.shared.processors, id, cpu) {
+            self.slot().put(offset_of!(Header, cpu), new as u16);
+        }
+    }
+
+    fn stub_cpu(&self) -> usize {
+        self.slot().get::<u16>(offset_of!(Header, cpu)).into()
+    }
+
+    /// Waits a moment for something other than the stub.
+    pub fn linger(&self, is_over: impl Fn() -> bool) {
+        self.pace.lingering(&self.shared.processors).wait(self.slot(), is_over);
     }
 
     pub fn has_orders(&self) -> bool {
@@ -189,11 +205,8 @@ impl Channel {
 
     /// Counts this thread among those that want a processor, or not.
     pub fn set_busy(&mut self, busy: bool) {
-        if std::mem::replace(&mut self.is_busy, busy) != busy {
-            self.shared.pace.count(busy);
-            if !busy {
-                self.slot().advise(Patience::NONE);
-            }
+        if self.pace.set_busy(&self.shared.processors, busy) && !busy {
+            self.slot().advise(Patience::NONE);
         }
     }
 

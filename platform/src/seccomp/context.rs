@@ -189,6 +189,7 @@ impl MailboxContext {
             self.charge_overtime();
         }
         let doorbell = &self.doorbell;
+        self.channel.settle(doorbell.thread());
         self.channel.exchange(last, || doorbell.has_rung())
     }
 
@@ -281,7 +282,7 @@ impl Context for MailboxContext {
     }
 
     fn linger(&mut self, is_over: &dyn Fn() -> bool) {
-        self.channel.shared.pace.linger(is_over);
+        self.channel.linger(is_over);
     }
 
     fn rest(&mut self, resting: bool) {

@@ -17,7 +17,7 @@ use super::Shared;
 use super::context::MailboxContext;
 use super::listener::Listener;
 use super::mailbox::Slot;
-use super::pace::Pace;
+use super::pace::Processors;
 use super::protocol::{Header, Report, SLOT_LEN, STACK, turn};
 use super::warden::{Thread, Warden};
 use crate::stub::{HostProcess, layout};
@@ -38,7 +38,7 @@ fn run(input: &[u8]) {
     thread.stub.process.set_pid(None);
     let shared = Arc::new(Shared {
         warden,
-        pace: Pace::new(),
+        processors: Processors::new(),
         spares: Default::default(),
         meter,
         _lifeline: null(),
@@ -115,7 +115,7 @@ fn seeds() -> Vec<Vec<u8>> {
         store(STACK + offset_of!(SignalFrame, info) + 8, 1),
         store(offset_of!(Header, result), -14_i64 as u64),
         store(offset_of!(Header, reported_at), 1 << 40),
-        store(offset_of!(Header, yielded_until), 1 << 60),
+        store(offset_of!(Header, woke_at), 1 << 60),
     ]
     .concat();
     let talk = |first, next, then| {

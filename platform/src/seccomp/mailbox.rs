@@ -142,6 +142,11 @@ impl Slot {
         self.turn().load(Ordering::Relaxed) & turn::ASLEEP != 0
     }
 
+    /// Whether it has yielded, or sleeps.
+    pub fn stub_is_away(&self) -> bool {
+        self.get::<u16>(offset_of!(Header, is_away)) != 0
+    }
+
     /// Sets how long the stub waits for its turn before it sleeps. It sees a change at once.
     pub fn advise(&self, patience: Patience) {
         const _: () = assert!(offset_of!(Header, yields) == offset_of!(Header, spins) + 4);
@@ -166,9 +171,9 @@ impl Slot {
         was_asleep
     }
 
-    /// Waits for the Sentry's turn without sleeping. If it comes, says whether that took a yield.
-    pub fn poll(&self, patience: Patience) -> Option<bool> {
-        patience.wait(|| self.turn().load(Ordering::Acquire) != turn::STUB)
+    /// Waits for the Sentry's turn without sleeping, and says whether it came.
+    pub fn poll(&self, patience: Patience) -> bool {
+        patience.wait(self, || self.turn().load(Ordering::Acquire) != turn::STUB)
     }
 
     /// Sleeps until the Sentry's turn, and calls `tick` once every [`TICK`] until then.

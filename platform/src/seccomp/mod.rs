@@ -29,7 +29,7 @@ use ravelin_abi::{Errno, GuestAddr, Result};
 
 use self::context::MailboxContext;
 use self::listener::Listener;
-use self::pace::Pace;
+use self::pace::Processors;
 use self::warden::{Thread, Warden};
 use crate::stub::boot::Script;
 use crate::stub::filter::Requests;
@@ -41,7 +41,7 @@ use crate::{Context, Kind, Meter, Platform, Timekeeper, arch};
 /// What all contexts share.
 struct Shared {
     warden: Arc<Warden>,
-    pace: Pace,
+    processors: Processors,
     spares: SpareCount,
     meter: Arc<dyn Meter>,
     _lifeline: std::os::fd::OwnedFd,
@@ -98,7 +98,7 @@ fn boot(
     Ok(Seccomp {
         shared: Arc::new(Shared {
             warden,
-            pace: Pace::new(),
+            processors: Processors::new(),
             spares: SpareCount::default(),
             meter,
             _lifeline: template.lifeline,
@@ -151,6 +151,7 @@ impl Platform for Seccomp {
             libc::SYS_ioctl,
             libc::SYS_memfd_create,
             libc::SYS_mmap,
+            libc::SYS_sched_setaffinity,
             libc::SYS_sched_yield,
         ];
         [stub::HOST_SYSCALLS, &own].concat()

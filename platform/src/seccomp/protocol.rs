@@ -35,7 +35,9 @@ pub struct Header {
     pub turn: u32,
     pub report: Report,
     /// The processor on which the stub made its report.
-    pub cpu: u32,
+    pub cpu: u16,
+    /// Set while the stub yields or sleeps.
+    pub is_away: u16,
     /// How long the stub should wait for its turn before it sleeps: see [`super::pace`].
     pub spins: u32,
     pub yields: u32,
@@ -43,9 +45,9 @@ pub struct Header {
     pub interrupt_seen: u32,
     /// That of the last order or, with a syscall, which guest memory is at [`DATA`]: its *cargo*.
     pub result: u64,
-    /// The cycle counter when the stub made its report, and when it last got its turn by yielding.
+    /// The cycle counter when the stub made its report, and when it last got its turn after being away.
     pub reported_at: u64,
-    pub yielded_until: u64,
+    pub woke_at: u64,
     /// The signal frame that holds the guest's state, or null if `registers` does.
     pub frame: GuestAddr,
     /// The signal and its code, if an order has failed by a fault.

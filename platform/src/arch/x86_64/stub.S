@@ -219,7 +219,7 @@ label entry_without_gs
     rdtscp
     and ecx, 0xfff
     mov [rbx + {REPORT}], esi
-    mov [rbx + {CPU}], ecx
+    mov [rbx + {CPU}], cx
     mov [rbx + {REPORTED_AT}], eax
     mov [rbx + {REPORTED_AT} + 4], edx
     mov eax, {SENTRYS_TURN}
@@ -233,29 +233,30 @@ label entry_without_gs
     syscall
 1:  xor r12d, r12d
 .Lround:
-    mov ecx, [rbx + {SPINS}]
+    xor ecx, ecx
 2:  test dword ptr [rbx], {SENTRYS_TURN}
     jz .Lorders
+    inc ecx
+    cmp ecx, [rbx + {SPINS}]
+    ja 3f
     pause
-    dec ecx
-    jns 2b
+    jmp 2b
+3:  mov byte ptr [rbx + {IS_AWAY}], 1
     inc r12d
     cmp r12d, [rbx + {YIELDS}]
     ja .Lsleep
     mov eax, {SYS_SCHED_YIELD}
     syscall
+    mov byte ptr [rbx + {IS_AWAY}], 0
     test dword ptr [rbx], {SENTRYS_TURN}
     jnz .Lround
-    rdtsc
-    mov [rbx + {YIELDED_UNTIL}], eax
-    mov [rbx + {YIELDED_UNTIL} + 4], edx
-    jmp .Lorders
+    jmp 1f
 .Lsleep:
     mov eax, {SENTRYS_TURN}
     mov edx, {SENTRYS_TURN} | {ASLEEP}
     lock cmpxchg [rbx], edx
     test al, {SENTRYS_TURN}
-    jz .Lorders
+    jz 1f
     mov esi, {FUTEX_WAIT}
     xor r10d, r10d
     mov rdi, rbx
@@ -263,6 +264,10 @@ label entry_without_gs
     syscall
     test dword ptr [rbx], {SENTRYS_TURN}
     jnz .Lsleep
+1:  mov byte ptr [rbx + {IS_AWAY}], 0
+    rdtsc
+    mov [rbx + {WOKE_AT}], eax
+    mov [rbx + {WOKE_AT} + 4], edx
 
 // Each cache line that the Sentry has had is a wait. These at least overlap, and the registers'
 // lines are then ours to write at the next syscall.
