@@ -15,7 +15,9 @@ use serde::de::DeserializeOwned;
 
 use crate::protocol::{At, Found, Id, MAX_FDS, MAX_MESSAGE, MAX_WALK, MAX_XATTR, Message, Request};
 use crate::watch::{self, Change, Watch};
-use crate::{Access, Attributes, Creation, Listing, Lock, LockKind, NewNode, Rename, Stat, StatFs};
+use crate::{
+    Access, Attributes, Creation, Listed, Listing, Lock, LockKind, NewNode, Rename, Stat, StatFs,
+};
 
 /// The most dropped handles that one message reports.
 const MAX_RELEASED: usize = 4096;
@@ -58,6 +60,17 @@ pub struct Walk {
     pub entries: Vec<Entry>,
     /// Why the next name could not be looked up, if it was tried.
     pub error: Option<Errno>,
+}
+
+/// A directory that is about to be used.
+#[derive(Debug)]
+pub struct Entered {
+    pub handle: Handle,
+    pub stat: Stat,
+    /// It tells of every change since `stat` and `entries` were read.
+    pub watch: Option<Watch>,
+    /// All of them, if they were asked for, are few, and there is a watch.
+    pub entries: Option<Vec<Listed>>,
 }
 
 /// An open regular file.
@@ -113,6 +126,14 @@ impl Client {
     pub fn lookup(&self, directory: &Handle, name: &[u8]) -> Result<Entry> {
         let Walk { mut entries, error } = self.walk(directory, &[name])?;
         entries.pop().ok_or(error.unwrap_or(Errno::EIO))
+    }
+
+    /// Looks a directory up, watches it if anything is watched so far, and if it `lists`, does that.
+    pub fn enter(&self, parent: &Handle, name: &[u8], lists: bool) -> Result<Entered> {
+        let (found, watch, entries): (_, Option<i32>, _) =
+            self.call(Request::Enter { at: parent.at(name), lists })?;
+        let Entry { stat, handle, .. } = self.entry(found);
+        Ok(Entered { handle: handle.ok_or(Errno::EIO)?, stat, watch: watch.map(Watch), entries })
     }
 
     /// The name may be empty.

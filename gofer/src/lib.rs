@@ -4,7 +4,7 @@
 //! is handed descriptors of regular files only, so data never crosses the socket and no directory
 //! descriptor ever does. The [`Server`] believes nothing that the Sentry says, and holds each
 //! request to its [`Policy`]. [`net`] does the same for sockets, in a process of its own.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod client;
 #[cfg(any(test, fuzzing))]
@@ -16,7 +16,7 @@ mod protocol;
 mod server;
 mod watch;
 
-pub use client::{Client, Entry, Handle, Opened, Scratch, Walk};
+pub use client::{Client, Entered, Entry, Handle, Opened, Scratch, Walk};
 pub use journal::Journal;
 pub use policy::{Custody, Grant, Policy, Rights};
 pub use protocol::{

@@ -64,6 +64,7 @@ pub enum Request<'a> {
     Notifier,
     Watch(Id),
     OpenSeveral { directory: Id, names: Vec<&'a [u8]> },
+    Enter { at: At<'a>, lists: bool },
 }
 
 /// An [`Entry`](crate::Entry) on the wire.

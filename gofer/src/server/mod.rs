@@ -10,6 +10,7 @@ mod legacy;
 mod locks;
 mod owner;
 mod read;
+mod regular;
 mod resolve;
 mod scratch;
 mod sight;
@@ -115,6 +116,7 @@ impl Server {
                 Reply::with((), scratch::spill(self.spill.as_deref().ok_or(Errno::OPNOTSUPP)?)?)
             }
             Request::Notifier => Reply::with((), [self.watches.notifier()?]),
+            Request::Enter { at, lists } => Reply::of(self.enter(at, lists)?),
             Request::Watch(id) => Reply::of(self.watch(id)?),
         }
     }

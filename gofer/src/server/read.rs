@@ -2,12 +2,13 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 
 use rustix::fs::{AtFlags, Mode, OFlags, RawDir, SeekFrom};
 use rustix::io::{Errno, Result};
 
 use super::resolve::Located;
-use super::{Server, reopen, wire_error, write};
+use super::{Server, regular, reopen, wire_error, write};
 use crate::protocol::{At, Found, Id, MAX_FDS, MAX_MESSAGE, MAX_WALK};
 use crate::{Access, Listed, Listing, Rights, Stat, StatFs};
 
@@ -40,6 +41,25 @@ impl Server {
             directory = next;
         }
         Ok((entries, None))
+    }
+
+    /// The watch comes first, so that it tells of every change to the rest.
+    pub(super) fn enter(
+        &mut self,
+        at: At,
+        lists: bool,
+    ) -> Result<(Found, Option<i32>, Option<Vec<Listed>>)> {
+        let directory = self.held(at.handle)?.child(at.name)?;
+        if !directory.stat.is_directory() {
+            return Err(Errno::NOENT);
+        }
+        let (stat, fd) = (directory.stat, directory.fd.clone());
+        let id = self.handles.insert(directory)?;
+        let watch = self.watch(id).ok();
+        let stat = rustix::fs::fstat(fd).map_or(stat, Stat::from);
+        let listing = watch.filter(|_| lists).and_then(|_| self.list(id, 0).ok());
+        let whole = listing.filter(|it| it.next.is_none()).map(|it| it.entries);
+        Ok((Found { stat, handle: Some(id), target: None }, watch, whole))
     }
 
     /// Describes a file, with a new handle if it is a directory.
@@ -133,8 +153,18 @@ impl Server {
         handle: Id,
         names: &[&[u8]],
     ) -> (Vec<Found>, Vec<OwnedFd>) {
-        let open = |&name| self.open(At { handle, name }, Access::Read, false).ok();
+        let open = |&name| {
+            let at = At { handle, name };
+            self.open_at_once(at).or_else(|_| self.open(at, Access::Read, false)).ok()
+        };
         names.iter().take(MAX_FDS).filter_map(open).unzip()
+    }
+
+    /// The file gets no handle, which only a descriptor that can write has a use for.
+    fn open_at_once(&mut self, at: At) -> Result<(Found, OwnedFd)> {
+        let Located { stat, fd, .. } = self.held(at.handle)?.child_by(at.name, regular::open)?;
+        check_regular(&stat)?;
+        Ok((Found { stat, handle: None, target: None }, Rc::into_inner(fd).ok_or(Errno::IO)?))
     }
 
     /// Describes an open file, with a handle if it can be changed.

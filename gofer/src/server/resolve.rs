@@ -97,11 +97,20 @@ impl Place {
 
 impl Located {
     pub fn child(&self, name: &[u8]) -> Result<Self> {
+        self.child_by(name, |at, name| rustix::fs::openat(at, name, LOCATE, Mode::empty()))
+    }
+
+    /// The same, with the descriptor that `open` gives, which must follow no symlink.
+    pub fn child_by(
+        &self,
+        name: &[u8],
+        open: fn(&OwnedFd, &[u8]) -> Result<OwnedFd>,
+    ) -> Result<Self> {
         let path = self.place.join(name)?;
         if self.place.opaque {
             return Err(Errno::NOENT);
         }
-        let fd = rustix::fs::openat(&self.fd, name, LOCATE, Mode::empty())?;
+        let fd = open(&self.fd, name)?;
         let place = Place { path, guards: self.place.guards.clone(), ..self.place };
         place.admit(Rc::new(fd), Some(self.stat.dev))
     }

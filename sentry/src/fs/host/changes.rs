@@ -9,12 +9,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
-use ravelin_gofer::{Change, Client, Watch};
+use ravelin_abi::Result;
+use ravelin_gofer::{Change, Client, Entered, Stat, Watch};
 use ravelin_platform::HostFile;
 
-use super::Directory;
 use super::read_ahead::ReadAhead;
 use super::relay::Relays;
+use super::{Directory, Volume};
 use crate::sync::{Mutex, rank};
 
 /// An inotify instance adds milliseconds to a sandbox's end, so watching starts only once about
@@ -31,8 +32,10 @@ pub struct Host {
     unwatched_requests: AtomicUsize,
     watched: Mutex<HashMap<Watch, Vec<Weak<Directory>>>>,
     applying: Mutex<(), { rank::HOST_CHANGES }>,
-    /// Set from before changes are taken until they have been applied.
-    is_applying: AtomicBool,
+    /// Goes up before changes are taken and after they have been applied, so it is odd in between.
+    applications: AtomicU64,
+    /// Whether a directory has been listed since the last was entered, as in a walk of a tree.
+    pub(super) has_listed: AtomicBool,
     /// Oldest first.
     descriptors: Mutex<VecDeque<Arc<HostFile>>>,
     pub(super) read_ahead: Mutex<ReadAhead>,
@@ -47,7 +50,8 @@ impl Host {
             unwatched_requests: AtomicUsize::new(0),
             watched: Default::default(),
             applying: Default::default(),
-            is_applying: AtomicBool::new(false),
+            applications: AtomicU64::new(0),
+            has_listed: AtomicBool::new(false),
             descriptors: Default::default(),
             read_ahead: Default::default(),
             relays: Default::default(),
@@ -70,11 +74,11 @@ impl Host {
 
     pub(super) fn take_changes(&self) {
         // In this order: changes that have left the queue may still be on their way to the caches.
-        if self.gofer.has_changes() || self.is_applying.load(Ordering::SeqCst) {
+        if self.gofer.has_changes() || self.applications.load(Ordering::SeqCst) % 2 == 1 {
             let _applying = self.applying.lock();
-            self.is_applying.store(true, Ordering::SeqCst);
+            self.applications.fetch_add(1, Ordering::SeqCst);
             self.gofer.changes().into_iter().for_each(|change| self.apply(change));
-            self.is_applying.store(false, Ordering::SeqCst);
+            self.applications.fetch_add(1, Ordering::SeqCst);
         }
     }
 
@@ -101,12 +105,38 @@ impl Host {
 
     /// Has the changes to `directory` reported to it, if the host can.
     pub(super) fn watch(&self, directory: &Arc<Directory>) -> bool {
-        let Ok(watch) = self.gofer.watch(directory.handle()) else { return false };
+        self.gofer.watch(directory.handle()).map(|watch| self.register(watch, directory)).is_ok()
+    }
+
+    /// The directory `name` in `parent`, which is known from a listing. One request fetches all that
+    /// the guest is likely to ask of it.
+    pub(super) fn enter(
+        &self,
+        volume: &Volume,
+        parent: &Directory,
+        name: &[u8],
+    ) -> Result<(Stat, Arc<Directory>)> {
+        let (epoch, before) = (self.epoch(), self.applications.load(Ordering::SeqCst));
+        let lists = self.has_listed.swap(false, Ordering::Relaxed);
+        let Entered { handle, stat, watch, entries } =
+            self.gofer.enter(parent.handle(), name, lists)?;
+        let directory = Directory::new(handle, stat, epoch);
+        if let Some(watch) = watch {
+            directory.begin_watched(volume, epoch, entries);
+            self.register(watch, &directory);
+            // Changes that were taken before it was registered have not reached it.
+            if before % 2 == 1 || self.applications.load(Ordering::SeqCst) != before {
+                directory.apply(&Change::Overflow);
+            }
+        }
+        Ok((stat, directory))
+    }
+
+    fn register(&self, watch: Watch, directory: &Arc<Directory>) {
         let mut watched = self.watched.lock();
         let directories = watched.entry(watch).or_default();
         directories.retain(|other| other.strong_count() > 0);
         directories.push(Arc::downgrade(directory));
-        true
     }
 
     /// Keeps a descriptor open for a while after its last use.

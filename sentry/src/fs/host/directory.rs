@@ -45,6 +45,8 @@ struct Cache {
     is_complete: bool,
     /// In the host's order.
     listing: Option<Vec<DirEntry>>,
+    /// How many of `names` came before anyone asked, and have yet to be counted.
+    uncounted: usize,
     /// How far through the listing the guest has come in opening files.
     cursor: usize,
 }
@@ -74,6 +76,16 @@ impl Directory {
         let cache = Mutex::new(Cache { epoch, own: Some(own), ..Cache::default() });
         let (version, is_on_overlay, relay) = Default::default();
         Arc::new(Self { handle, version, cache, is_on_overlay, relay })
+    }
+
+    /// For a new directory that has had a watch since before its status and `entries` were read.
+    pub fn begin_watched(&self, volume: &Volume, epoch: u64, entries: Option<Vec<Listed>>) {
+        self.version.fetch_add(WATCHED + 1, Ordering::AcqRel);
+        if let Some(entries) = entries {
+            let mut cache = self.cache.lock();
+            (cache.is_complete, cache.uncounted) = (true, entries.len());
+            cache.listing = Some(cache.learn_entries(volume, epoch, entries).collect());
+        }
     }
 
     pub fn handle(&self) -> &Handle {
@@ -234,6 +246,8 @@ impl Directory {
         let host = host_of(task);
         let mut cache = self.cache(host);
         cache.cursor = 0;
+        host.has_listed.store(true, Ordering::Relaxed);
+        task.kernel().vfs().count_cached(std::mem::take(&mut cache.uncounted));
         if let Some(listing) = &cache.listing {
             return Ok(listing.clone());
         }
@@ -252,18 +266,13 @@ impl Directory {
     }
 
     fn fetch_all(&self, host: &Host, cache: &mut Cache, volume: &Volume) -> Result<Vec<DirEntry>> {
-        let epoch = Some(host.epoch());
+        let epoch = host.epoch();
         cache.names.clear();
         cache.is_complete = false;
         let (mut listing, mut cookie) = (Vec::new(), Some(0));
         while let Some(from) = cookie {
             let part = host.gofer().list(&self.handle, from)?;
-            for Listed { name, stat, target } in part.entries {
-                let (name, number) = (Name::from(name), volume.number(&stat));
-                listing.push(DirEntry { name: name.clone(), number, kind: kind(&stat) });
-                let file = Found { stat, target: target.map(Name::from) };
-                cache.names.insert(name, Known::Present { file, epoch });
-            }
+            listing.extend(cache.learn_entries(volume, epoch, part.entries));
             cookie = part.next;
         }
         cache.is_complete = true;
@@ -353,6 +362,21 @@ impl Cache {
         self.names.clear();
         self.echoes.clear();
         (self.own, self.listing, self.missing, self.is_complete) = (None, None, 0, false);
+    }
+
+    /// Records each entry as the result is used up.
+    fn learn_entries(
+        &mut self,
+        volume: &Volume,
+        epoch: u64,
+        entries: Vec<Listed>,
+    ) -> impl Iterator<Item = DirEntry> {
+        self.names.reserve(entries.len());
+        entries.into_iter().map(move |Listed { name, stat, target }| {
+            let (name, file) = (Name::from(name), Found { stat, target: target.map(Name::from) });
+            self.names.insert(name.clone(), Known::Present { file, epoch: Some(epoch) });
+            DirEntry { name, number: volume.number(&stat), kind: kind(&stat) }
+        })
     }
 
     fn names_changed(&mut self) {

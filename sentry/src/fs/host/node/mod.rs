@@ -200,15 +200,11 @@ impl Node {
         file: Found,
         handle: Option<Handle>,
     ) -> Result<Arc<Inode>> {
-        let epoch = host.epoch();
-        let (stat, handle) = match handle {
-            Some(handle) => (file.stat, handle),
-            None => {
-                let entry = host.gofer().lookup(self.directory()?.handle(), name)?;
-                (entry.stat, entry.handle.ok_or(Errno::ENOENT)?)
-            }
+        let (stat, directory) = match handle {
+            Some(handle) => (file.stat, Directory::new(handle, file.stat, host.epoch())),
+            None => host.enter(&self.volume, self.directory()?, name)?,
         };
-        let reach = Reach::Directory(Directory::new(handle, stat, epoch));
+        let reach = Reach::Directory(directory);
         let inode = Self::inode(&self.volume, Found { stat, ..file }, reach);
         self.volume.inodes.lock().insert(Key::of(&stat), &inode);
         Ok(inode)
@@ -273,11 +269,25 @@ impl Node {
         if let Some(writer) = state.writer() {
             return state.stat_of(&writer.file);
         }
+        if let Some(stat) = self.stat_by_reader(&state) {
+            return Ok(stat);
+        }
         match (self.home(host, &mut state), state.reader.upgrade()) {
             (Err(Errno::ESTALE), Some(reader)) => state.stat_of(&reader),
             (Err(Errno::ESTALE), None) => Ok(Stat { nlink: 0, ..state.last.stat }),
             (found, _) => found.map(|_| state.last.stat),
         }
+    }
+
+    /// No watch tells of a change through another of a file's names. Its descriptor does, and is
+    /// quicker to ask than the gofer, but shows no owners: so it serves only to say that nothing changed.
+    fn stat_by_reader(&self, state: &State) -> Option<Stat> {
+        let last = &state.last.stat;
+        if last.nlink <= 1 || self.volume.custody == Custody::Container {
+            return None;
+        }
+        let stat = state.stat_of(&*state.reader.upgrade()?).ok()?;
+        (Stat { atime: last.atime, ..stat } == *last).then_some(stat)
     }
 
     fn open_on_host(
