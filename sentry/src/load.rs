@@ -1,9 +1,10 @@
 //! How much of the machine the sandbox uses, for `/proc` and sysinfo(2) alike.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use crate::Kernel;
 use crate::limits::Stock;
+use crate::{CurrentTask, Kernel};
 
 /// Bytes of RAM.
 #[derive(Clone, Copy, Default)]
@@ -21,30 +22,45 @@ pub(crate) struct Load {
     averages: [f64; 3],
     uptime: Duration,
     busy: Duration,
-    /// [`MemoryUse::private`], and until which uptime that will do.
-    private: (u64, Duration),
+    /// [`MemoryUse::private`], and the uptime at which it was measured.
+    private: Option<(u64, Duration)>,
+}
+
+impl CurrentTask {
+    /// For sysinfo(2). Programs ask once as they start, for the size of the machine, and a figure
+    /// that is a little old will do for that. One that asks again may be watching.
+    pub fn memory_use(&self) -> MemoryUse {
+        const AT_FIRST: Duration = Duration::from_millis(250);
+        let has_asked = self.memory().has_asked_size.swap(true, Ordering::Relaxed);
+        self.kernel().memory_use_within(if has_asked { Duration::ZERO } else { AT_FIRST })
+    }
 }
 
 impl Kernel {
     pub fn memory_use(&self) -> MemoryUse {
-        let private = self.private_memory();
+        self.memory_use_within(Duration::ZERO)
+    }
+
+    fn memory_use_within(&self, age: Duration) -> MemoryUse {
+        let private = self.private_memory(age);
         let files = self.limits()[Stock::FileMemory].taken();
         MemoryUse { private, files, free: self.limits().memory().saturating_sub(private + files) }
     }
 
-    /// Each address space takes a round trip to the launcher, and programs ask as they start, or
-    /// sort. So the sum over many of them is good for a while: about ten times as long as it takes.
-    fn private_memory(&self) -> u64 {
+    /// Each address space takes a round trip to the launcher. So the sum over many of them is good
+    /// for a while, whatever `age` says: about ten times as long as it takes.
+    fn private_memory(&self, age: Duration) -> u64 {
         const FEW: usize = 16;
         let spaces = self.address_spaces();
-        let (count, (sum, good_until)) = (spaces.len(), self.load.lock().private);
-        if count > FEW && self.uptime() < good_until {
+        let grace = Duration::from_millis(if spaces.len() > FEW { spaces.len() as u64 } else { 0 });
+        let last = self.load.lock().private;
+        if let Some((sum, _)) = last.filter(|&(_, then)| self.uptime() < then + age.max(grace)) {
             return sum;
         }
         let resident = spaces.into_iter().map(|memory| memory.resident());
         let sum = resident.map(|it| it.total.saturating_sub(it.shared)).sum();
-        let good_until = self.uptime() + Duration::from_millis(count as u64);
-        self.load.lock().private = (sum, good_until);
+        let now = self.uptime();
+        self.load.lock().private = Some((sum, now));
         sum
     }
 

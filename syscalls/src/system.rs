@@ -39,7 +39,7 @@ pub fn setdomainname(task: &CurrentTask, name: UserPtr<u8>, len: u32) -> Result<
 }
 
 pub fn sysinfo(task: &CurrentTask, to: UserPtr<Sysinfo>) -> Result<()> {
-    let (kernel, memory) = (task.kernel(), task.kernel().memory_use());
+    let (kernel, memory) = (task.kernel(), task.memory_use());
     let info = Sysinfo {
         uptime: kernel.uptime().as_secs_f64().ceil() as i64,
         total_ram: kernel.limits().memory(),

@@ -28,7 +28,6 @@ use map::Map;
 pub use mapping::{Mapping, Marks, Object};
 pub use mmap::MapRequest;
 pub use nodes::{NodePolicy, NodeSet};
-pub(crate) use patches::TrapCounts;
 use ravelin_abi::memory::Prot;
 use ravelin_abi::{GuestAddr, GuestRange, Result};
 use ravelin_platform::{AddressSpace, Change, Context, GUEST_RANGE, Resident, VDSO};
@@ -42,6 +41,7 @@ use crate::{CurrentTask, Kernel};
 pub struct Memory {
     space: Arc<dyn AddressSpace>,
     changing: Mutex<patches::Patches, { rank::MEMORY_CHANGE }>,
+    traps: patches::TrapCounts,
     map: RwLock<Map, { rank::MEMORY_MAP }>,
     /// Goes up with every change to the map.
     generation: AtomicU64,
@@ -52,6 +52,8 @@ pub struct Memory {
     barriers: AtomicU32,
     /// Whether tasks of the same user may look inside.
     pub is_dumpable: AtomicBool,
+    /// Whether its program has called sysinfo(2).
+    pub(crate) has_asked_size: AtomicBool,
     pub aio: crate::vfs::aio::Contexts,
 }
 
@@ -86,12 +88,14 @@ impl Memory {
         Self {
             space,
             changing: Mutex::default(),
+            traps: Default::default(),
             map: RwLock::new(Map::new()),
             generation: 1.into(),
             share: Mutex::default(),
             image: Arc::default(),
             barriers: 0.into(),
             is_dumpable: true.into(),
+            has_asked_size: false.into(),
             aio: Default::default(),
         }
     }
@@ -223,6 +227,7 @@ impl CurrentTask {
                 image: memory.image.clone(),
                 barriers: memory.barriers.load(Ordering::Relaxed).into(),
                 is_dumpable: memory.is_dumpable.load(Ordering::Relaxed).into(),
+                has_asked_size: memory.has_asked_size.load(Ordering::Relaxed).into(),
                 ..Memory::new(context.space())
             };
             Ok((context, Arc::new(child)))

@@ -4,9 +4,9 @@
 //! files that the guest cannot write are patched, and a patch is taken back before the guest does
 //! anything else to the pages that it is on.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ravelin_abi::arch::Sysno;
 use ravelin_abi::memory::Prot;
@@ -17,30 +17,34 @@ use ravelin_platform::{AddressSpace, Change, GUEST_RANGE, Hints, Source, Width};
 use super::{Editor, Mapping, Object};
 use crate::CurrentTask;
 
-const TRAPS_BEFORE_PATCH: u32 = 12;
+const TRAPS_BEFORE_PATCH: u8 = 12;
 /// The most sites that an address space remembers.
 const MOST_SITES: usize = 2048;
 
-/// How often one thread has lately trapped at each of a few sites.
-pub(crate) struct TrapCounts([Cell<(GuestAddr, u32)>; 61]);
+/// Unwinders know a signal frame by the bytes of the call that returns from it. The others need the
+/// floating-point state, which only a trap saves.
+const NEVER_PATCHED: [u32; 5] = {
+    use Sysno::{clone, clone3, fork, rt_sigreturn, vfork};
+    [rt_sigreturn as u32, clone as u32, clone3 as u32, fork as u32, vfork as u32]
+};
+
+/// How often the threads of an address space have lately trapped at each of a few sites. A word has
+/// the site above 8 bits of its count. Two threads may lose a count between them, which does no harm.
+pub(super) struct TrapCounts([AtomicU64; 61]);
 
 impl Default for TrapCounts {
     fn default() -> Self {
-        Self(std::array::from_fn(|_| Cell::default()))
+        Self(std::array::from_fn(|_| 0.into()))
     }
 }
 
 impl TrapCounts {
-    fn count(&self, site: GuestAddr) -> u32 {
+    fn count(&self, site: GuestAddr) -> u8 {
         let slot = &self.0[site.0 as usize % self.0.len()];
-        let count =
-            Some(slot.get()).filter(|it| it.0 == site).map_or(1, |it| it.1.saturating_add(1));
-        slot.set((site, count));
+        let word = slot.load(Ordering::Relaxed);
+        let count = if word >> 8 == site.0 { (word as u8).saturating_add(1) } else { 1 };
+        slot.store(site.0 << 8 | u64::from(count), Ordering::Relaxed);
         count
-    }
-
-    pub fn clear(&self) {
-        self.0.iter().for_each(|slot| _ = slot.take());
     }
 }
 
@@ -93,8 +97,8 @@ impl CurrentTask {
     pub(crate) fn count_trap(&self) {
         let Some(entry) = self.kernel().platform().syscall_entry() else { return };
         let (site, number) = (self.registers().syscall_site(), self.registers().syscall_number());
-        // Unwinders know a signal frame by the bytes of the call that returns from it.
-        if self.traps.count(site) == TRAPS_BEFORE_PATCH && number != Sysno::rt_sigreturn as u32 {
+        if self.memory().traps.count(site) == TRAPS_BEFORE_PATCH && !NEVER_PATCHED.contains(&number)
+        {
             self.edit_memory(|editor| {
                 let Patches { sites, is_closed, .. } = &*editor.patches;
                 if !is_closed && sites.len() < MOST_SITES && !sites.contains_key(&site) {

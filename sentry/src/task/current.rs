@@ -15,7 +15,7 @@ use super::thread::Resources;
 use super::{Credentials, ExitStatus, Process, Task};
 use crate::Kernel;
 use crate::futex::FutexWait;
-use crate::mm::{Memory, TrapCounts, WritableRange};
+use crate::mm::{Memory, WritableRange};
 use crate::namespace::Namespaces;
 use crate::signal::LocalSignals;
 use crate::time::Instant;
@@ -43,7 +43,6 @@ pub struct CurrentTask {
     /// How long it has slept in that, if statistics are kept.
     pub(crate) blocked: Cell<Duration>,
     pub(crate) signals: LocalSignals,
-    pub(crate) traps: TrapCounts,
     pub(crate) writable: Cell<WritableRange>,
 }
 
@@ -76,7 +75,6 @@ impl CurrentTask {
             call: Cell::new(-1),
             blocked: Cell::default(),
             signals: LocalSignals::default(),
-            traps: TrapCounts::default(),
             writable: Cell::default(),
             task,
         }

@@ -98,7 +98,6 @@ impl CurrentTask {
         self.task().account.start_at(Default::default());
         self.task().keyrings.lock().keep_only_session();
         self.writable.take();
-        self.traps.clear();
         if let Some(vfork) = self.vfork.take() {
             vfork.release();
         }
