@@ -29,8 +29,10 @@ const CHATTY: (u64, u64) = (20 << 10, 30 << 10);
 const MEMORY: u64 = 128;
 /// What a sleep in the Sentry counts for, however long it was.
 const SLEEP: u64 = 48 << 10;
-/// A move takes a quarter of this, and what calls for one often passes sooner.
-const BEFORE_MOVING: u64 = LATE / 4;
+/// How long a pair stays in the wrong place, since a move takes tens of microseconds and the need
+/// often passes. To wake an idle processor is dearer still, and no use to a program that soon ends.
+const BEFORE_JOINING: u64 = LATE / 4;
+const BEFORE_PARTING: u64 = 2 * LATE;
 /// A hog lets this many turns through between two late ones, or fewer.
 const FEW_TURNS: u32 = 3;
 
@@ -114,7 +116,8 @@ impl Pace {
             (self.belongs_together(all), self.seat.and_then(|own| all.emptier_than(own)));
         let is_misplaced = emptier.is_some() || together != (current_cpu() == Some(stub_cpu));
         let since = self.misplaced_since.take().unwrap_or(self.turn_since);
-        if !is_misplaced || self.turn_since.saturating_sub(since) < BEFORE_MOVING {
+        let grace = if together || emptier.is_some() { BEFORE_JOINING } else { BEFORE_PARTING };
+        if !is_misplaced || self.turn_since.saturating_sub(since) < grace {
             self.misplaced_since = is_misplaced.then_some(since);
             return None;
         }
