@@ -86,10 +86,13 @@ fn names(client: &Client, directory: &Handle) -> Vec<String> {
     names
 }
 
+/// Both ways to open a file must agree.
 fn read(client: &Client, directory: &Handle, name: &str) -> Result<String, Errno> {
     let mut text = String::new();
-    let opened = client.open(directory, name.as_bytes(), Access::Read, false)?;
-    File::from(opened.fd).read_to_string(&mut text)?;
+    let opened = client.open(directory, name.as_bytes(), Access::Read, false);
+    let ahead = client.open_several(directory, [name.as_bytes()].into_iter()).pop();
+    assert_eq!(ahead.is_some(), opened.is_ok(), "{name}");
+    File::from(opened?.fd).read_to_string(&mut text)?;
     Ok(text)
 }
 
@@ -258,6 +261,8 @@ fn a_hidden_path_is_absent_under_every_name_and_cannot_be_moved_or_made() {
     assert_eq!(names(&client, &root), ["a", "file"]);
     for name in [&b"secret"[..], b"alias", b"later"] {
         fails(client.stat(&root, name), Errno::ENOENT);
+        fails(client.enter(&root, name, true), Errno::ENOENT);
+        fails(read(&client, &root, str::from_utf8(name).unwrap()), Errno::ENOENT);
         fails(client.unlink(&root, name), Errno::ENOENT);
         fails(client.link(&root, name, &root, b"new"), Errno::ENOENT);
         fails(client.rename(&root, name, &root, b"new", Rename::Replace), Errno::ENOENT);
@@ -451,6 +456,24 @@ fn a_watch_reports_host_changes_until_its_last_handle_is_dropped() {
     drop(second);
     client.stat(&root, b"").unwrap();
     assert_eq!(client.changes(), [Change::Ended(watch)]);
+}
+
+#[test]
+fn an_entered_directory_is_listed_only_if_it_can_be_watched() {
+    let host = Host::new();
+    host.chmod("secret", 0o711);
+    symlink("a", host.path("link")).unwrap();
+    let (client, root) = host.serve(Rights::Public);
+    let found = |name| {
+        client
+            .enter(&root, name, true)
+            .map(|it| (it.watch.is_some(), it.entries.map(|it| it.len())))
+    };
+    assert_eq!(found(b"a"), Ok((false, None)));
+    client.watch(&root).unwrap();
+    assert_eq!(found(b"a"), Ok((true, Some(1))));
+    assert_eq!(found(b"secret"), Ok((false, None)));
+    assert_eq!([found(b"link"), found(b"file")], [Err(Errno::ENOENT); 2]);
 }
 
 #[test]

@@ -97,6 +97,22 @@ sandbox_tests! {
         site.sandbox(&[], &["./walks"]).succeeds();
     }
 
+    fn a_tree_that_was_read_ahead_follows_the_host(site: &Site) {
+        for number in 0..120 {
+            site.write(format!("{number}/inner/file"), "old");
+        }
+        let alias = site.make_folder("../elsewhere").join("alias");
+        fs::hard_link(site.work.join("7/inner/file"), &alias).unwrap();
+        let mut shell = Shell::new(site, &[]);
+        assert_eq!(shell.run("grep -r old . | wc -l"), "120");
+        site.write("5/inner/new", "old");
+        fs::remove_file(site.work.join("6/inner/file")).unwrap();
+        // No watched folder hears of these.
+        fs::write(&alias, "longer").unwrap();
+        fs::set_permissions(&alias, Permissions::from_mode(0o640)).unwrap();
+        assert_eq!(shell.run("{ ls 5/inner 6/inner; stat -c '%s %a' 7/inner/file; }"), "5/inner: file new 6/inner: 6 640");
+    }
+
     fn syscall_cases_pass_on_the_overlay_and_on_a_host_mount(site: &Site) is slow {
         for (index, program) in CASES.iter().enumerate() {
             let copy = site.work.join(index.to_string());

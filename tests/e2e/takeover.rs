@@ -129,14 +129,14 @@ fn reach_for_a_process(site: &Site, command: Command) -> Result<u64, Errno> {
     let mapped = u64::from_str_radix(maps.split('-').next().unwrap(), 16).unwrap();
 
     let mut intruder = Intruder::enter(command);
-    let buffer = intruder.put(&[0; 8]);
+    let buffer = intruder.put(&[0xff; 8]);
     let [local, remote] = [buffer, mapped].map(|start| intruder.put([start, 8].as_bytes()));
     let attempts: [(c_long, &[u64]); 6] = [
         (SYS_process_vm_readv, &[pid, local, 1, remote, 1]),
         (SYS_ptrace, &[PTRACE_SEIZE as u64, pid]),
         (SYS_pidfd_open, &[pid]),
         (SYS_prlimit64, &[pid, RLIMIT_NOFILE as u64]),
-        (SYS_sched_setaffinity, &[pid, 8, remote]),
+        (SYS_sched_setaffinity, &[pid, 8, buffer]),
         (SYS_tgkill, &[pid, pid, SIGKILL as u64]),
     ];
     for (number, args) in attempts {

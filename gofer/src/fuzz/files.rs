@@ -98,6 +98,8 @@ fn seeds() -> Vec<Vec<u8>> {
             Request::Walk { from: 0, names: vec![b"frozen", b"file"] },
             Request::Walk { from: it.handle, names: vec![it.name, b"file"] },
             Request::Open { at: it, access: Access::Read, truncate: false },
+            Request::Notifier,
+            Request::Enter { at: it, lists: true },
             Request::OpenSeveral { directory: it.handle, names: vec![it.name, b"file"] },
             Request::Open { at: it, access: Access::ReadWrite, truncate: true },
             Request::SetAttributes(it, attributes),
