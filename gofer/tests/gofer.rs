@@ -1,7 +1,7 @@
 //! A real server on a scratch folder, driven through the client and with raw bytes.
 
 use std::fs::{self, File, Permissions};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::PathBuf;
@@ -86,14 +86,17 @@ fn names(client: &Client, directory: &Handle) -> Vec<String> {
     names
 }
 
-/// Both ways to open a file must agree.
+/// What each of the two ways to open a file gives.
+fn read_twice(client: &Client, at: &Handle, name: &str) -> (Result<String, Errno>, Option<String>) {
+    let text = |opened: Opened| std::io::read_to_string(File::from(opened.fd)).unwrap();
+    let ahead = client.open_several(at, [name.as_bytes()].into_iter()).pop();
+    (client.open(at, name.as_bytes(), Access::Read, false).map(text), ahead.map(text))
+}
+
 fn read(client: &Client, directory: &Handle, name: &str) -> Result<String, Errno> {
-    let mut text = String::new();
-    let opened = client.open(directory, name.as_bytes(), Access::Read, false);
-    let ahead = client.open_several(directory, [name.as_bytes()].into_iter()).pop();
-    assert_eq!(ahead.is_some(), opened.is_ok(), "{name}");
-    File::from(opened?.fd).read_to_string(&mut text)?;
-    Ok(text)
+    let (text, ahead) = read_twice(client, directory, name);
+    assert_eq!(ahead, text.clone().ok(), "{name}");
+    text
 }
 
 fn plain(mode: u32) -> Creation {
@@ -180,7 +183,8 @@ fn a_name_that_the_host_keeps_swapping_with_a_symlink_leads_nowhere_else() {
         });
         let leaks = (0..5000).any(|_| {
             let _ = client.set_attributes(&root, b"file", with_mode(0o600));
-            read(&client, &root, "file").is_ok_and(|text| text != "file")
+            let (text, ahead) = read_twice(&client, &root, "file");
+            text.into_iter().chain(ahead).any(|text| text != "file")
         });
         is_over.store(true, Ordering::Relaxed);
         assert!(!leaks);
