@@ -18,6 +18,7 @@ mod page;
 mod report;
 mod rows;
 mod run;
+mod serve;
 mod target;
 mod throughput;
 
@@ -80,6 +81,7 @@ fn columns(method: Method, load: Load, sandboxes: &[Target], are_named: bool) ->
     let baseline = match method {
         Method::Start | Method::Memory | Method::Density => Target::Bwrap,
         Method::Container => Target::Runc,
+        Method::Serve => return serve::columns(sandboxes),
         _ => Target::Native,
     };
     // gVisor cannot publish a port by itself, and 500 of it would need 10 GB.
@@ -129,6 +131,16 @@ impl Trial<'_> {
             }
             Method::Container => {
                 self.alternate(STARTS_PER_ROUND, |it| milli(container::command(it, bench.folder())))
+            }
+            Method::Serve => {
+                let server = serve::Server::start(&self.targets).map_err(|error| error.to_string());
+                self.alternate(STARTS_PER_ROUND, |it| {
+                    Ok(server
+                        .as_ref()
+                        .map_err(|why| io::Error::other(why.as_str()))?
+                        .measure(bench, it)?
+                        .times(1e3))
+                })
             }
             Method::Memory => self.alternate(1, |it| density::memory(bench, it, size)),
             Method::Scale => {

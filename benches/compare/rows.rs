@@ -23,6 +23,7 @@ pub enum Method {
     Throughput,
     Start,
     Container,
+    Serve,
     Memory,
     Density,
 }
@@ -116,6 +117,13 @@ pub const GROUPS: &[Group] = &[
         method: Method::Container,
         loads: &[Load::Idle],
         rows: &[("container", "run of true, start to exit")],
+    },
+    Group {
+        name: "serve",
+        title: "The API, ms",
+        method: Method::Serve,
+        loads: &[Load::Idle],
+        rows: &[("serve", "Create, and run bash -lc true")],
     },
     Group {
         name: "memory",

@@ -22,7 +22,7 @@ use crate::launch::channel::{encode, send_with, socket_pair};
 /// of the server.
 const MOST_PROGRAMS: usize = 512;
 const MOST_WATCHES: usize = 64;
-const MOST_FILE_CALLS: usize = 128;
+const MOST_FILE_CALLS: usize = 512;
 const MOST_CONNECTIONS: usize = 512;
 
 /// The way to one Sentry.

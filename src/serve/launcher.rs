@@ -20,7 +20,7 @@ use tokio::time::timeout;
 use super::KEY_VARIABLE;
 use super::template::{Narrowing, Template};
 use crate::cli::IsolationOptions;
-use crate::failure::{Attempt, Result};
+use crate::failure::{Attempt, Failure, Result};
 use crate::launch::channel::Report;
 use crate::launch::{self, Inheritance, Signals};
 
@@ -91,19 +91,23 @@ impl Launcher {
     /// Returns when it has exited, and says why it did so unasked.
     pub async fn wait(&mut self) -> String {
         let mut buffer = [0; LAST_WORDS];
-        while let Some(stderr) = &mut self.stderr {
-            match stderr.read(&mut buffer).await {
-                Ok(len @ 1..) => self.last_words.extend(&buffer[..len]),
-                _ => self.stderr = None,
-            }
+        // A hook's child may keep the pipe open for longer.
+        let status = loop {
+            let Some(stderr) = &mut self.stderr else { break self.child.wait().await };
+            let len = tokio::select! {
+                read = stderr.read(&mut buffer) => read.unwrap_or(0),
+                status = self.child.wait() => match rustix::io::read(&*stderr, &mut buffer) {
+                    Ok(len @ 1..) => len,
+                    _ => break status,
+                },
+            };
+            self.stderr.take_if(|_| len == 0);
+            self.last_words.extend(&buffer[..len]);
             self.last_words.drain(..self.last_words.len().saturating_sub(LAST_WORDS));
-        }
-        let status = self.child.wait().await;
+        };
         let words = String::from_utf8_lossy(&self.last_words);
         match (status, words.lines().last()) {
-            (Ok(status), Some(line))
-                if status.code() == Some(crate::failure::Failure::OURS.into()) =>
-            {
+            (Ok(status), Some(line)) if status.code() == Some(Failure::OURS.into()) => {
                 line.trim_start_matches("ravelin: ").into()
             }
             (Ok(status), _) => format!("its launcher has ended ({status})"),

@@ -111,7 +111,7 @@ impl Template {
         let limits = &mut settings.limits;
         limits.memory = limits.memory.into_iter().chain(narrowing.memory).min();
         limits.cpus = limits.cpus.into_iter().chain(narrowing.cpus).reduce(f64::min);
-        // The server keeps the time, and has a sandbox that it ends not look like one that failed.
+        // The server keeps the time. To it, a launcher that ends by itself has failed.
         limits.timeout = None;
         let mut spec = self.spec(settings)?;
         if let Network::Guarded { policy, .. } = &mut spec.network
@@ -124,7 +124,9 @@ impl Template {
     }
 
     fn spec(&self, mut settings: Settings) -> Result<SandboxSpec> {
-        let cwd = env::current_dir().to("find the current folder")?;
+        // Only a file has relative paths.
+        let cwd = self.file.as_ref().map_or(Ok("/".into()), |_| env::current_dir());
+        let cwd = cwd.to("find the current folder")?;
         let caller = Caller { cwd, shows_cwd: false, home: Some(USER.home.into()) };
         if settings.user.as_ref().is_none_or(|user| user.text == USER.name) {
             settings.user = Some(format!("{0}:{0}", USER.id).as_str().into());

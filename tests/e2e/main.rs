@@ -25,6 +25,7 @@ mod policy;
 mod processes;
 mod programs;
 mod publish;
+mod serve;
 mod servers;
 mod streams;
 mod takeover;

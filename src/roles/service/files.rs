@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ravelin_abi::Errno;
 use ravelin_abi::fs::{OpenFlags, XattrFlags};
-use ravelin_sentry::vfs::{self, File};
+use ravelin_sentry::vfs::File;
 
 use super::desk::{Desk, open_regular, text};
 use super::line::{Line, write_all};
@@ -101,14 +101,12 @@ fn write(
     metadata: &BTreeMap<String, String>,
     line: &Line,
 ) -> Reply<Entry> {
-    // An upload that fails at once changes nothing.
+    // A call that is cancelled at once changes nothing.
     let mut bytes = line.receive_bytes()?;
     desk.make_parents(path).trying("make the folder for", path)?;
     let file = open(desk, path, OpenFlags::WRONLY | OpenFlags::CREAT | OpenFlags::TRUNC, "write")?;
     while !bytes.is_empty() {
-        for chunk in bytes.chunks(vfs::CHUNK) {
-            write_all(desk.clerk, &file, chunk).trying("write", path)?;
-        }
+        write_all(desk.clerk, &file, &bytes).trying("write", path)?;
         bytes = line.receive_bytes()?;
     }
     let old = desk.metadata(file.location());
@@ -123,7 +121,7 @@ fn write(
             )
             .trying("set the metadata of", path)?;
     }
-    // Watchers hear of the close before the client hears of the write.
+    // While it is open for writing, it cannot be run.
     drop(file);
     stat(desk, path)
 }

@@ -140,9 +140,12 @@ fn cause_of(errno: Errno) -> Cause {
         Errno::EACCES | Errno::EPERM | Errno::EROFS => Cause::Denied,
         Errno::ENOSPC | Errno::EDQUOT | Errno::EFBIG => Cause::NoSpace,
         Errno::EAGAIN | Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM => Cause::Exhausted,
-        Errno::EINVAL | Errno::EISDIR | Errno::ELOOP | Errno::ENAMETOOLONG | Errno::ENOTDIR => {
-            Cause::Invalid
-        }
+        Errno::EBUSY
+        | Errno::EINVAL
+        | Errno::EISDIR
+        | Errno::ELOOP
+        | Errno::ENAMETOOLONG
+        | Errno::ENOTDIR => Cause::Invalid,
         _ => Cause::Other,
     }
 }

@@ -41,12 +41,12 @@ impl Programs {
         let streams = streams(files, program.terminal)?;
         streams.console.iter().for_each(|&(_, size)| console.resize(window(size)));
         let process = process(desk, program)?;
-        let most = kernel.limits()[Stock::Tasks].most();
-        if kernel.tasks().count() >= most {
+        let (job, most) = (kernel.new_job()?, kernel.limits()[Stock::Tasks].most());
+        if kernel.tasks().count() > most {
+            job.withdraw();
             let message = format_args!("the sandbox has {most} processes and threads, its limit");
             return refuse(Cause::Exhausted, message);
         }
-        let job = kernel.new_job()?;
         let pid = job.process().pid().0.cast_unsigned();
         self.0.lock().insert(pid, (job.clone(), console.clone()));
 

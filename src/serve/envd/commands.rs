@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::process::{Order, Process};
 use super::rpc::{self, Caller, Rpc};
-use crate::serve::error::{Kind, Result};
+use crate::serve::error::{Error, Kind, Result};
 use crate::serve::http::Response;
 use crate::serve::wire::{Program, Request, TerminalSize};
 use crate::serve::{Server, lock};
@@ -162,7 +162,7 @@ impl Input {
     }
 }
 
-fn no_terminal() -> crate::serve::error::Error {
+fn no_terminal() -> Error {
     Kind::Unready.because("the process has no pty")
 }
 

@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::rpc::{self, Event};
 use crate::serve::call::Call;
-use crate::serve::error::{Kind, Result};
+use crate::serve::error::{Error, Kind, Result};
 use crate::serve::lock;
 use crate::serve::sandbox::Sandbox;
 use crate::serve::wire::{Exit, Program, Request};
@@ -135,7 +135,7 @@ impl Process {
         let _ = self.has_ended.subscribe().wait_for(|&it| it).await;
     }
 
-    fn ended(&self) -> crate::serve::error::Error {
+    fn ended(&self) -> Error {
         Kind::Missing.because(format_args!("process {} has ended", self.pid))
     }
 

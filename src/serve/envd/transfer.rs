@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use chrono::Utc;
-use hyper::body::Bytes;
 use hyper::header::{CONTENT_LENGTH, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
@@ -124,11 +123,17 @@ enum Source<'a> {
 }
 
 impl Source<'_> {
-    async fn next(&mut self) -> Result<Option<Bytes>> {
-        match self {
-            Self::Plain(upload) => upload.next().await,
-            Self::Part(form) => form.next_bytes().await,
+    /// Adds to `bytes` until they fill a frame, and says whether they do.
+    async fn fill(&mut self, bytes: &mut Vec<u8>) -> Result<bool> {
+        while bytes.len() < MAX_FRAME {
+            let more = match self {
+                Self::Plain(upload) => upload.next().await?,
+                Self::Part(form) => form.next_bytes().await?,
+            };
+            let Some(more) = more else { return Ok(false) };
+            bytes.extend_from_slice(&more);
         }
+        Ok(true)
     }
 }
 
@@ -138,17 +143,17 @@ async fn write(
     metadata: BTreeMap<String, String>,
     mut source: Source<'_>,
 ) -> Result<Value> {
-    let (mut call, mut frame) = (caller.call(path, Action::Write { metadata }).await?, Vec::new());
-    // The file is not touched before the first frame, so a small upload is written whole or not at all.
-    while let Some(bytes) = source.next().await? {
-        frame.extend_from_slice(&bytes);
-        while frame.len() >= MAX_FRAME {
-            call.send_bytes(&frame[..MAX_FRAME]).await?;
-            frame.drain(..MAX_FRAME);
-        }
+    // The Sentry hears of it only once a frame is there, so a small file is written whole or not at all.
+    let mut bytes = Vec::new();
+    let mut is_full = source.fill(&mut bytes).await?;
+    let mut call = caller.call(path, Action::Write { metadata }).await?;
+    while is_full {
+        call.send_bytes(&bytes[..MAX_FRAME]).await?;
+        bytes.drain(..MAX_FRAME);
+        is_full = source.fill(&mut bytes).await?;
     }
-    if !frame.is_empty() {
-        call.send_bytes(&frame).await?;
+    if !bytes.is_empty() {
+        call.send_bytes(&bytes).await?;
     }
     call.send_bytes(&[]).await?;
     let Entry { path, metadata, .. } = call.reply().await?;

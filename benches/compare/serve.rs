@@ -1,0 +1,92 @@
+//! `ravelin serve`: the requests that the SDK makes to create a sandbox and run a first command.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::bench::Bench;
+use crate::report::Sample;
+use crate::run::Run;
+use crate::target::Target;
+
+const KEY: &str = "compare";
+const PATIENCE: Duration = Duration::from_secs(90);
+/// What the SDK makes of the command `true`.
+const COMMAND: [&str; 4] = ["/bin/bash", "-l", "-c", "true"];
+const NAMES: [&str; 2] = ["do", "serve"];
+
+/// One platform twice: `ravelin do` is the baseline for `ravelin serve`.
+pub fn columns(sandboxes: &[Target]) -> Vec<Target> {
+    let ours = sandboxes.iter().filter_map(|target| match target {
+        Target::Ravelin { program, platform, .. } => Some((program, *platform)),
+        _ => None,
+    });
+    let best = ours.min_by_key(|&(_, platform)| platform != "seccomp");
+    let both = best.into_iter().flat_map(|(program, platform)| {
+        NAMES.map(|name| Target::Ravelin { name: name.into(), program: program.clone(), platform })
+    });
+    both.collect()
+}
+
+pub struct Server {
+    address: String,
+    _process: Run,
+}
+
+impl Server {
+    pub fn start(columns: &[Target]) -> io::Result<Self> {
+        let Some(Target::Ravelin { program, platform, .. }) = columns.first() else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
+        let mut command = Command::new(program);
+        command.args(["serve", "--platform", platform, "--listen", "127.0.0.1:0"]);
+        command.env_clear().env("RAVELIN_API_KEY", KEY);
+        let mut process = Run::start(command)?;
+        let address = process.hear()?.rsplit('/').next().unwrap_or_default().into();
+        Ok(Self { address, _process: process })
+    }
+
+    /// Seconds until the command has ended. The sandbox is killed after that.
+    pub fn measure(&self, bench: &Bench, column: &Target) -> io::Result<Sample> {
+        if column.name() == NAMES[0] {
+            return bench.time(bench.guest(column, &COMMAND));
+        }
+        let (used, start) = (bench.meter.read(), Instant::now());
+        let key = format!("X-API-KEY: {KEY}");
+        let made = self.ask("POST /v2/sandboxes", &key, br#"{"templateID":"base"}"#)?;
+        let made: Value = serde_json::from_str(&made)?;
+        let [id, token] =
+            ["sandboxID", "envdAccessToken"].map(|it| made[it].as_str().unwrap_or(""));
+        let headers = format!(
+            "E2b-Sandbox-Id: {id}\r\nX-Access-Token: {token}\r\nContent-Type: application/connect+json"
+        );
+        let process = json!({ "cmd": COMMAND[0], "args": COMMAND[1..] });
+        let message = json!({ "process": process, "stdin": false }).to_string();
+        let envelope =
+            [&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat();
+        let events = self.ask("POST /process.Process/Start", &headers, &envelope)?;
+        let sample = Sample { value: start.elapsed().as_secs_f64(), cpu: bench.meter.since(used) };
+        self.ask(&format!("DELETE /sandboxes/{id}"), &key, b"")?;
+        events.contains(r#""exitCode":0"#).then_some(sample).ok_or_else(|| io::Error::other(events))
+    }
+
+    /// The body of a response that is no error. Each request has a connection of its own.
+    fn ask(&self, route: &str, headers: &str, body: &[u8]) -> io::Result<String> {
+        let (mut stream, len) = (TcpStream::connect(&self.address)?, body.len());
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let head = format!(
+            "{route} HTTP/1.1\r\nHost: compare\r\nConnection: close\r\nContent-Length: {len}\r\n{headers}\r\n\r\n"
+        );
+        stream.write_all(&[head.as_bytes(), body].concat())?;
+        let mut response = Vec::new();
+        stream.read_to_end(&mut response)?;
+        let response = String::from_utf8_lossy(&response);
+        match response.split_once("\r\n\r\n") {
+            Some((head, body)) if head.starts_with("HTTP/1.1 2") => Ok(body.into()),
+            _ => Err(io::Error::other(format!("{route}: {response}"))),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! `ravelin serve`, through E2B's own SDKs. The tests themselves are in `tests/serve/`.
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use crate::harness::{Run, Site, cannot_run};
+
+/// The client runs as whoever runs the tests, and starts the server as the site's user.
+fn run(site: &Site, wrapper: &[&str], modules: &[&str]) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    if !root.join("target/e2b/installed").exists() {
+        return cannot_run("it needs the SDKs that tests/serve/install fetches");
+    }
+    let uid = site.native(&["id", "-u"]).succeeds();
+    let args = [wrapper, &["python3", "-B", "-m", "unittest", "--failfast"], modules].concat();
+    let mut python = Command::new(args[0]);
+    python.args(&args[1..]).current_dir(root.join("tests/serve")).process_group(0);
+    python.env("PYTHONPATH", root.join("target/e2b/python"));
+    python.env("RAVELIN", &site.binary).env("SERVER_UID", uid.trim());
+    python.env("RAVELIN_PLATFORM", format!("{:?}", site.platform).to_lowercase());
+    python.stdout(Stdio::piped()).stderr(Stdio::piped()).succeeds();
+}
+
+sandbox_tests! {
+    fn the_python_sdk_runs_commands_and_moves_files(site: &Site) is slowest {
+        run(site, &[], &["test_commands", "test_files", "test_ports"]);
+    }
+
+    fn sandboxes_live_and_end_within_their_templates(site: &Site) is slowest {
+        run(site, &[], &["test_sandboxes", "test_templates"]);
+    }
+
+    fn bad_requests_and_stalled_clients_do_no_harm(site: &Site) is slowest {
+        run(site, &[], &["test_bad_input"]);
+    }
+
+    fn the_async_sdk_works(site: &Site) is slow {
+        run(site, &[], &["test_async"]);
+    }
+
+    fn the_npm_package_works(site: &Site) is slowest {
+        run(site, &[], &["test_node"]);
+    }
+
+    fn two_hundred_sandboxes_run_commands_at_once(site: &Site) is slowest {
+        run(site, &[], &["test_crowd"]);
+    }
+}
+
+// It takes root to read a Sentry's memory, and to give sandboxes cgroups.
+site_tests! { |site| run(site, &[], &["test_running"]);
+    the_server_keeps_its_secrets_and_leaves_nothing: Seccomp Root
+}
+
+site_tests! { |site| run(site, &["unshare", "--net"], &["isolated"]);
+    no_guest_reaches_a_server_that_listens_everywhere: Seccomp Root
+}

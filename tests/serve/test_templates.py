@@ -1,0 +1,129 @@
+"""Templates, and that a request only ever takes away from one."""
+
+import os
+import shutil
+import socket
+import subprocess
+from datetime import timedelta
+from pathlib import Path
+from typing import ClassVar
+
+from e2b import NotEnoughSpaceException, RateLimitException, Sandbox, SandboxException
+from harness import KEY, Case, headers_of, run, scratch_folder, until
+
+
+def reached(sandbox: Sandbox, *targets: tuple[str, int]) -> list[bool]:
+    tries = [f"(: <>/dev/tcp/{host}/{port}) 2>&-; echo $?" for host, port in targets]
+    output = sandbox.commands.run("; ".join(tries), shell=["bash", "-c"]).stdout
+    return [status == "0" for status in output.split()]
+
+
+class Templates(Case):
+    shared: ClassVar[Path]
+    # Two servers of the host.
+    near: ClassVar[tuple[str, int]]
+    far: ClassVar[tuple[str, int]]
+
+    @classmethod
+    def templates(cls) -> dict[str, str]:
+        cls.shared = scratch_folder()
+        cls.addClassCleanup(shutil.rmtree, cls.shared)
+        hook = cls.shared / "hook"
+        hook.write_text("#!/bin/sh\necho allow\n")
+        hook.chmod(0o755)
+        listeners = [
+            cls.enterClassContext(socket.create_server((f"127.0.0.{it}", 0))) for it in (1, 2)
+        ]
+        cls.near, cls.far = (it.getsockname() for it in listeners)
+        return {
+            "work": f'rw = ["{cls.shared}:/work"]\ncwd = "/work"\nenv = ["HOST_SECRET", "A=b"]',
+            "small": 'memory = "256M"\ncpus = 1\ndisk = "4M"\npids = 3\ntimeout = "10m"',
+            "local": 'allow-net = ["127.0.0.0/8"]',
+            "asking": f'hook = "{hook}"',
+            "brief": 'timeout = "1s"',
+        }
+
+    def test_base_has_a_user_and_nothing_of_the_server(self) -> None:
+        sandbox = self.sandbox
+        self.assertEqual(
+            run(sandbox, "id; ls -A . /tmp /home"),
+            "uid=1000(user) gid=1000(user) groups=1000(user)\n.:\n\n/home:\nuser\n\n/tmp:\n",
+        )
+        self.assertFalse(sandbox.files.exists(str(self.server.folder)))
+        seen = run(sandbox, "cat /proc/*/environ /proc/*/cmdline; true", user="root")
+        self.assertIn(sandbox.sandbox_id, seen)
+        for secret in [KEY, "hush", headers_of(sandbox)["X-Access-Token"]]:
+            self.assertNotIn(secret, seen)
+        closed = self.create(allow_internet_access=True, network={"allow_out": ["127.0.0.1"]})
+        self.assertEqual(reached(closed, self.near), [False])
+
+    def test_a_template_gives_mounts_a_folder_and_variables(self) -> None:
+        sandbox = self.create("work", envs={"A": "c"})
+        self.assertEqual(
+            run(sandbox, "echo $PWD $HOME $HOST_SECRET $A"), "/work /home/user hush c\n"
+        )
+        sandbox.files.write("out/result", "for the host")
+        self.assertEqual((self.shared / "out/result").read_text(), "for the host")
+        self.assertRaisesRegex(SandboxException, "404.*has asking, base", self.create, "../work")
+
+    def test_limits_can_be_lowered_but_not_raised(self) -> None:
+        greedy = self.create("small", memory_mb=4096, cpu_count=8, timeout=9000)
+        greedy.set_timeout(9000)
+        info = greedy.get_info()
+        self.assertEqual((info.memory_mb, info.cpu_count), (256, 1))
+        self.assertEqual(info.end_at - info.started_at, timedelta(minutes=10))
+        self.assertEqual(run(greedy, "exec head -n 1 /proc/meminfo").split()[1], "262144")
+        self.assertEqual(self.create("small", memory_mb=128).get_info().memory_mb, 128)
+
+        self.assertRaises(NotEnoughSpaceException, greedy.files.write, "big", bytes(9 << 20))
+        for _ in range(3):
+            greedy.commands.run("999", shell=["sleep"], background=True)
+        self.assertRaises(RateLimitException, run, greedy, "true")
+
+    def test_no_pause_outlasts_the_timeout_of_a_template(self) -> None:
+        sandbox = self.create("brief", timeout=0, lifecycle={"on_timeout": "pause"})
+        until(lambda: self.server.api("GET", f"/sandboxes/{sandbox.sandbox_id}")[0] == 404)
+
+    def test_network_rules_can_be_narrowed(self) -> None:
+        for template, options, expected in [
+            ("local", {}, [True, True]),
+            ("local", {"allow_internet_access": False}, [False, False]),
+            ("local", {"network": {"deny_out": ["127.0.0.1"]}}, [False, True]),
+            (
+                "local",
+                {"network": {"allow_out": ["127.0.0.1"], "deny_out": ["0.0.0.0/0"]}},
+                [True, False],
+            ),
+            ("asking", {"network": {"deny_out": ["127.0.0.2"]}}, [True, False]),
+            ("asking", {"allow_internet_access": False}, [False, False]),
+        ]:
+            sandbox = self.create(template, **options)
+            self.assertEqual(reached(sandbox, self.near, self.far), expected, (template, options))
+
+    def test_no_rule_and_no_hook_lets_a_guest_reach_the_api(self) -> None:
+        api = [(host, self.server.port) for host in ("127.0.0.1", "0.0.0.0", "::ffff:127.0.0.1")]
+        for template in ("local", "asking"):
+            sandbox = self.create(
+                template, network={"allow_out": ["127.0.0.1"], "deny_out": ["127.0.0.2"]}
+            )
+            self.assertEqual(reached(sandbox, self.near, *api), [True, False, False, False])
+            # Nor does a port of the sandbox lead to the host's.
+            self.assertEqual(self.server.ask("GET", "/", headers_of(sandbox, self.near[1]))[0], 502)
+
+    def test_a_wrong_template_keeps_the_server_from_starting(self) -> None:
+        folder = self.shared / "wrong"
+        folder.mkdir()
+        command = [os.environ["RAVELIN"], "serve", "--listen", "0", "--templates", str(folder)]
+        for text, complaint in [
+            ('memroy = "1G"', "line 1: unknown key 'memroy'"),
+            ('ro = ["/missing"]', "/missing"),
+            ('publish = ["8080:80"]', "publish"),
+            ("ask = true", "nobody to ask"),
+        ]:
+            (folder / "bad.toml").write_text(text)
+            result = subprocess.run(
+                command, capture_output=True, text=True, check=False, timeout=99
+            )
+            self.assertEqual((result.returncode, result.stdout), (125, ""))
+            self.assertIn(complaint, result.stderr)
+            self.assertIn("bad.toml", result.stderr)
