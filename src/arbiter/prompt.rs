@@ -90,6 +90,8 @@ impl Prompt {
         *dismissed = outcome.err().map(|why| (Instant::now(), why)).or(*dismissed);
         if outcome == Err(Grounds::Person) {
             self.interrupt(&settings);
+            // A shell goes on if its child fails by the refusal, rather than dies by the signal.
+            let _ = case.wait(&[case.asker], Instant::now() + SILENCE);
         }
         case.conclude(outcome, Grounds::Person)
     }
