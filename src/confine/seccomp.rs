@@ -5,13 +5,15 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::RawFd;
 
 use libc::*;
+use ravelin_abi::arch::AUDIT_ARCH;
 use ravelin_gofer::{Custody, Policy, Rights};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
+    SeccompRule, sock_filter,
 };
 
 use crate::failure::{Attempt, Result};
@@ -296,9 +298,33 @@ impl Allowlist {
 
     fn compile(self) -> seccompiler::Result<BpfProgram> {
         let (deny, allow) = (SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow);
-        Ok(SeccompFilter::new(self.0, deny, allow, std::env::consts::ARCH.try_into()?)?
-            .try_into()?)
+        let (plain, checked): (BTreeMap<_, _>, _) =
+            self.0.into_iter().partition(|(_, rules)| rules.is_empty());
+        let rest = SeccompFilter::new(checked, deny, allow, std::env::consts::ARCH.try_into()?)?;
+        Ok([allowing(plain.into_keys().collect()), rest.try_into()?].concat())
     }
+}
+
+/// Allows `calls`, and leaves all others to the program that follows. `seccompiler` takes five
+/// instructions for each, and the host's work on them would add to every start.
+fn allowing(calls: Vec<c_long>) -> BpfProgram {
+    let distance = |count: usize| u8::try_from(count).expect("an allowlist is short");
+    let op = |code: u32, k, jt, jf| sock_filter {
+        code: code as u16,
+        k,
+        jt: distance(jt),
+        jf: distance(jf),
+    };
+    let load = |field: usize| op(BPF_LD | BPF_W | BPF_ABS, field as u32, 0, 0);
+    let mut program = vec![
+        load(offset_of!(seccomp_data, arch)),
+        op(BPF_JMP | BPF_JEQ, AUDIT_ARCH, 0, calls.len() + 3),
+        load(offset_of!(seccomp_data, nr)),
+    ];
+    let test = |(index, &call)| op(BPF_JMP | BPF_JEQ, call as u32, calls.len() - index, 0);
+    program.extend(calls.iter().enumerate().map(test));
+    program.extend([op(BPF_JMP | BPF_JA, 1, 0, 0), op(BPF_RET, SECCOMP_RET_ALLOW, 0, 0)]);
+    program
 }
 
 /// The host ignores the upper half of each argument that is tested here, so the filter must too.
@@ -338,6 +364,21 @@ mod tests {
             assert!(stops(sentry(&[], None), call, [-1; 3]), "{call}");
         }
         assert!(!stops(sentry(&[], None), SYS_fstat, [-1; 3]));
+    }
+
+    #[test]
+    fn each_plain_call_is_allowed_and_its_neighbours_are_not() {
+        let list = || Allowlist::new(&[SENTRY, &[SYS_fchmod, SYS_syncfs]]);
+        for (call, is_listed) in [
+            (SYS_read, true),
+            (SYS_fchmod, true),
+            (SYS_syncfs, true),
+            (SYS_chmod, false),
+            (SYS_chown, false),
+            (SYS_setns, false),
+        ] {
+            assert_eq!(stops(list(), call, [-1; 3]), !is_listed, "{call}");
+        }
     }
 
     #[test]
