@@ -48,6 +48,11 @@ sandbox_tests! {
     }
 }
 
+site_tests! { |site| run(site, &[], &["patience"]);
+    #[ignore = "it waits for a minute"]
+    clients_that_stall_are_cut_off: Seccomp Ordinary
+}
+
 // It takes root to read a Sentry's memory, and to give sandboxes cgroups.
 site_tests! { |site| run(site, &[], &["test_running"]);
     the_server_keeps_its_secrets_and_leaves_nothing: Seccomp Root

@@ -7,6 +7,7 @@ from e2b import AsyncSandbox
 from harness import PATIENCE, Case, descendants, is_alive, until
 
 COUNT = 200
+SHELL = ["sh", "-c"]
 
 
 class Crowd(Case):
@@ -35,6 +36,7 @@ class Crowd(Case):
                     background=True,
                     stdin=True,
                     timeout=0,
+                    shell=SHELL,
                 )
                 # The SDK has no more than 200 connections, and each stream takes one.
                 await command.disconnect()
@@ -42,7 +44,7 @@ class Crowd(Case):
                 await all_running.wait()
                 await command.send_stdin("I am\n")
                 script = "until [ -p answer ]; do sleep 1; done; read line < answer; echo $line"
-                result = await it.commands.run(script, shell=["sh", "-c"], timeout=PATIENCE)
+                result = await it.commands.run(script, shell=SHELL, timeout=PATIENCE)
                 self.assertEqual(result.stdout, f"I am {number}\n")
 
         async with asyncio.TaskGroup() as group:

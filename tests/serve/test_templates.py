@@ -40,6 +40,7 @@ class Templates(Case):
             "small": 'memory = "256M"\ncpus = 1\ndisk = "4M"\npids = 3\ntimeout = "10m"',
             "local": 'allow-net = ["127.0.0.0/8"]',
             "asking": f'hook = "{hook}"',
+            "other": 'user = "nobody"\nro = ["/etc"]',
             "brief": 'timeout = "1s"',
         }
 
@@ -65,6 +66,12 @@ class Templates(Case):
         sandbox.files.write("out/result", "for the host")
         self.assertEqual((self.shared / "out/result").read_text(), "for the host")
         self.assertRaisesRegex(SandboxException, "404.*has asking, base", self.create, "../work")
+
+    def test_the_user_of_a_template_has_the_home_even_if_etc_is_read_only(self) -> None:
+        sandbox = self.create("other")
+        self.assertEqual(sandbox.files.write("mine", "").path, "/home/user/mine")
+        self.assertEqual(run(sandbox, "stat -c %U mine; echo $USER"), "nobody\nnobody\n")
+        self.assertEqual(run(sandbox, "id -u", user="user"), "1000\n")
 
     def test_limits_can_be_lowered_but_not_raised(self) -> None:
         greedy = self.create("small", memory_mb=4096, cpu_count=8, timeout=9000)

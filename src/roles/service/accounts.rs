@@ -78,18 +78,9 @@ impl Accounts {
     }
 
     pub fn named(&self, name: &str) -> Option<Account> {
-        self.all().find(|it| it.name == name)
-    }
-
-    pub fn numbered(&self, uid: u32) -> Option<Account> {
-        self.all().find(|it| it.uid == uid)
-    }
-
-    fn all(&self) -> impl Iterator<Item = Account> {
-        self.passwd.lines().filter_map(|line| {
-            let (name, home) = (field(line, 0).into(), field(line, 5).into());
-            Some(Account { name, uid: id(line, 2)?, gid: id(line, 3)?, home })
-        })
+        let line = self.passwd.lines().find(|line| field(line, 0) == name)?;
+        let (name, home) = (name.into(), field(line, 5).into());
+        Some(Account { name, uid: id(line, 2)?, gid: id(line, 3)?, home })
     }
 
     /// With its own.

@@ -40,10 +40,12 @@ impl<'a> Desk<'a> {
                     format_args!("the sandbox has no user '{name}'"),
                 );
             }
-            (None, None) => match accounts.numbered(uid) {
-                Some(account) => Account { gid, ..account },
-                None => Account { name: uid.to_string(), uid, gid, home: USER.home.into() },
-            },
+            // The standard home is the template's user's, whatever the host has for that one.
+            (None, None) => {
+                let name =
+                    if uid == USER.id { USER.name.into() } else { accounts.user_name(Uid(uid)) };
+                Account { name, uid, gid, home: if uid == 0 { "/root" } else { USER.home }.into() }
+            }
         };
         let groups = accounts.groups_of(&account);
         let mut who = Credentials::new(clerk.view().users, Uid(account.uid), Gid(account.gid));
