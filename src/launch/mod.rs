@@ -193,6 +193,8 @@ impl Sandbox {
     pub fn close(mut self, verdict: Verdict) -> Verdict {
         self.collect_changes();
         let (audit, changes) = (self.audit.take(), self.changes.take());
+        // Each takes a while to end, and they can do that at the same time.
+        [&self.sentry, &self.gofer].into_iter().for_each(Child::kill);
         drop(self);
         let verdict = changes.into_iter().fold(verdict, |verdict, it| it.finish(verdict));
         audit.into_iter().fold(verdict, |verdict, audit| audit.finish(verdict))
