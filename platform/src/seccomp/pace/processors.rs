@@ -22,7 +22,7 @@ pub struct Processors {
     seated: AtomicUsize,
     seats: Vec<AtomicUsize>,
     /// Others want the processors.
-    strangers: Grudge<8>,
+    strangers: Grudge<32>,
     /// They keep one for as long as the host lets them, so nobody should yield.
     hogs: Grudge<64>,
 }
