@@ -91,6 +91,9 @@ impl Template {
                 "its sandboxes cannot share a host port; remove `publish`, and reach ports through the API",
             ));
         }
+        if settings.changes.is_some() {
+            return Err(refuse("its sandboxes cannot share a folder of changes; remove `changes`"));
+        }
         if settings.oversight.ask {
             return Err(refuse("a server has nobody to ask; use `hook` in place of `ask`"));
         }
