@@ -27,7 +27,7 @@ const MOST_CONNECTIONS: usize = 512;
 
 /// The way to one Sentry.
 pub struct Bell {
-    /// Tokio has no type for a socket of packets, and this one asks no more than that it be connected.
+    /// Tokio has no type for a socket of packets. This one only serves to wait for room.
     socket: UnixDatagram,
     programs: Arc<Semaphore>,
     watches: Arc<Semaphore>,

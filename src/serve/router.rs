@@ -2,7 +2,7 @@
 //!
 //! | It has | It goes to | With |
 //! | --- | --- | --- |
-//! | A sandbox and [`AGENT_PORT`], or a path of the agent's | [`envd`] | That sandbox's token, or a signature |
+//! | A sandbox and [`AGENT_PORT`] | [`envd`] | That sandbox's token, or a signature |
 //! | A sandbox and another port | [`proxy`] | Either of its tokens, unless its ports are public |
 //! | Neither | [`api`] | The key |
 

@@ -7,13 +7,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
-use ravelin_gofer::Rights;
 use ravelin_gofer::net::{Policy, Rule};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{Attempt, Failure, Result};
 use crate::policy::{Caller, Given, STANDARD_PATH, Settings};
-use crate::spec::{Manner, Mount, Network, Oversight, SandboxSpec};
+use crate::spec::{Manner, Network, Oversight, SandboxSpec, Source};
 
 pub const BASE: &str = "base";
 
@@ -34,6 +33,8 @@ pub struct Templates(BTreeMap<String, Template>);
 pub struct Template {
     /// Where its file is, and what that held. The built-in `base` has none.
     file: Option<(PathBuf, String)>,
+    /// Where the files of all templates are.
+    folder: Option<PathBuf>,
     /// The longest that one of its sandboxes may last, paused or not.
     pub lifetime: Option<Duration>,
 }
@@ -50,10 +51,11 @@ pub struct Narrowing {
 
 impl Templates {
     pub fn load(folder: Option<&Path>) -> Result<Self> {
-        let mut all = BTreeMap::from([(BASE.into(), Template::default())]);
-        let Some(folder) = folder else { return Ok(Self(all)) };
-        let action = || format!("use --templates {}", folder.display());
-        for entry in folder.canonicalize().and_then(fs::read_dir).to(action())? {
+        let action = || format!("use --templates {}", folder.unwrap_or(Path::new("")).display());
+        let folder = folder.map(Path::canonicalize).transpose().to(action())?;
+        let entries = folder.as_ref().map(fs::read_dir).transpose().to(action())?;
+        let mut all = BTreeMap::from([(BASE.into(), Template { folder, ..Template::default() })]);
+        for entry in entries.into_iter().flatten() {
             let path = entry.to(action())?.path();
             let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".toml"));
             if let Some(name) = name.filter(|name| !name.starts_with('.')) {
@@ -86,18 +88,26 @@ impl Template {
         let mut text = String::new();
         let read = fs::File::open(path).and_then(|mut file| file.read_to_string(&mut text));
         read.to(format_args!("read {}", path.display()))?;
-        if !settings.network.publish.is_empty() {
-            return Err(refuse(
-                "its sandboxes cannot share a host port; remove `publish`, and reach ports through the API",
-            ));
+        let unfit = [
+            (
+                !settings.network.publish.is_empty(),
+                "sandboxes cannot share a port; remove `publish`",
+            ),
+            (
+                settings.changes.is_some(),
+                "sandboxes cannot share a folder of changes; remove `changes`",
+            ),
+            (settings.oversight.ask, "a server has nobody to ask; use `hook` in place of `ask`"),
+            (
+                settings.strace || settings.stats,
+                "nobody would see `strace` or `stats`; remove them",
+            ),
+        ];
+        if let Some(&(_, cause)) = unfit.iter().find(|(is_set, _)| *is_set) {
+            return Err(refuse(cause));
         }
-        if settings.changes.is_some() {
-            return Err(refuse("its sandboxes cannot share a folder of changes; remove `changes`"));
-        }
-        if settings.oversight.ask {
-            return Err(refuse("a server has nobody to ask; use `hook` in place of `ask`"));
-        }
-        let template = Self { file: Some((path.into(), text)), lifetime: settings.limits.timeout };
+        let (file, folder) = (Some((path.into(), text)), path.parent().map(Path::to_owned));
+        let template = Self { file, folder, lifetime: settings.limits.timeout };
         template.spec(template.settings()?).map(|_| template)
     }
 
@@ -138,21 +148,20 @@ impl Template {
         // Nothing of the server's own environment shows, unless the template asks for it.
         let standard = [&format!("PATH={STANDARD_PATH}"), "LANG=C.UTF-8", "TERM=dumb"];
         settings.env.splice(..0, standard.map(Given::from));
-        let folder = self.file.as_ref().and_then(|(path, _)| path.parent());
-        settings.sources.extend(folder.map(Path::to_owned));
+        settings.sources.extend(self.folder.clone());
 
         let (mut spec, _) = settings.into_spec(Vec::new(), &caller)?;
         spec.manner = Manner::Service;
         // Each user has a home of its own.
         spec.command.env.retain(|entry| *entry != format!("HOME={}", USER.home).as_bytes());
         // Either may lie in a system folder, and other templates may hold secrets.
-        let private =
-            [host_home().and_then(|it| it.canonicalize().ok()), folder.map(Path::to_owned)];
-        let system = spec.mounts.iter_mut().filter_map(Mount::grant_mut);
-        for grant in system.filter(|grant| grant.rights == Rights::Public) {
-            let is_within = |path: &&PathBuf| path.starts_with(&grant.path) && !is_needed(path);
-            let hidden: Vec<_> = private.iter().flatten().filter(is_within).cloned().collect();
-            grant.hidden.extend(hidden);
+        let private = [host_home().and_then(|it| it.canonicalize().ok()), self.folder.clone()];
+        for mount in &mut spec.mounts {
+            let Source::CopyOnWrite(grant) = &mut mount.source else { continue };
+            let is_within =
+                |path: &&PathBuf| path.parent().is_some_and(|it| it.starts_with(&grant.path));
+            let hidden = private.iter().flatten().filter(is_within).filter(|it| !is_needed(it));
+            grant.hidden.extend(hidden.cloned());
         }
         Ok(spec)
     }
@@ -185,8 +194,7 @@ fn host_home() -> Option<PathBuf> {
 
 /// Service accounts have homes such as `/usr/sbin`.
 fn is_needed(folder: &Path) -> bool {
-    folder.components().count() <= 2
-        || STANDARD_PATH.split(':').any(|it| Path::new(it).starts_with(folder))
+    STANDARD_PATH.split(':').any(|it| Path::new(it).starts_with(folder))
 }
 
 fn own_addresses() -> Result<Vec<IpAddr>> {

@@ -58,6 +58,6 @@ site_tests! { |site| run(site, &[], &["test_running"]);
     the_server_keeps_its_secrets_and_leaves_nothing: Seccomp Root
 }
 
-site_tests! { |site| run(site, &["unshare", "--net"], &["isolated"]);
-    no_guest_reaches_a_server_that_listens_everywhere: Seccomp Root
+site_tests! { |site| run(site, &["unshare", "--net", "--mount"], &["isolated"]);
+    guests_reach_neither_the_api_nor_its_templates: Seccomp Root
 }

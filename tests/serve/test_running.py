@@ -82,7 +82,7 @@ class Running(Case):
     def test_a_crash_ends_one_sandbox_alone(self) -> None:
         server, survivor = (
             self.server,
-            self.sandbox.commands.run("cat", background=True, stdin=True),
+            self.sandbox.commands.run("cat", background=True, stdin=True, timeout=0),
         )
         for victim in [sentry_below, lambda launcher: launcher]:
             known = set(children(server.process.pid))

@@ -84,7 +84,7 @@ class Templates(Case):
 
         self.assertRaises(NotEnoughSpaceException, greedy.files.write, "big", bytes(9 << 20))
         for _ in range(3):
-            greedy.commands.run("999", shell=["sleep"], background=True)
+            greedy.commands.run("999", shell=["sleep"], background=True, timeout=0)
         self.assertRaises(RateLimitException, run, greedy, "true")
 
     def test_no_pause_outlasts_the_timeout_of_a_template(self) -> None:

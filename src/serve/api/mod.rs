@@ -109,7 +109,7 @@ async fn kill(sandbox: &Sandbox) -> Result<Response> {
 fn check_keeps_memory(memory: Option<bool>) -> Result<()> {
     match memory {
         Some(false) => Err(Kind::Invalid.because(
-            "a paused sandbox is frozen in memory: keeping its files alone, and rebooting it, are not served",
+            "a pause freezes memory; keeping only the files, and rebooting, are not served",
         )),
         _ => Ok(()),
     }

@@ -109,12 +109,8 @@ impl Process {
     /// Waits while the program is behind.
     pub async fn write(&self, bytes: &[u8]) -> Result<()> {
         let mut input = self.input.lock().await;
-        let closed = || {
-            Kind::Unready.because(format_args!(
-                "the input of process {} is closed; to write to a command, start it with stdin",
-                self.pid
-            ))
-        };
+        let closed =
+            || Kind::Unready.because("the input of the process is closed, or it has no stdin");
         tokio::select! {
             biased;
             written = input.as_mut().ok_or_else(closed)?.write_all(bytes) => written.map_err(|_| closed()),

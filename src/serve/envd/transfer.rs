@@ -143,7 +143,7 @@ async fn write(
     metadata: BTreeMap<String, String>,
     mut source: Source<'_>,
 ) -> Result<Value> {
-    // The Sentry hears of it only once a frame is there, so a small file is written whole or not at all.
+    // The call waits for a full frame, so a small file is written whole or not at all.
     let mut bytes = Vec::new();
     let mut is_full = source.fill(&mut bytes).await?;
     let mut call = caller.call(path, Action::Write { metadata }).await?;
