@@ -169,7 +169,8 @@ impl Site {
         self.user == User::Ordinary && is_root()
     }
 
-    fn give(&self, path: &Path, mode: u32) {
+    /// Makes the user its owner.
+    pub fn give(&self, path: &Path, mode: u32) {
         fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
         if self.drops_root() {
             lchown(path, Some(NOBODY), Some(NOBODY)).unwrap();

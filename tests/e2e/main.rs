@@ -6,6 +6,7 @@ mod harness;
 mod asking;
 mod audit;
 mod bad_input;
+mod changes;
 mod command_line;
 mod doctor;
 mod edges;

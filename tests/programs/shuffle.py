@@ -111,7 +111,7 @@ class Shuffler:
         return "ok"
 
 
-def describe() -> None:
+def describe(counts_links: bool) -> None:
     first_names: dict[int, bytes] = {}
     for path in walk(b"."):
         about = os.lstat(path)
@@ -121,7 +121,7 @@ def describe() -> None:
         elif stat.S_ISREG(about.st_mode):
             with open(path, "rb") as file:
                 facts += [about.st_size, hashlib.md5(file.read()).hexdigest()]
-            facts += [about.st_nlink, first_names.setdefault(about.st_ino, path)]
+            facts += [counts_links and about.st_nlink, first_names.setdefault(about.st_ino, path)]
             facts.append(min(about.st_mtime, SET_TIMES))
         print(path, *facts)
 
@@ -133,7 +133,8 @@ def main() -> None:
         os.chdir(folder)
         shuffler = Shuffler(f"{seed} {os.path.basename(folder)}")
         print(os.path.basename(folder), *(shuffler.step() for _ in range(int(count))))
-        describe()
+        # In a sandbox, a host file's count includes the names that earlier runs have removed.
+        describe(counts_links=count == "0")
 
 
 main()

@@ -1,0 +1,62 @@
+//! `--changes`, `diff` and `apply`.
+
+/// For a test that is about the launcher alone, and so runs once.
+macro_rules! launcher_tests {
+    ($($(#[$meta:meta])* fn $name:ident($site:ident: &Site) $body:block)*) => {$(
+        site_tests! { |$site: &Site| $body; $(#[$meta])* $name: Seccomp Ordinary }
+    )*};
+}
+
+mod apply;
+mod damage;
+mod diff;
+mod keeping;
+mod manual;
+mod random;
+mod scale;
+
+use std::process::Command;
+
+use crate::harness::{Outcome, PATH, Run, Site};
+
+/// `try` runs a script with the changes folder `../c`. `tree` describes all in a folder.
+const PRELUDE: &str = r#"umask 022
+    try() { ravelin do --changes ../c "${@:1:$#-1}" -- bash -ec "${!#}"; }
+    tree() { (cd "$1"; find . -printf '%p %M %l\n' -type f -exec cksum {} + | LC_ALL=C sort); }
+"#;
+
+/// A script for the host's shell, which ends at the first failure.
+fn shell(site: &Site, script: &str) -> Command {
+    let scratch = site.work.parent().unwrap();
+    site.give(scratch, 0o755);
+    let mut command = site.native(&["bash", "-ec", &format!("{PRELUDE}{script}")]);
+    command.env("PATH", format!("{PATH}:{}", scratch.display()));
+    command
+}
+
+#[track_caller]
+fn sh(site: &Site, script: &str) -> String {
+    shell(site, script).succeeds()
+}
+
+#[track_caller]
+fn fails(site: &Site, script: &str, status: i32, complaint: &str) {
+    let outcome = shell(site, script).outcome();
+    let Outcome { stdout, stderr, .. } = &outcome;
+    assert!(outcome.status == status && stderr.contains(complaint), "{script}: {outcome:#?}");
+    assert_eq!(stdout, "", "{script}");
+}
+
+/// The status and the path of each change.
+#[track_caller]
+fn listed(site: &Site) -> Vec<String> {
+    let line = |it: &serde_json::Value| {
+        format!("{} {}", it["status"].as_str().unwrap(), it["path"].as_str().unwrap())
+    };
+    json(site)["changes"].as_array().unwrap().iter().map(line).collect()
+}
+
+#[track_caller]
+fn json(site: &Site) -> serde_json::Value {
+    serde_json::from_str(&sh(site, "ravelin diff ../c --json")).unwrap()
+}
