@@ -94,16 +94,29 @@ impl Host {
         }
     }
 
-    /// Describes what [`Self::look`] has found. `read` is given a regular file and its size.
+    /// Describes what [`Self::look`] has found, unless that has gone since. `read` is given a regular
+    /// file and its size.
     pub fn version(
         &mut self,
         path: &Name,
         stat: &Stat,
         read: impl FnOnce(&File, u64) -> io::Result<Content>,
-    ) -> io::Result<Version> {
+    ) -> io::Result<Option<Version>> {
+        match self.content(path, stat, read) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            content => Ok(Some(Version { meta: self.meta(stat), content: content? })),
+        }
+    }
+
+    fn content(
+        &mut self,
+        path: &Name,
+        stat: &Stat,
+        read: impl FnOnce(&File, u64) -> io::Result<Content>,
+    ) -> io::Result<Content> {
         let (meta, size) = (self.meta(stat), stat.size);
         let (folder, name) = self.place(path)?.ok_or(Errno::NOENT)?;
-        let content = match meta.kind() {
+        Ok(match meta.kind() {
             FileType::Regular => match open_regular(folder, name) {
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                     Content::Data { digest: Digest::UNKNOWN, size }
@@ -114,8 +127,7 @@ impl Host {
             FileType::Symlink => Content::Target(fs::readlinkat(folder, name, [])?.into_bytes()),
             kind if kind.is_device() => Content::Device(stat.rdev as u32),
             _ => Content::Nothing,
-        };
-        Ok(Version { meta, content })
+        })
     }
 
     /// Whether what [`Self::look`] has found has the type and the content of `version`.
@@ -126,7 +138,7 @@ impl Host {
         if meta.kind() != version.kind() || size_differs {
             return Ok(false);
         }
-        Ok(match self.version(path, stat, digest)?.content {
+        Ok(match self.content(path, stat, digest)? {
             Content::Data { digest: Digest::UNKNOWN, .. } => meta.modified == version.meta.modified,
             content => content == version.content,
         })

@@ -112,24 +112,24 @@ impl Manifest {
             return Err(damage("does not match its checksum"));
         }
         let manifest: Self = postcard::from_bytes(body).map_err(|_| damage("is malformed"))?;
-        match manifest.entries.iter().find(|(path, entry)| !manifest.is_sound(path, entry)) {
-            Some((path, _)) => Err(damage(&format!("has an impossible entry for {path}"))),
-            None => Ok(manifest),
-        }
+        let lacks_blob = |(_, entry): &(&Name, &Entry)| {
+            let blob = entry.new.as_ref().and_then(Version::blob);
+            blob.is_some_and(|(digest, _)| !manifest.blobs.contains_key(&digest))
+        };
+        let without_data = manifest.entries.iter().filter(lacks_blob).map(|(path, _)| path);
+        let flawed = without_data.chain(manifest.impossible()).next().cloned();
+        flawed.map_or(Ok(manifest), |path| Err(damage(&format!("has a bad entry for {path}"))))
     }
 
-    fn is_sound(&self, path: &Name, entry: &Entry) -> bool {
-        let is_top = path.parent().is_none() || self.relative(path) == Some(b"");
-        let blob = entry.new.as_ref().and_then(Version::blob);
-        entry.versions().all(Version::is_sound)
-            && (!is_top || entry.was_folder() && entry.is_folder())
-            && blob.is_none_or(|(digest, _)| self.blobs.contains_key(&digest))
-            && has_room(&self.entries, path, entry)
+    /// The entries that no tree could have, such as one in a folder that has been removed.
+    pub fn impossible(&self) -> impl Iterator<Item = &Name> {
+        let is_possible = |path: &Name, entry: &Entry| {
+            let is_top = path.parent().is_none() || self.relative(path) == Some(b"");
+            let above = || path.ancestors().find_map(|folder| self.entries.get(&folder));
+            entry.versions().all(Version::is_sound)
+                && (!is_top || entry.was_folder() && entry.is_folder())
+                && (entry.new.is_none() || above().is_none_or(Entry::is_folder))
+        };
+        self.entries.iter().filter(move |(path, it)| !is_possible(path, it)).map(|(path, _)| path)
     }
-}
-
-/// Nothing can be in a folder that has been removed or replaced.
-pub fn has_room(entries: &Entries, path: &Name, entry: &Entry) -> bool {
-    let nearest = || path.ancestors().find_map(|folder| entries.get(&folder));
-    entry.new.is_none() || nearest().is_none_or(Entry::is_folder)
 }

@@ -19,6 +19,8 @@ pub mod run;
 mod selection;
 mod standing;
 mod store;
+#[cfg(test)]
+mod tests;
 
 /// As in "1 file" and "2 files".
 fn counted(count: usize, thing: &str) -> String {

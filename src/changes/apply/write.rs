@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
+use nix::sys::signal::{SigSet, SigmaskHow};
 use ravelin_gofer::Stat;
 use rustix::fs::{
     self, AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, UTIME_OMIT, Uid,
@@ -39,7 +40,10 @@ pub fn write(store: &Store, steps: &BTreeMap<Name, Step>) -> Result<()> {
     let removals = all().rev().filter(|(.., entry)| entry.new.is_none());
     let mut progress = Progress::new("applying", steps.len());
     for (path, step, entry) in removals.chain(all().filter(|(.., entry)| entry.new.is_some())) {
+        // Ctrl-C and the like wait, so that they leave no temporary file.
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK).to("block signals")?;
         let done = writer.step(path, step, entry).to(format_args!("apply {}", manifest.show(path)));
+        mask.thread_set_mask().to("unblock signals")?;
         done.map_err(|Failure { message, .. }| {
             Failure::new(message + "; each file is old or new, so run the command again")
         })?;

@@ -53,9 +53,10 @@ fn fill_moved_folders(
             };
             let copy = |file: &_, size| blobs.add(size, |sink| sink.drain(file));
             let version = match linked.get(&stat.identity()) {
-                Some(version) => version.clone(),
+                Some(version) => Some(version.clone()),
                 None => view.host.version(&from, &stat, copy).to(format_args!("copy {from}"))?,
             };
+            let Some(version) = version else { continue };
             if matches!(version.content, Content::Data { digest: Digest::UNKNOWN, .. }) {
                 tree.left_out.push((from, "its folder was moved, and it cannot be read".into()));
                 continue;

@@ -23,7 +23,7 @@ use ravelin_sentry::fs::kept::{Record, Time};
 use self::receive::{Receiver, Tree};
 use self::record::Recorder;
 use self::scope::Scope;
-use super::manifest::{Anchor, has_room};
+use super::manifest::Anchor;
 use super::store::{BLOBS, Purpose, Store};
 use super::{counted, name::Name};
 use crate::failure::{Attempt, Failure, Result};
@@ -113,11 +113,11 @@ impl Session {
             entries.append(&mut Recorder { view, blobs, earlier, started }.record(&mut tree)?);
             left_out.append(&mut tree.left_out);
         }
-        let homeless = entries.iter().filter(|(path, entry)| !has_room(&entries, path, entry));
-        let homeless: Vec<_> = homeless.map(|(path, _)| path.clone()).collect();
-        homeless.iter().for_each(|path| _ = entries.remove(path));
-
         manifest.entries = entries;
+        // What this run was not shown may have been in a folder that it has removed.
+        while let impossible @ [_, ..] = &Vec::from_iter(manifest.impossible().cloned())[..] {
+            impossible.iter().for_each(|path| _ = manifest.entries.remove(path));
+        }
         manifest.applied.clear();
         self.store.commit().to("write the list of changes")?;
         if let Some((path, why)) = left_out.first() {

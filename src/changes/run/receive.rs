@@ -140,6 +140,7 @@ impl<'a> Receiver<'a> {
                 Some(Content::Data { digest: Digest(digest), size })
             }
             Matter::Blob { .. } => return Err(nonsense()),
+            Matter::Fresh { size } if i64::try_from(size).is_err() => return Err(nonsense()),
             Matter::Fresh { size } => {
                 let content = self.data(size)?;
                 self.contents.extend(content.clone().map(|it| (meta, it)));

@@ -51,13 +51,13 @@ impl Recorder<'_> {
     fn entry(&mut self, path: &Name, mut new: Option<Version>, tree: &Tree) -> io::Result<Entry> {
         let origin = tree.origins.get(path).filter(|(origin, _)| origin == path);
         match self.earlier.get(path) {
-            Some(earlier) if earlier.new == new || !self.is_on_host(path, earlier)? => {
+            Some(earlier) if earlier.new == new || !self.is_on_host(path, earlier) => {
                 return Ok(Entry { new, ..earlier.clone() });
             }
             _ => {}
         }
         let stat = self.view.look(path);
-        let old = stat.map(|stat| self.capture(path, &stat)).transpose()?;
+        let old = stat.map(|stat| self.capture(path, &stat)).transpose()?.flatten();
         if let (Some(old), Some(new), Some((_, mode))) = (&old, &mut new, origin)
             && old.is_folder()
             && new.is_folder()
@@ -77,18 +77,18 @@ impl Recorder<'_> {
 
     /// Whether the earlier change has reached the host, by hand or by an interrupted `apply`. Then
     /// that is what the next one begins with.
-    fn is_on_host(&mut self, path: &Name, earlier: &Entry) -> io::Result<bool> {
-        Ok(match (self.view.look(path), &earlier.new) {
+    fn is_on_host(&mut self, path: &Name, earlier: &Entry) -> bool {
+        match (self.view.look(path), &earlier.new) {
             _ if earlier.is_quiet() => false,
             (Some(stat), Some(new)) if stat.mode == new.meta.mode => {
-                self.view.host.holds(path, &stat, new)?
+                self.view.host.holds(path, &stat, new).unwrap_or(false)
             }
             (stat, new) => stat.is_none() && new.is_none(),
-        })
+        }
     }
 
     /// The data is kept only if a diff would show it.
-    fn capture(&mut self, path: &Name, stat: &Stat) -> io::Result<Version> {
+    fn capture(&mut self, path: &Name, stat: &Stat) -> io::Result<Option<Version>> {
         self.view.host.version(path, stat, |file, size| match is_text(file, size)? {
             true => self.blobs.add(size, |sink| sink.drain(file)),
             false => host::digest(file, size),

@@ -6,11 +6,17 @@ use crate::harness::{Outcome, Run, Site};
 /// The processor time of `diff` and of `apply` for so many files, of which a third each are removed,
 /// changed and added. Both must show progress.
 fn costs(site: &Site, files: usize) -> [f64; 2] {
-    let (third, each) = (files / 3, "python3 -c 'import os, sys; [eval(sys.argv[1]) for n in range");
-    sh(site, &format!(r#"mkdir {files}; cd {files}
+    let (third, each) =
+        (files / 3, "python3 -c 'import os, sys; [eval(sys.argv[1]) for n in range");
+    sh(
+        site,
+        &format!(
+            r#"mkdir {files}; cd {files}
         {each}({third} * 2)]' 'open(str(n), "w").write(f"old {{n}}")'
         ravelin do --changes ../../c{files} -- {each}({files})]' \
-            'os.unlink(str(n)) if n < {third} else open(str(n), "a").write(f"new {{n}}")'"#));
+            'os.unlink(str(n)) if n < {third} else open(str(n), "a").write(f"new {{n}}")'"#
+        ),
+    );
     let costs = [("diff", "comparing"), ("apply", "applying")].map(|(command, doing)| {
         let script = format!("TIMEFORMAT=%U; time ravelin {command} ../c{files} > /dev/null");
         let Outcome { status, stderr, .. } = shell(site, &script).outcome();

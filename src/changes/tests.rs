@@ -1,0 +1,164 @@
+//! What no honest Sentry says, and no honest launcher stores.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::Parser;
+use ravelin_sentry::fs::kept::{Matter, Meta, Origin, Record};
+
+use super::data::Digest;
+use super::entry::{Content, Entry, Version};
+use super::manifest::{Flaw, Manifest};
+use super::name::Name;
+use super::run::Session;
+use super::run::wire::Frame;
+use super::store::{Purpose, Store};
+use crate::cli::Cli;
+use crate::failure::Result;
+use crate::policy::{Caller, Settings};
+use crate::spec::Source;
+
+const FILE: u32 = libc::S_IFREG | 0o644;
+const FOLDER: u32 = libc::S_IFDIR | 0o755;
+
+/// A working folder `work` with a hidden file, and beside it a folder that is not shown.
+struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    fn new() -> Self {
+        let scratch = Self(tempfile::tempdir().unwrap());
+        for folder in ["work/d", "out"].map(|it| scratch.path(it)) {
+            fs::create_dir_all(&folder).unwrap();
+            fs::write(folder.join("key"), "secret").unwrap();
+        }
+        std::os::unix::fs::symlink("../out", scratch.path("work/link")).unwrap();
+        scratch
+    }
+
+    fn path(&self, rest: &str) -> PathBuf {
+        self.0.path().canonicalize().unwrap().join(rest)
+    }
+
+    /// A run whose Sentry says this of the working folder. Gives the paths that are kept.
+    fn hear(&self, frames: Vec<Frame>) -> Result<Vec<String>> {
+        let caller = Caller { cwd: self.path("work"), shows_cwd: true, home: None };
+        let (mut spec, _) = Settings::default().into_spec(Vec::new(), &caller)?;
+        spec.mounts
+            .retain(|it| it.path == caller.cwd && matches!(it.source, Source::CopyOnWrite(_)));
+        spec.mounts[0].grant_mut().unwrap().hidden.push(self.path("work/d/key"));
+        spec.limits.disk = Some(4);
+        let (mut session, handover) = Session::open(&self.path("c"), &mut spec)?;
+        let mut launcher = File::from(handover.launcher);
+        for frame in [Frame::Overlay, folder("", "")].into_iter().chain(frames).chain([Frame::End])
+        {
+            frame.write(&mut launcher).unwrap();
+            if let Frame::Data { len, .. } = frame {
+                launcher.write_all(&vec![1; len as usize]).unwrap();
+            }
+        }
+        session.collect();
+        session.finish(Ok(0))?;
+        let Store { manifest, .. } = Store::open(&self.path("c"), Purpose::Review)?;
+        let shown = manifest.entries.iter().filter(|(_, entry)| !entry.is_quiet());
+        Ok(shown.map(|(path, _)| manifest.show(path)).collect())
+    }
+}
+
+fn claim(path: &str, mode: u32, matter: Matter) -> Record {
+    Record {
+        path: path.into(),
+        file: Some((Meta { mode, ..Meta::default() }, matter)),
+        origin: None,
+    }
+}
+
+fn file(path: &str, size: u64) -> Frame {
+    Frame::Name(claim(path, FILE, Matter::Fresh { size }))
+}
+
+fn folder(path: &str, origin: &str) -> Frame {
+    let origin = Some(Origin { path: origin.into(), mode: FOLDER });
+    Frame::Name(Record { origin, ..claim(path, FOLDER, Matter::Nothing) })
+}
+
+#[test]
+fn a_sentry_that_speaks_nonsense_changes_nothing() {
+    let odd = |mode, matter| vec![Frame::Name(claim("a", mode, matter))];
+    let lies = [
+        vec![file("../out/key", 0)],
+        vec![file("/etc/passwd", 0)],
+        vec![file("link/key", 0)],
+        vec![file("a", 0), file("a/b", 0)],
+        vec![file("a", 0), file("a", 0)],
+        vec![folder("a", "../out")],
+        vec![file("a", 1), Frame::Data { offset: 1, len: 1 }],
+        vec![file("a", 99), Frame::Data { offset: 0, len: 99 }],
+        vec![file("a", u64::MAX)],
+        vec![Frame::Overlay],
+        odd(FILE, Matter::Blob { digest: [1; 32], size: 1 }),
+        odd(FILE, Matter::Device(1)),
+        odd(libc::S_IFLNK, Matter::Target(b"a\0".into())),
+    ];
+    let scratch = Scratch::new();
+    assert_eq!(scratch.hear(vec![file("honest", 0)]).unwrap(), ["honest"]);
+    let before = fs::read(scratch.path("c/manifest")).unwrap();
+    for (index, lie) in lies.into_iter().enumerate() {
+        assert!(scratch.hear(lie).is_err(), "lie {index}");
+        assert_eq!(fs::read(scratch.path("c/manifest")).unwrap(), before);
+    }
+}
+
+#[test]
+fn a_sentry_cannot_have_the_launcher_copy_what_is_not_shown() {
+    let scratch = Scratch::new();
+    let gone = Frame::Name(Record { path: "d".into(), file: None, origin: None });
+    let claims = vec![folder("a", "d"), folder("b", "link"), gone, file("d/key", 0)];
+    assert_eq!(scratch.hear(claims).unwrap(), ["a", "b", "d"]);
+    assert_eq!(fs::read_dir(scratch.path("c/blobs")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_forged_manifest_cannot_aim_apply_at_another_folder() {
+    let scratch = Scratch::new();
+    scratch.hear(vec![file("planted", 0)]).unwrap();
+    let mut store = Store::open(&scratch.path("c"), Purpose::Apply).unwrap();
+    let (_, entry) = store.manifest.entries.pop_last().unwrap();
+    store.manifest.entries = [(Name::of(&scratch.path("out/planted")), entry)].into();
+    store.manifest.working.as_mut().unwrap().path = Name::of(&scratch.path("out"));
+    store.commit().unwrap();
+    drop(store);
+
+    let cli = <Cli>::parse_from([PathBuf::from("ravelin"), "apply".into(), scratch.path("c")]);
+    let crate::cli::Command::Apply(options) = cli.command else { unreachable!() };
+    let refusal = super::apply::apply(&options).unwrap_err().message;
+    assert!(refusal.contains("is not the folder in which they were made"), "{refusal}");
+    assert!(!scratch.path("out/planted").exists());
+}
+
+/// Bytes that the first release has stored, and that every later one must read.
+#[test]
+fn version_1_of_the_format_stays_as_it_is() {
+    let seal = |body: &[u8]| {
+        let bytes = [b"ravelin changes, version 1\n", body].concat();
+        [&bytes[..], blake3::hash(&bytes).as_bytes()].concat()
+    };
+    let old =
+        [&b"\x01\xa4\x83\x02\x01\x07\0\x02\x03\x08\x05\x06\x01"[..], &[9; 32], b"\x0a"].concat();
+    let new = b"\x01\x80\xc0\x02\0\0\0\0\0\0\0\x02\x01t";
+    let body = |path: &[u8]| [b"\x2a\0\0\x01\x05", path, &old, new, b"\x01\0\0\0\0"].concat();
+
+    let meta =
+        Meta { mode: FILE, uid: Some(7), gid: None, modified: (1, 3), changed: (4, 5), number: 6 };
+    let old = Version { meta, content: Content::Data { digest: Digest([9; 32]), size: 10 } };
+    let meta = Meta { mode: libc::S_IFLNK, ..Meta::default() };
+    let new = Version { meta, content: Content::Target(b"t".into()) };
+    let entry = Entry { is_raced: true, ..Entry::new(Some(old), Some(new)) };
+    let manifest = Manifest::decode(&seal(&body(b"/a/bc"))).unwrap();
+    assert_eq!((manifest.id, Vec::from_iter(manifest.entries.values())), (42, vec![&entry]));
+    assert_eq!(manifest.encode(), seal(&body(b"/a/bc")));
+
+    for path in [b"/a/..", b"a/b/c", b"/a//b"] {
+        assert!(matches!(Manifest::decode(&seal(&body(path))), Err(Flaw::Damage(_))));
+    }
+}
