@@ -11,12 +11,11 @@ use crate::failure::{Failure, Result};
 /// The entries at and below `paths`. A relative one starts at the current folder if that is in the
 /// working folder, and otherwise at the working folder.
 pub fn select(manifest: &Manifest, paths: &[PathBuf]) -> Result<BTreeSet<Name>> {
-    let (cwd, mut chosen) = (env::current_dir().ok(), BTreeSet::new());
-    let is_outside = cwd.as_ref().is_none_or(|cwd| manifest.is_system(&Name::of(cwd)));
+    let (cwd, mut chosen) = (env::current_dir().unwrap_or("/".into()), BTreeSet::new());
+    let is_outside = manifest.is_system(&Name::of(&cwd));
     let working = manifest.working.as_ref().filter(|_| is_outside).map(|it| it.path.as_path());
     for path in paths {
-        let starts = working.into_iter().chain(cwd.as_deref()).chain([Path::new("/")]);
-        let starts = starts.take(if path.is_absolute() { 1 } else { 1 + usize::from(is_outside) });
+        let starts = working.into_iter().chain([&*cwd]);
         let mut meanings = starts.flat_map(|start| spellings(&start.join(path)));
         let Some(meant) = meanings.find(|it| *path != *"" && is_known(manifest, it)) else {
             return Err(Failure::new(format_args!(

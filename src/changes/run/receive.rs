@@ -93,8 +93,9 @@ impl<'a> Receiver<'a> {
                     tree.linked.extend(self.version(file)?.map(|version| (path, version)));
                 }
                 (Frame::TooLong, Some(tree)) => {
-                    let path = self.path(&scope.tops()[count - 1], b"...")?;
-                    tree.left_out.push((path, format!("it is longer than {MAX_PATH} bytes")));
+                    let path = self.path(&scope.tops()[count - 1], b"")?;
+                    tree.left_out
+                        .push((path, format!("a path in it is over {MAX_PATH} bytes long")));
                 }
                 _ => return Err(nonsense()),
             }

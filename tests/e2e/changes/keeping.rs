@@ -8,7 +8,7 @@ use crate::harness::{Run, Site, Start};
 sandbox_tests! {
     fn a_later_run_finds_all_as_it_was_left(site: &Site) is slow {
         const LOOK: &str = "stat -c '%n %A %h %s %u %i %y %z' a link hard /etc/kept; ls -ln old new; \
-            ./tool ok; tail -c 4 sparse";
+            ./tool ok; tail -c 4 sparse; du -m sparse";
         sh(site, "echo a > a; mkdir old; echo x > old/x; tree . > ../before");
         let first = sh(site, &format!(r#"try "echo b >> a; ln a hard; ln -s a link; mkdir new
             mv old/x new; chown 7 new/x; echo k > /etc/kept; cp /bin/echo tool

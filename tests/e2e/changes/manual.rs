@@ -1,7 +1,7 @@
 //! The commands of `docs/agents.md`, on a real project: git, a compiler, make and pip.
 
 use super::{listed, sh, shell};
-use crate::harness::{Run, Site};
+use crate::harness::Run;
 
 const MANUAL: &str = include_str!("../../../docs/agents.md");
 

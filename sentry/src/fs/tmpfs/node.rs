@@ -188,6 +188,7 @@ impl InodeOps for Node {
             Body::File(contents) => {
                 Attributes { size: contents.size(), blocks: contents.blocks()?, ..own }
             }
+            Body::Kept(blob) => Attributes { blocks: blob.blocks(task, own.size)?, ..own },
             Body::Directory(entries) if self.lower.is_none() => {
                 Attributes { size: (entries.len() as u64 + 2) * DIRENT_SIZE, ..own }
             }

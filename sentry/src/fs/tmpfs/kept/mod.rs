@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use export::{Piece, export};
 use ravelin_abi::fs::FileType;
-use ravelin_abi::{Errno, Gid, Result, Uid};
+use ravelin_abi::{Errno, Gid, PAGE_SIZE, Result, Uid};
 use ravelin_platform::HostFile;
 pub use restore::restore;
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::Contents;
 use super::node::{Body, Node};
 use super::overlay::Data;
+use super::pages::Pages;
 use crate::CurrentTask;
 use crate::fs::host;
 use crate::vfs::Inode;
@@ -101,17 +102,26 @@ pub struct Blob {
 
 impl Blob {
     pub(super) fn reader(&self, task: &CurrentTask) -> Result<Arc<HostFile>> {
-        let file = match self.file.get() {
-            Some(file) => file,
-            None => {
-                let name: String = self.digest.iter().map(|byte| format!("{byte:02x}")).collect();
-                let found = self.folder.ops().lookup(task, &self.folder, name.as_bytes());
-                let found =
-                    found.map_err(|it| if it == Errno::ENOENT { Errno::EIO } else { it })?;
-                self.file.get_or_init(|| found)
-            }
-        };
-        file.downcast::<host::Node>().ok_or(Errno::EIO)?.reader(task)
+        self.file(task)?.downcast::<host::Node>().ok_or(Errno::EIO)?.reader(task)
+    }
+
+    /// `cp` and `tar` learn from this that a file has holes. For a small one it is not worth asking.
+    pub(super) fn blocks(&self, task: &CurrentTask, size: u64) -> Result<u64> {
+        match size > Pages::BYTES {
+            true => Ok(self.file(task)?.attributes(task)?.blocks),
+            false => Ok(size.next_multiple_of(PAGE_SIZE) / 512),
+        }
+    }
+
+    fn file(&self, task: &CurrentTask) -> Result<&Arc<Inode>> {
+        if let Some(file) = self.file.get() {
+            return Ok(file);
+        }
+        let name: String = self.digest.iter().map(|byte| format!("{byte:02x}")).collect();
+        match self.folder.ops().lookup(task, &self.folder, name.as_bytes()) {
+            Err(Errno::ENOENT) => Err(Errno::EIO),
+            found => found.map(|found| self.file.get_or_init(|| found)),
+        }
     }
 }
 

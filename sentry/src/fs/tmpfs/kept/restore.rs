@@ -110,7 +110,7 @@ impl Restore<'_> {
             }
             Matter::Blob { size: 0, .. } => Body::File(Contents::new(self.task)),
             Matter::Blob { digest, size } => {
-                (own.size, own.blocks) = (size, size.div_ceil(512));
+                own.size = size;
                 let folder = self.blobs.clone();
                 Body::Kept(Blob { folder, digest, file: OnceLock::new() })
             }
