@@ -6,17 +6,20 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
+use std::thread;
 
 use ravelin_sentry::fs::kept::Time;
-use rustix::fs::{self, AtFlags, Dir, FlockOperation, Mode, OFlags};
+use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::data::{self, Digest, Sink};
 use super::entry::Content;
 use super::flush::Unflushed;
-use super::host::{open_regular, time};
+use super::host::{list, open_regular, time};
 
 const UNFINISHED: &str = "new";
+const MOST_SWEEPERS: usize = 16;
+const LEAST_SHARE: usize = 64;
 
 /// When each blob last changed. While that stays the same, a run need not read it to trust it.
 pub type Stamps = BTreeMap<Digest, Time>;
@@ -104,14 +107,22 @@ impl Blobs {
     /// Removes all but `listed`, unless another process may be reading them. What stays does no harm.
     pub fn sweep(self, listed: &Stamps) {
         let is_alone = fs::flock(&self.folder, FlockOperation::NonBlockingLockExclusive).is_ok();
-        let Some(Ok(entries)) = is_alone.then(|| Dir::read_from(&self.folder)) else { return };
-        for entry in entries.flatten() {
-            let name = entry.file_name().to_bytes();
-            let is_spare = Digest::from_name(name).is_some_and(|it| !listed.contains_key(&it));
-            if is_spare || name == UNFINISHED.as_bytes() {
-                let _ = fs::unlinkat(&self.folder, name, AtFlags::empty());
-            }
-        }
+        let Some(Ok(mut spare)) = is_alone.then(|| list(&self.folder)) else { return };
+        spare.retain(|name| match Digest::from_name(name) {
+            Some(digest) => !listed.contains_key(&digest),
+            None => name == UNFINISHED.as_bytes(),
+        });
+        let remove = |names: &[Vec<u8>]| {
+            names.iter().for_each(|it| _ = fs::unlinkat(&self.folder, &it[..], AtFlags::empty()));
+        };
+        // A file system may wait for the disk at each removal, as ext4 does to discard the blocks.
+        let mut shares = spare.chunks(spare.len().div_ceil(MOST_SWEEPERS).max(LEAST_SHARE));
+        let own = shares.next().unwrap_or_default();
+        thread::scope(|scope| {
+            shares
+                .for_each(|it| _ = thread::Builder::new().spawn_scoped(scope, move || remove(it)));
+            remove(own);
+        });
     }
 }
 

@@ -1,7 +1,7 @@
 //! `ravelin apply`.
 
 use super::{fails, listed, sh};
-use crate::harness::{Run, Site, Start};
+use crate::harness::{Run, Start};
 
 launcher_tests! {
     fn chosen_paths_are_applied_and_then_no_longer_shown(site: &Site) {

@@ -1,7 +1,6 @@
 //! Changes folders that are none, or are not whole.
 
 use super::{fails, listed, sh};
-use crate::harness::Site;
 
 launcher_tests! {
     fn any_damage_refuses_the_whole_folder(site: &Site) {

@@ -3,7 +3,6 @@
 use serde_json::json;
 
 use super::{json, sh};
-use crate::harness::Site;
 use crate::window::Window;
 
 /// A name with all that is awkward, as the shell spells it.

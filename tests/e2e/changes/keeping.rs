@@ -3,7 +3,7 @@
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{fails, listed, sh, shell};
-use crate::harness::{Run, Site, Start};
+use crate::harness::{Run, Start};
 
 sandbox_tests! {
     fn a_later_run_finds_all_as_it_was_left(site: &Site) is slow {

@@ -2,8 +2,8 @@
 
 /// For a test that is about the launcher alone, and so runs once.
 macro_rules! launcher_tests {
-    ($($(#[$meta:meta])* fn $name:ident($site:ident: &$kind:ty) $body:block)*) => {$(
-        site_tests! { |$site: &$kind| $body; $(#[$meta])* $name: Seccomp Ordinary }
+    ($($(#[$meta:meta])* fn $name:ident($site:ident: &Site) $body:block)*) => {$(
+        site_tests! { |$site: &Site| $body; $(#[$meta])* $name: Seccomp Ordinary }
     )*};
 }
 
