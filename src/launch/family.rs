@@ -19,13 +19,15 @@ const SAFEST: i32 = -999;
 const LIKELIEST: i32 = 1000;
 
 impl Census {
-    /// The gofers and the Sentry, and then the stubs.
+    /// The gofers and the Sentry, and then the stubs. Those who watch over the sandbox are left out:
+    /// they must not be starved by a guest, nor end with its control group.
     fn family(&self) -> impl Iterator<Item = Folder> {
-        let of = |parent| {
-            let folders = children(parent).into_iter().filter_map(Folder::of);
+        let of = |(parent, ids): (i32, Vec<i32>)| {
+            let folders = ids.into_iter().filter_map(Folder::of);
             folders.filter(move |it| it.number("PPid:") == Some(parent as u64))
         };
-        own_id().into_iter().chain([self.sentry]).flat_map(of)
+        let ours = own_id().map(|own| (own, [&self.servants[..], &[self.sentry]].concat()));
+        ours.into_iter().chain([(self.sentry, children(self.sentry))]).flat_map(of)
     }
 
     /// Their ids, if this process has the same for them as `/proc` does. Fails if they are not there.

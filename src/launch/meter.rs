@@ -158,6 +158,8 @@ impl Meter for RemoteMeter {
 /// The Sentry's children, and their threads.
 pub struct Census {
     pub(super) sentry: i32,
+    /// The launcher's other children that work for the guest: the gofers and the courier.
+    pub(super) servants: Vec<i32>,
     /// The launcher's id for each, by the Sentry's. Ids are reused, so this is only a hint.
     known: HashMap<i32, i32>,
 }
@@ -171,9 +173,9 @@ pub struct Folder {
 
 impl Census {
     /// From now on the launcher works in the host's `/proc`, which it keeps if it changes its root.
-    pub fn new(sentry: i32) -> Self {
+    pub fn new(sentry: i32, servants: Vec<i32>) -> Self {
         let _ = std::env::set_current_dir("/proc");
-        Self { sentry, known: HashMap::new() }
+        Self { sentry, servants, known: HashMap::new() }
     }
 
     pub fn answer(&mut self, stub: i32, topic: Topic, sentry: &Questions) {
@@ -309,7 +311,7 @@ mod tests {
     #[test]
     fn only_children_are_measured() {
         let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
-        let mut census = Census::new(process::id() as i32);
+        let mut census = Census::new(process::id() as i32, Vec::new());
         let sizes = census.stub(child.id() as i32).unwrap().resident().unwrap();
         assert!(sizes[1] <= sizes[0]);
         assert!(census.stub(process::id() as i32).is_none());

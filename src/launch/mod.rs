@@ -128,7 +128,8 @@ pub fn start(
     let gofer = gofer.to("start the gofer")?;
     let counter = counter.filter(|_| !sentry.is_isolated);
     let courier = counter.map(|it| it.open(sentry.id(), reports())).transpose()?;
-    let census = Census::new(sentry.outer_pid());
+    let servants = [&gofer].into_iter().chain(&network_gofer).chain(&courier);
+    let census = Census::new(sentry.outer_pid(), servants.map(Child::outer_pid).collect());
     let stand_in = StandIn { sentry: control, terminal, signals, has_job_control };
     Ok(Sandbox {
         sentry,

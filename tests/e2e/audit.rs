@@ -118,6 +118,19 @@ fn limits_are_recorded_and_a_timeout_loses_nothing() {
     assert_eq!(lines(&site, "end", &["status"]).last().unwrap(), "124");
 }
 
+fn the_log_and_the_hook_are_outside_the_limits(site: &Site) {
+    let server = Server::start();
+    site.write("../hook", "#!/usr/bin/env python3\nballast = b'x' * (80 << 20)\nprint('allow')\n");
+    let flags = [&AUDIT[..], &["--hook", "../hook", "--ask-timeout", "1h", "--memory", "64M"]];
+    let mut command = site.sandbox(&flags.concat(), &["sh", "-c", &server.call()]);
+    assert_eq!(command.succeeds(), "hello\n");
+    assert_eq!(lines(site, "end", &["status"]), ["0"]);
+}
+
+mod the_log_and_the_hook_are_outside_the_limits {
+    site_tests! { super::the_log_and_the_hook_are_outside_the_limits; cgroup: Seccomp Root }
+}
+
 #[test]
 fn the_log_is_whole_when_the_launcher_is_killed() {
     let site = site();
