@@ -210,7 +210,7 @@ fn describe(subject: &Subject) -> String {
 
 fn answer(typed: &str) -> Option<Answer> {
     match &*typed.trim().to_lowercase() {
-        "o" | "once" | "y" | "yes" => Some(Answer::Once),
+        "o" | "once" | "y" | "yes" | "allow" => Some(Answer::Once),
         "a" | "always" => Some(Answer::Always),
         "n" | "no" => Some(Answer::No),
         "b" | "block" | "never" => Some(Answer::Never),

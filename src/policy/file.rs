@@ -50,6 +50,18 @@ const KEYS: &[(&str, Reader)] = &[
     ("stats", |it, value| value.switch().map(|is_on| it.stats = is_on)),
 ];
 
+/// What other tools call some of the keys, which the spelling alone would not lead to.
+const SYNONYMS: &[(&str, &str)] = &[
+    ("mounts", "ro"),
+    ("volumes", "ro"),
+    ("read-only", "ro"),
+    ("read-write", "rw"),
+    ("writable", "rw"),
+    ("workdir", "cwd"),
+    ("ports", "publish"),
+    ("processes", "pids"),
+];
+
 impl Settings {
     /// `home` is what `~` stands for. Relative paths stay so, until a spec is made for a caller.
     pub fn load(path: &Path, home: Option<&Path>) -> Result<Self> {
@@ -130,11 +142,10 @@ impl Value<'_> {
     fn unknown_key(self, span: Range<usize>) -> Failure {
         // Of a section such as [limits], the keys within say more than its name.
         let inner = self.value.get_ref().as_table().and_then(|table| table.keys().next());
-        let names = || KEYS.iter().map(|&(name, _)| name);
-        let (key, near) = (self.key, nearest(self.key, names()));
+        let (key, near) = (self.key, nearest_key(self.key));
         let advice = match inner.filter(|_| near != "env") {
             Some(inner) => {
-                let near = nearest(inner.get_ref(), names());
+                let near = nearest_key(inner.get_ref());
                 format!("a policy has no such section, and keys such as '{near}' stand at its top")
             }
             None => format!("the nearest valid key is '{near}'"),
@@ -258,6 +269,12 @@ fn choice<T: ValueEnum>(text: &str) -> Result<T, String> {
         let near = nearest(text, names.iter().copied());
         format!("expected one of {}; the nearest is '{near}'", names.join(", "))
     })
+}
+
+fn nearest_key(word: &str) -> &'static str {
+    let names = KEYS.iter().map(|&(name, _)| name).chain(SYNONYMS.iter().map(|&(name, _)| name));
+    let near = nearest(word, names);
+    SYNONYMS.iter().find(|(name, _)| *name == near).map_or(near, |&(_, key)| key)
 }
 
 fn nearest<'a>(word: &str, choices: impl Iterator<Item = &'a str>) -> &'a str {

@@ -66,6 +66,21 @@ impl MountOptions {
         self.rootfs.as_ref().map_or("/".into(), |rootfs| caller.cwd.join(rootfs.path()))
     }
 
+    /// A warning for each path that seems meant as a pattern or a variable, and so guards nothing.
+    pub fn unexpanded(&self, caller: &Caller) -> impl Iterator<Item = String> {
+        let is_suspect = |path: &&Path| {
+            path.as_os_str().as_bytes().iter().any(|byte| b"*?$".contains(byte))
+                && caller.cwd.join(path).symlink_metadata().is_err()
+        };
+        self.hide.iter().chain(&self.protect).map(Given::path).filter(is_suspect).map(|path| {
+            format!(
+                "warning: there is no {} to hide or protect; patterns and variables are not \
+                 expanded, so name each path",
+                path.display()
+            )
+        })
+    }
+
     /// What these say of a path in the sandbox overrides what `base` says of the very same.
     pub fn over(self, mut base: Self, caller: &Caller) -> Self {
         let place = |path: &Path| resolve(&caller.cwd.join(path));
@@ -151,6 +166,12 @@ impl Layout {
             protection::protect(&mut mounts, &caller.cwd.join(given.path()));
         }
         Ok(Self { mounts, home, notice })
+    }
+
+    /// Whether what the guest writes at `path` goes to the host.
+    pub fn writes_through(&self, path: &Path) -> bool {
+        let cover = self.mounts.iter().rfind(|mount| path.starts_with(&mount.path));
+        cover.and_then(Mount::grant).is_some_and(|grant| grant.rights == Rights::Write)
     }
 
     /// Changes a file for the sandbox alone, unless the user has chosen what is at `path`.

@@ -120,6 +120,14 @@ impl Settings {
         };
         let env = self.environment(&layout.home)?;
         let mut notices = Vec::from_iter(layout.notice.take().filter(|_| self.cwd.is_none()));
+        notices.extend(self.mounts.unexpanded(caller));
+        if self.changes.is_some() && layout.writes_through(&caller.cwd) {
+            notices.push(
+                "warning: --rw covers the current folder, so writes there go to the host at once, \
+                 and --changes does not keep them"
+                    .into(),
+            );
+        }
         // Else the guest could choose what the next sandbox may do.
         for path in &self.sources {
             protection::protect(&mut layout.mounts, &caller.cwd.join(path));

@@ -126,7 +126,7 @@ fn a_hook_can_pass_a_question_on_to_the_person() {
     site.write("../hook", include_str!("../../examples/hooks/allow-registries"));
     let mut window = open(&site, "--hook ../hook --ask-timeout 1h", "ask script");
     window.expect(QUESTION);
-    window.press("once\r").expect("hello");
+    window.press("allow\r").expect("hello");
     assert_eq!(window.close(), 0);
 }
 

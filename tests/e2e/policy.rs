@@ -57,6 +57,8 @@ fn a_mistake_is_told_with_its_line_and_the_nearest_valid_word() {
         ("pids = 9\n\nmemroy = '1G'", 3, "'memroy'; the nearest valid key is 'memory'"),
         ("\u{feff}#\r\nallownet = []\r\n", 2, "'allow-net'"),
         ("network = 'open'", 1, "'net'"),
+        ("[[mounts]]\nhost = '.'", 1, "'ro'"),
+        ("writeable = ['.']", 1, "'rw'"),
         ("[limits]\ntimeout = 3", 1, "'timeout'"),
         ("[env]\nA = 'b'\nmemory = '1G'", 3, "above [env]"),
         ("\nnet = 'opne'", 2, "the nearest is 'open'"),
@@ -83,6 +85,32 @@ fn a_mistake_is_told_with_its_line_and_the_nearest_valid_word() {
     for (file, words) in [("missing", "No such file"), (".", "directory"), ("/dev/zero", "1M")] {
         let outcome = site.sandbox(&["--policy", file], &["true"]).outcome();
         assert!(outcome.status == 125 && outcome.stderr.contains(words), "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_mistake_at_the_end_of_an_example_is_not_taken_for_a_variable() {
+    let site = site();
+    for example in [READ_ONLY, WORKSPACE_WRITE, PACKAGE_INSTALL] {
+        let outcome = run(&site, &format!("{example}cpuz = 1\n"), &[], "true");
+        assert!(outcome.status == 125 && outcome.stderr.contains("'cpus'"), "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_setting_that_guards_less_than_it_seems_to_gets_a_warning() {
+    let site = site();
+    site.write("odd*", "");
+    site.write("out/file", "");
+    for (policy, warning) in [
+        ("hide = '*.pem'", "no *.pem to hide"),
+        ("protect = '$HOME/.ssh'", "not expanded"),
+        ("rw = '.'\nchanges = '../home/kept'", "go to the host at once"),
+        ("rw = 'out'\nchanges = '../home/kept'\nhide = ['odd*', 'missing']", ""),
+    ] {
+        let Outcome { status, stderr, .. } = run(&site, policy, &[], "true");
+        assert_eq!((status, stderr.is_empty()), (0, warning.is_empty()), "{policy}: {stderr}");
+        assert!(stderr.contains(warning), "{policy}: {stderr}");
     }
 }
 
