@@ -107,6 +107,11 @@ impl From<Refusal> for Error {
 /// For what the host refuses the server itself, such as one more descriptor.
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Kind::Internal.because(format_args!("the server's host has refused it: {error}"))
+        match error.raw_os_error() {
+            Some(libc::EMFILE) => Kind::Exhausted.because(
+                "the server has no descriptor left; end some sandboxes, or raise its `ulimit -Hn`",
+            ),
+            _ => Kind::Internal.because(format_args!("the server's host has refused it: {error}")),
+        }
     }
 }

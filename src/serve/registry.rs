@@ -23,6 +23,18 @@ impl Registry {
         Self { most, state: Mutex::default() }
     }
 
+    /// At the cap, waits for those that have ended, since a client counts them no more.
+    pub async fn make_room(&self) {
+        let ending: Vec<_> = {
+            let all = &lock(&self.state).by_id;
+            let is_full = all.len() >= self.most;
+            all.values().filter(|it| is_full && it.life().end().is_some()).cloned().collect()
+        };
+        for sandbox in ending {
+            sandbox.gone().await;
+        }
+    }
+
     /// Adds a sandbox, or gives the one that an earlier try of the same request has made.
     pub fn admit(&self, sandbox: &Arc<Sandbox>) -> Result<Option<Arc<Sandbox>>> {
         let mut state = lock(&self.state);

@@ -1,6 +1,7 @@
 //! What the server knows of one sandbox.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -32,6 +33,8 @@ pub struct Sandbox {
     pub life: watch::Sender<Life>,
     /// Held across a pause or a resumption.
     turn: tokio::sync::Mutex<()>,
+    /// The bytes that the server holds of its large calls.
+    pub held: Arc<AtomicU64>,
     pub history: Mutex<History>,
     pub processes: Mutex<BTreeMap<u32, Arc<Process>>>,
     pub watchers: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<Call>>>>,
@@ -50,6 +53,7 @@ pub struct Life {
 pub enum Phase {
     Starting,
     Running,
+    /// With the time from which its retention counts.
     Paused(DateTime<Utc>),
     Ending(End),
     /// Nothing is left of it on the host.
@@ -110,6 +114,7 @@ impl Sandbox {
             bell,
             life: watch::Sender::new(life),
             turn: Default::default(),
+            held: Default::default(),
             history: Default::default(),
             processes: Default::default(),
             watchers: Default::default(),

@@ -119,7 +119,8 @@ class Server:
         for name, text in (templates or {}).items():
             (self.folder / "templates" / f"{name}.toml").write_text(text)
         env = {name: os.environ[name] for name in ["RAVELIN_PLATFORM"] if name in os.environ}
-        env |= {"RAVELIN_API_KEY": key, "TMPDIR": str(self.folder), "HOST_SECRET": "hush"}
+        env |= {"RAVELIN_API_KEY": key, "E2B_API_KEY": key}
+        env |= {"TMPDIR": str(self.folder), "HOST_SECRET": "hush"}
         program = os.path.abspath(os.environ["RAVELIN"])
         ids: dict[str, Any] = {"user": UID, "group": UID, "extra_groups": []}
         self.process = subprocess.Popen(

@@ -3,11 +3,14 @@
 import gzip
 import http.client
 import json
+import os
+import select
+import signal
 import socket
 from typing import ClassVar
 
 from e2b import AuthenticationException, RateLimitException, Sandbox
-from harness import KEY, PATIENCE, Case, envelope, headers_of, run, until
+from harness import KEY, PATIENCE, Case, children, envelope, headers_of, run, until
 
 JSON = {"Content-Type": "application/json"}
 STREAM = {"Content-Type": "application/connect+json"}
@@ -142,6 +145,29 @@ class BadInput(Case):
         self.check_socket(self.server.begin("no request at all", {}), 400)
         self.check_socket(self.server.begin("GET /health", {"Content-Length": "x"}), 400)
 
+    def test_an_answer_that_comes_before_the_body_says_that_the_connection_ends(self) -> None:
+        headers = headers_of(self.sandbox) | JSON
+        for path, missing, will_close in [(STAT, 0, False), ("/nothing", 1, True)]:
+            body = b'{"path": "nothing"}'
+            length = {"Content-Length": str(len(body) + missing)}
+            connection = self.server.begin(f"POST {path}", headers | length, body)
+            with connection, http.client.HTTPResponse(connection) as response:
+                response.begin()
+                self.assertEqual((response.status, response.will_close), (404, will_close))
+
+    def test_large_calls_that_stall_are_bounded_for_each_sandbox(self) -> None:
+        server = self.start("--max-request", "1M")
+        first, second = server.create(), server.create()
+        body = b"{}".ljust(1 << 20)
+        headers = headers_of(first) | JSON | {"Content-Length": str(len(body))}
+        stalled = [server.begin(f"POST {STAT}", headers, body[:-1]) for _ in range(9)]
+        self.check_socket(select.select(stalled, [], [], PATIENCE)[0][0], 429)
+        self.assertEqual(run(first, "echo small"), "small\n")
+        self.assertEqual(server.ask("POST", STAT, headers_of(second) | JSON, body)[0], 200)
+        for connection in stalled:
+            connection.close()
+        until(lambda: server.ask("POST", STAT, headers, body)[0] == 200)
+
     def test_a_route_that_is_not_served_says_so(self) -> None:
         headers = {"X-API-KEY": KEY}
         self.check(self.server.ask("GET", "/nothing", headers), 404, "not served")
@@ -158,6 +184,19 @@ class BadInput(Case):
         self.assertRaises(RateLimitException, server.create)
         first.kill()
         self.assertTrue(server.create().is_running())
+
+    def test_at_the_cap_a_create_waits_for_one_whose_time_is_up(self) -> None:
+        server = self.start("--max-sandboxes", "1")
+        old = server.create()
+        (launcher,) = children(server.process.pid)
+        os.kill(launcher, signal.SIGSTOP)
+        old.set_timeout(0)
+        until(lambda: not old.is_running())
+        connection = server.begin("POST /v2/sandboxes", {"X-API-KEY": KEY})
+        self.assertEqual(server.api("GET", "/v2/sandboxes"), (200, []))
+        os.kill(launcher, signal.SIGCONT)
+        with connection:
+            self.assertIn(b" 201 ", connection.recv(99))
 
     def test_clients_that_stall_hold_little_and_leave_nothing(self) -> None:
         server = self.start()

@@ -1,8 +1,11 @@
 """The server as a process: its key, its figures, crashes and its end."""
 
+import http.client
 import os
 import re
+import resource
 import signal
+from contextlib import closing
 from pathlib import Path
 
 from e2b import SandboxNotRunningException
@@ -78,6 +81,19 @@ class Running(Case):
         held = {os.readlink(it) for it in Path(f"/proc/{sentry}/fd").iterdir()}
         tcp = {f"socket:[{line.split()[9]}]" for line in read("/proc/net/tcp").splitlines()[1:]}
         self.assertEqual(held & tcp, set())
+
+    def test_with_no_descriptor_left_a_request_is_refused_with_the_way_out(self) -> None:
+        server = self.start()
+        sandbox, pid = server.create(), server.process.pid
+        hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)[1]
+        # The server could not take another.
+        connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
+        self.enterContext(closing(connection))
+        for limit, status in [(hard, 200), (3, 429), (hard, 200)]:
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, hard))
+            connection.request("GET", "/files?path=/etc/passwd", headers=headers_of(sandbox))
+            response = connection.getresponse()
+            self.assertEqual((response.status, b"ulimit" in response.read()), (status, limit == 3))
 
     def test_a_crash_ends_one_sandbox_alone(self) -> None:
         server, survivor = (

@@ -126,6 +126,7 @@ pub async fn create(server: &Arc<Server>, request: Request) -> Result<Response> 
         charter.env.entry(name.into()).or_insert(value.into());
     }
 
+    server.sandboxes.make_room().await;
     let (bell, sentry) = Bell::new()?;
     let new = Arc::new(Sandbox::new(id, charter, bell));
     let sandbox = server.sandboxes.admit(&new)?.unwrap_or_else(|| {

@@ -64,9 +64,9 @@ pub async fn remove(caller: Caller, Place { path, .. }: Place) -> Result<Value> 
 }
 
 /// It is one message, but there is no end to what a guest can put in a folder.
-pub async fn list(rpc: Rpc) -> Result<Response> {
-    let (caller, Place { path, depth }) = rpc.into_message().await?;
-    let mut call = caller.call(path, Action::List { depth }).await?;
+pub async fn list(mut rpc: Rpc) -> Result<Response> {
+    let Place { path, depth } = rpc.message().await?;
+    let mut call = rpc.caller.call(path, Action::List { depth }).await?;
     call.reply::<()>().await?;
     let body = http::streamed(|outlet| async move {
         let (mut piece, mut separator) = (String::from(r#"{"entries":["#), "");

@@ -5,6 +5,7 @@ mod commands;
 mod entries;
 mod process;
 mod rpc;
+mod share;
 mod transfer;
 mod watch;
 

@@ -11,15 +11,16 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::BodyExt;
 use hyper::StatusCode;
-use hyper::body::{Bytes, Frame, Incoming};
+use hyper::body::{Body, Bytes, Frame};
 use hyper::header::{AUTHORIZATION, CONTENT_ENCODING};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
+use super::share::Share;
 use crate::serve::error::{Error, Kind, Result};
-use crate::serve::http::{self, Broken, Request, Response, header};
+use crate::serve::http::{self, Broken, Incoming, Request, Response, header};
 use crate::serve::sandbox::Sandbox;
 
 const UNARY: &str = "application/json";
@@ -41,8 +42,9 @@ pub struct Rpc {
     keepalive: Duration,
     media_type: String,
     body: Incoming,
-    /// What has come of the next envelope.
+    /// What has come of the next message.
     unread: Vec<u8>,
+    share: Share,
     most: u64,
 }
 
@@ -105,6 +107,7 @@ impl Rpc {
             return Err(Kind::WrongType.because("compressed calls are not served"));
         }
         Ok(Self {
+            share: Share::new(sandbox.held.clone(), most),
             caller: Caller { sandbox, user: user_of(&request)? },
             time,
             deadline: time.map(|time| Instant::now() + time),
@@ -126,20 +129,36 @@ impl Rpc {
         }
     }
 
-    /// The message of a unary call.
-    pub async fn into_message<T: DeserializeOwned>(self) -> Result<(Caller, T)> {
-        self.expect(UNARY)?;
-        Ok((self.caller, http::parse_json(&http::read_all(self.body, self.most).await?)?))
+    /// Says whether there was more.
+    async fn read_more(&mut self) -> Result<bool> {
+        let Some(bytes) = http::next_bytes(&mut self.body, PATIENCE).await? else {
+            return Ok(false);
+        };
+        self.share.grow_to((self.unread.len() + bytes.len()) as u64)?;
+        self.unread.extend_from_slice(&bytes);
+        Ok(true)
     }
 
-    pub async fn unary<T, F>(self, serve: impl FnOnce(Caller, T) -> F) -> Result<Response>
+    /// The message of a unary call.
+    pub async fn message<T: DeserializeOwned>(&mut self) -> Result<T> {
+        self.expect(UNARY)?;
+        http::check_size(self.body.size_hint().lower(), self.most)?;
+        let read = async {
+            while self.read_more().await? {
+                http::check_size(self.unread.len() as u64, self.most)?;
+            }
+            http::parse_json(&std::mem::take(&mut self.unread))
+        };
+        http::promptly(read).await
+    }
+
+    pub async fn unary<T, F>(mut self, serve: impl FnOnce(Caller, T) -> F) -> Result<Response>
     where
         T: DeserializeOwned,
         F: Future<Output = Result<Value>>,
     {
-        let time = self.time;
-        let (caller, message) = self.into_message().await?;
-        Ok(http::json(StatusCode::OK, &within(time, serve(caller, message)).await?))
+        let message = self.message().await?;
+        Ok(http::json(StatusCode::OK, &within(self.time, serve(self.caller, message)).await?))
     }
 
     /// The next message of a stream, or nothing at its end.
@@ -158,17 +177,17 @@ impl Rpc {
                     return Ok(Some(message));
                 }
             }
-            match http::next_bytes(&mut self.body, PATIENCE).await? {
-                Some(bytes) => self.unread.extend_from_slice(&bytes),
-                None if self.unread.is_empty() => return Ok(None),
-                None => return Err(Kind::Invalid.because("the stream ends within an envelope")),
+            match self.read_more().await? {
+                true => {}
+                false if self.unread.is_empty() => return Ok(None),
+                false => return Err(Kind::Invalid.because("the stream ends within an envelope")),
             }
         }
     }
 
     /// The one message of a call that is answered by a stream.
     pub async fn only<T: DeserializeOwned>(&mut self) -> Result<T> {
-        http::check_size(hyper::body::Body::size_hint(&self.body).lower(), self.most)?;
+        http::check_size(self.body.size_hint().lower(), self.most)?;
         let read = async {
             match (self.next().await?, self.next::<Value>().await?) {
                 (Some(message), None) => Ok(message),
@@ -239,7 +258,7 @@ impl Stream {
     }
 }
 
-impl hyper::body::Body for Stream {
+impl Body for Stream {
     type Data = Bytes;
     type Error = Broken;
 

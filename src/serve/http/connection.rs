@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::StatusCode;
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -14,6 +15,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
+use super::Incoming;
 use super::socket::{Socket, Stage};
 use crate::serve::{Server, router};
 
@@ -46,14 +48,20 @@ pub async fn accept(server: Arc<Server>, listener: TcpListener) {
 async fn serve(server: Arc<Server>, socket: Socket) {
     let stage = socket.stage.clone();
     let watchdog = watch_over(stage.subscribe());
-    let service = service_fn(move |request| {
+    let service = service_fn(move |request: hyper::Request<_>| {
         stage.send_replace(Stage::Serving);
+        let request = request.map(Incoming::new);
+        let is_read = request.body().witness();
         let (server, mut exchange) = (server.clone(), Exchange(stage.clone(), Stage::Finishing));
         async move {
-            let response = router::answer(&server, request).await;
+            let mut response = router::answer(&server, request).await;
             server.metrics.count_response(response.status());
             if response.status() == StatusCode::SWITCHING_PROTOCOLS {
                 exchange.1 = Stage::Upgraded;
+            } else if !is_read() {
+                // hyper closes without a word unless the rest has come already, and the client's
+                // next request would be lost.
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(
                 response.map(|body| body.map_err(move |error| exchange.pass(error))),

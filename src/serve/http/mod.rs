@@ -1,6 +1,7 @@
 //! HTTP as such: connections, and the reading and making of messages.
 
 mod connection;
+mod incoming;
 mod multipart;
 mod socket;
 mod upload;
@@ -13,7 +14,7 @@ use std::time::Duration;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Empty, Full};
 use hyper::StatusCode;
-use hyper::body::{Body as _, Bytes, Frame, Incoming};
+use hyper::body::{Body as _, Bytes, Frame};
 use hyper::header::{AsHeaderName, CONTENT_TYPE, HeaderValue};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -21,6 +22,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 pub use self::connection::accept;
+pub use self::incoming::Incoming;
 pub use self::multipart::Multipart;
 pub use self::upload::Upload;
 use super::error::{Error, Kind, Result};

@@ -5,10 +5,10 @@ use std::mem;
 use std::time::Duration;
 
 use flate2::write::MultiGzDecoder;
-use hyper::body::{Body, Bytes, Incoming};
+use hyper::body::{Body, Bytes};
 use hyper::header::CONTENT_ENCODING;
 
-use super::{Request, check_size, header, next_bytes};
+use super::{Incoming, Request, check_size, header, next_bytes};
 use crate::serve::error::{Kind, Result};
 
 /// How long a client may send nothing. It may be making the bytes as it goes.
