@@ -154,6 +154,13 @@ impl Template {
         spec.manner = Manner::Service;
         // Each user has a home of its own.
         spec.command.env.retain(|entry| *entry != format!("HOME={}", USER.home).as_bytes());
+        // Root's is its own, unless the template shows something in it.
+        let mut in_home = spec.mounts.iter_mut().filter(|it| it.path.starts_with("/root"));
+        if let (Some(home), None) = (in_home.next(), in_home.next())
+            && let Source::Folder { mode } = &mut home.source
+        {
+            *mode = 0o700;
+        }
         // Either may lie in a system folder, and other templates may hold secrets.
         let private = [host_home().and_then(|it| it.canonicalize().ok()), self.folder.clone()];
         for mount in &mut spec.mounts {

@@ -73,8 +73,9 @@ class Sandboxes(Case):
         self.assertEqual(run(spared, "echo woken"), "woken\n")
 
         spared.pause()
+        soonest = datetime.now(UTC) + timedelta(hours=1)
         spared.set_paused_retention(3600)
-        self.assertIsNotNone(spared.get_info().paused_expires_at)
+        self.assertGreaterEqual(spared.get_info().paused_expires_at, soonest)
         spared.set_paused_retention(0)
         until(lambda: self.server.api("GET", f"/sandboxes/{spared.sandbox_id}")[0] == 404)
 
@@ -130,6 +131,12 @@ class Sandboxes(Case):
         statuses = [self.server.api("POST", f"{path}/{it}", {"timeout": 99})[0] for it in steps]
         statuses += [self.server.api("DELETE", path)[0] for _ in range(2)]
         self.assertEqual([status, *statuses], [201, 200, 204, 204, 409, 201, 204, 201, 204, 404])
+
+    def test_a_new_size_is_ignored_for_one_that_runs_and_refused_on_a_resume(self) -> None:
+        sandbox, larger = self.create(memory_mb=128), {"action": "restore", "memory_mb": 256}
+        self.assertEqual(sandbox.connect(on_resume=larger).get_info().memory_mb, 128)
+        sandbox.pause()
+        self.assertRaisesRegex(SandboxException, "not served", sandbox.connect, on_resume=larger)
 
     def test_what_is_not_served_says_so(self) -> None:
         sandbox, options = self.sandbox, self.server.options

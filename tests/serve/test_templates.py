@@ -40,7 +40,7 @@ class Templates(Case):
             "small": 'memory = "256M"\ncpus = 1\ndisk = "4M"\npids = 3\ntimeout = "10m"',
             "local": 'allow-net = ["127.0.0.0/8"]',
             "asking": f'hook = "{hook}"',
-            "other": 'user = "nobody"\nro = ["/etc"]',
+            "other": 'user = "nobody"\nro = ["/etc", "/etc/passwd:/root/shown"]',
             "brief": 'timeout = "1s"',
         }
 
@@ -57,6 +57,12 @@ class Templates(Case):
             self.assertNotIn(secret, seen)
         closed = self.create(allow_internet_access=True, network={"allow_out": ["127.0.0.1"]})
         self.assertEqual(reached(closed, self.near), [False])
+
+    def test_root_can_become_the_user_and_has_a_home_of_its_own(self) -> None:
+        self.assertEqual(run(self.sandbox, "su user -c whoami", user="root"), "user\n")
+        path = self.sandbox.files.write("secret", "", user="root").path
+        self.assertRaisesRegex(SandboxException, "denied", self.sandbox.files.read, path)
+        self.assertTrue(self.create("other").files.exists("/root/shown"))
 
     def test_a_template_gives_mounts_a_folder_and_variables(self) -> None:
         sandbox = self.create("work", envs={"A": "c"})

@@ -33,8 +33,9 @@ pub struct Accounts {
 /// The lines that every sandbox has in each file, unless it cannot be changed.
 fn standard_lines() -> [(&'static str, [String; 2]); 2] {
     let (name, id, home) = (USER.name, USER.id, USER.home);
+    // With an `x`, PAM would look in /etc/shadow, which is hidden, and refuse even root's `su`.
     let passwd =
-        ["root:x:0:0::/root:/bin/bash".into(), format!("{name}:x:{id}:{id}::{home}:/bin/bash")];
+        ["root:*:0:0::/root:/bin/bash".into(), format!("{name}:*:{id}:{id}::{home}:/bin/bash")];
     [(PASSWD, passwd), (GROUP, ["root:x:0:".into(), format!("{name}:x:{id}:")])]
 }
 

@@ -8,6 +8,7 @@ mod view;
 use std::sync::Arc;
 use std::time::Duration;
 
+use chrono::Utc;
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -18,7 +19,7 @@ use super::Server;
 use super::error::{Error, Kind, Result};
 use super::http::{self, Query, Request, Response};
 use super::router::not_served;
-use super::sandbox::{End, Sandbox};
+use super::sandbox::{End, Phase, Sandbox};
 
 /// A sandbox keeps much of what it was created with, so these are held to less than other requests.
 const MAX_BODY: u64 = 1 << 20;
@@ -142,12 +143,15 @@ struct Connect {
 
 /// Resumes a sandbox that is paused. One that runs has its time made longer, but never shorter.
 async fn connect(server: &Server, sandbox: &Arc<Sandbox>, wish: Connect) -> Result<Response> {
-    check_keeps_memory(wish.memory.filter(|_| sandbox.life().is_paused()))?;
-    let size = sandbox.size();
-    if wish.megabytes.is_some_and(|it| it != size.memory >> 20)
-        || wish.cpus.is_some_and(|it| it != u64::from(size.cpus))
-    {
-        return Err(Kind::Invalid.because("changing the size of a sandbox is not served"));
+    // How to resume means nothing for one that runs.
+    if sandbox.life().is_paused() {
+        check_keeps_memory(wish.memory)?;
+        let size = sandbox.size();
+        if wish.megabytes.is_some_and(|it| it != size.memory >> 20)
+            || wish.cpus.is_some_and(|it| it != u64::from(size.cpus))
+        {
+            return Err(Kind::Invalid.because("changing the size of a sandbox is not served"));
+        }
     }
     let left = wish.timeout.map_or(Charter::DEFAULT_TIMEOUT, seconds);
     let status = if sandbox.resume(left).await? { StatusCode::CREATED } else { StatusCode::OK };
@@ -185,7 +189,13 @@ struct Retention {
     retention: Option<u32>,
 }
 
+/// For one that is paused, it counts from now on.
 fn set_retention(sandbox: &Sandbox, Retention { retention }: Retention) -> Result<Response> {
-    sandbox.change(|life| life.retention = retention.map(seconds));
+    sandbox.change(|life| {
+        life.retention = retention.map(seconds);
+        if let Phase::Paused(since) = &mut life.phase {
+            *since = Utc::now();
+        }
+    });
     Ok(http::no_content())
 }
