@@ -96,6 +96,16 @@ TEST(a_failed_exec_leaves_the_caller_whole) {
     CHECK_ERRNO(run("busy"), ETXTBSY);
 }
 
+TEST(a_memfd_runs_while_only_its_first_descriptor_can_write) {
+    int fd = CHECK_OK(memfd_create("program", 0));
+    char path[32];
+    sprintf(path, "/proc/self/fd/%d", fd);
+    CHECK_OK(write(fd, "#!/bin/true\n", 12));
+    CHECK_EXITS(IN_CHILD(CHECK_OK(execl(path, "program", NULL))), 0);
+    CHECK_OK(open(path, O_WRONLY));
+    CHECK_ERRNO(execl(path, "program", NULL), ETXTBSY);
+}
+
 TEST(arguments_have_a_limit_each_and_in_all) {
     static char word[131073], *words[64];
     memset(word, 'x', sizeof word - 1);

@@ -207,6 +207,16 @@ pub(crate) fn open_unchecked(
     Ok(File::new(place, flags, ops, claim.filter(|_| flags.can_write())))
 }
 
+/// For the first descriptor of a `memfd`, which on Linux does not keep the file from being run.
+pub(crate) fn open_unclaimed(
+    task: &CurrentTask,
+    place: Location,
+    flags: OpenFlags,
+) -> Result<Arc<File>> {
+    let ops = place.inode().ops().open(task, place.inode(), flags)?;
+    Ok(File::new(place, flags, ops, None))
+}
+
 /// A file opened with `O_PATH`, which only stands for its location.
 struct PathOnly;
 

@@ -26,7 +26,7 @@ use space::Space;
 use self::volume::{Tenancy, Volume};
 use super::Options;
 use crate::CurrentTask;
-use crate::vfs::{Attributes, File, Inode, Location, open_unchecked};
+use crate::vfs::{Attributes, File, Inode, Location, open_unclaimed};
 
 /// An empty file system, whose root has `mode` and belongs to root. Only [`Space`] limits it.
 pub fn tmpfs(task: &CurrentTask, mode: Mode) -> Arc<Inode> {
@@ -73,5 +73,5 @@ pub fn memfd(task: &CurrentTask, label: &[u8], flags: MemfdFlags) -> Result<Arc<
     let node = Node::new(task, Attributes { links: 0, ..attributes }, body);
     let description = [b"/memfd:", label, b" (deleted)"].concat();
     let place = Location::in_memory(task, &description, node);
-    open_unchecked(task, place, OpenFlags::RDWR | OpenFlags::LARGEFILE)
+    open_unclaimed(task, place, OpenFlags::RDWR | OpenFlags::LARGEFILE)
 }
