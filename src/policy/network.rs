@@ -37,7 +37,10 @@ impl NetworkOptions {
         base.publish.retain(|old| self.publish.iter().all(|new| new.host != old.host));
         Self {
             net: self.net.or(base.net),
-            allow_net: [base.allow_net, self.allow_net].concat(),
+            allow_net: match self.net {
+                Some(Reach::None) => self.allow_net,
+                _ => [base.allow_net, self.allow_net].concat(),
+            },
             publish: [base.publish, self.publish].concat(),
         }
     }
@@ -95,4 +98,16 @@ fn a_publication_is_on_loopback_unless_it_says_otherwise() {
     for text in ["", "8", "8:", ":9", "0:9", "8:65536", ":8:9", "::1:8:9", "host:8:9", "8:9/udp"] {
         assert!(publication(text).is_err(), "{text}");
     }
+}
+
+#[test]
+fn net_none_drops_the_rules_of_a_policy_and_keeps_those_beside_it() {
+    let options = |net, rule: &str| NetworkOptions {
+        net,
+        allow_net: vec![rule.parse().unwrap()],
+        publish: Vec::new(),
+    };
+    let count =
+        |net| options(net, "example.org").over(options(None, "example.com")).allow_net.len();
+    assert_eq!([None, Some(Reach::Open), Some(Reach::None)].map(count), [2, 2, 1]);
 }

@@ -165,7 +165,10 @@ impl<'a> Receiver<'a> {
                     input.read_exact(&mut buffer)?;
                     put(offset, &buffer)?;
                 }
-                frame => return Ok::<_, io::Error>(*ahead = Some(frame)),
+                frame => {
+                    *ahead = Some(frame);
+                    return Ok::<_, io::Error>(());
+                }
             }
         };
         let mut has_begun = false;

@@ -65,7 +65,7 @@ impl Programs {
         match status {
             Ok(ExitStatus::Exited(code)) => Ok(line.send(&Exit::Code(code))?),
             Ok(ExitStatus::Killed(signal) | ExitStatus::Dumped(signal)) => {
-                Ok(line.send(&Exit::Signal(signal.number() as i32))?)
+                Ok(line.send(&Exit::Signal(signal.number()))?)
             }
             Err(StartError::Setup(message)) => refuse(Cause::Other, message),
             Err(error) => refuse(Cause::Invalid, error),
