@@ -7,9 +7,9 @@ use std::sync::OnceLock;
 use crate::harness::{Outcome, PATH, Run, Site, share};
 
 macro_rules! scripts {
-    ($($name:ident $(with $tools:ident)?),* $(,)?) => {
+    ($pace:ident: $($name:ident $(with $tools:ident)?),* $(,)?) => {
         sandbox_tests! {$(
-            fn $name(site: &Site) is slow {
+            fn $name(site: &Site) is $pace {
                 static ON_LINUX: OnceLock<Outcome> = OnceLock::new();
                 let script = include_str!(concat!("../programs/", stringify!($name), ".sh"));
                 compare(site, script, &ON_LINUX, None$(.or(Some($tools(site))))?);
@@ -18,7 +18,10 @@ macro_rules! scripts {
     };
 }
 
+scripts! { slowest: stress_ng }
+
 scripts! {
+    slow:
     bash_job_control,
     bash_pipelines,
     busybox,
@@ -35,7 +38,6 @@ scripts! {
     python3,
     sqlite3,
     strace,
-    stress_ng,
     tar_and_xz,
     tmux,
 }

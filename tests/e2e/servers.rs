@@ -43,7 +43,7 @@ sandbox_tests! {
         assert_eq!(serve_the_host(site, NGINX, clients), "200\n");
     }
 
-    fn postgresql_serves_clients_on_the_host(site: &Site) is slow {
+    fn postgresql_serves_clients_on_the_host(site: &Site) is slowest {
         let clients = "pgbench --initialize --quiet; pgbench --client=4 --transactions=25 >&2
             psql -At -c 'select count(*) from pgbench_history'";
         assert_eq!(serve_the_host(site, POSTGRESQL, clients), "100\n");
@@ -59,7 +59,7 @@ sandbox_tests! {
         assert_eq!(said, "hello\nbehind the proxy\n200\nagain\n");
     }
 
-    fn postgresql_serves_clients_inside(site: &Site) is slow {
+    fn postgresql_serves_clients_inside(site: &Site) is slowest {
         let said = serve(site, &[], POSTGRESQL, "start; clients").succeeds();
         assert_eq!(said, "number of transactions actually processed: 100/100\n100000\n100\n");
     }
