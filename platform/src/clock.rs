@@ -6,17 +6,16 @@
 //! nobody reads the time, and start-up needs no calibration: windows grow with the time over which
 //! the rate has been measured.
 
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use ravelin_abi::{PAGE_SIZE, Result};
+use ravelin_shortcuts::clock::{ClockPage, RATE_SHIFT};
 
 use crate::host_file::Mapping;
 use crate::sync::Mutex;
 use crate::{HostFile, arch};
 
-/// A rate is in nanoseconds per cycle, as a fixed-point number with this many fractional bits.
-pub const RATE_SHIFT: u32 = 32;
 /// The rate is measured over at least this many nanoseconds before it is used.
 const SHORTEST_WINDOW: u64 = 50_000;
 /// In nanoseconds. This bounds how long a step of the host's clock takes to reach the guest.
@@ -25,20 +24,6 @@ const LONGEST_WINDOW: u64 = 100_000_000;
 /// difference below this many nanoseconds is noise, and passing it on would make the time of day go
 /// backwards.
 const SMALLEST_STEP: u64 = 1_000_000;
-
-#[repr(C)]
-pub struct ClockPage {
-    /// A sequence lock: odd while the other fields are being changed.
-    pub sequence: AtomicU64,
-    /// The start and the length of the window, in cycles.
-    pub start: AtomicU64,
-    pub len: AtomicU64,
-    pub rate: AtomicU64,
-    /// The monotonic time at the start of the window.
-    pub base: AtomicU64,
-    /// The time of day minus the monotonic time.
-    pub realtime_offset: AtomicU64,
-}
 
 /// The cycle counter and the host's clock at one moment.
 #[derive(Clone, Copy)]
@@ -74,7 +59,7 @@ impl Timekeeper {
 
     /// The time since the sandbox booted.
     pub fn monotonic(&self) -> Duration {
-        Duration::from_nanos(self.read().unwrap_or_else(|| self.refresh()))
+        Duration::from_nanos(self.page().read().unwrap_or_else(|| self.refresh()))
     }
 
     /// The time of day at which the monotonic clock showed zero.
@@ -87,21 +72,10 @@ impl Timekeeper {
         unsafe { self.page.start().cast().as_ref() }
     }
 
-    /// Reads the time as the vDSO does. Returns `None` if the window has expired or is being
-    /// changed.
-    fn read(&self) -> Option<u64> {
-        let page = self.page();
-        let sequence = page.sequence.load(Ordering::Acquire);
-        let elapsed = arch::cycles().wrapping_sub(page.start.load(Ordering::Relaxed));
-        let nanos = (elapsed < page.len.load(Ordering::Relaxed)).then(|| page.after(elapsed));
-        fence(Ordering::Acquire);
-        nanos.filter(|_| sequence & 1 == 0 && sequence == page.sequence.load(Ordering::Relaxed))
-    }
-
     #[cold]
     fn refresh(&self) -> u64 {
         let mut reference = self.reference.lock();
-        if let Some(nanos) = self.read() {
+        if let Some(nanos) = self.page().read() {
             return nanos;
         }
         let page = self.page();
@@ -142,13 +116,6 @@ impl Timekeeper {
         if offset.abs_diff(old) > Duration::from_nanos(SMALLEST_STEP) + (after - before) {
             self.page().realtime_offset.store(offset.as_nanos() as u64, Ordering::Relaxed);
         }
-    }
-}
-
-impl ClockPage {
-    fn after(&self, cycles: u64) -> u64 {
-        let nanos = cycles.wrapping_mul(self.rate.load(Ordering::Relaxed)) >> RATE_SHIFT;
-        self.base.load(Ordering::Relaxed).wrapping_add(nanos)
     }
 }
 

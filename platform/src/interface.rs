@@ -12,7 +12,7 @@ use ravelin_abi::memory::Prot;
 use ravelin_abi::signal::Signal;
 use ravelin_abi::{GuestAddr, GuestRange, Result};
 
-use crate::{FpState, HostFile, Timekeeper};
+use crate::{FpState, HostFile, Shortcuts, Timekeeper};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -268,6 +268,29 @@ pub trait Context: Send {
 
     /// Applies changes to the memory map in order, and stops at the first that fails.
     fn change(&mut self, changes: &[Change<'_>]) -> Result<()>;
+
+    /// Like [`Self::change`], but may defer the changes to the start of the next run, which stops at
+    /// once if one fails. The address space must have no other thread. Until the caller has called
+    /// [`Self::finish_changes`], it may only run the guest once.
+    fn change_soon(&mut self, changes: &[Change<'_>]) -> Result<()> {
+        self.change(changes)
+    }
+
+    /// Makes the deferred changes unless a run has made them, and returns their result.
+    fn finish_changes(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// `None` if this platform's stubs answer no syscall themselves.
+    fn shortcuts(&self) -> Option<&Shortcuts> {
+        None
+    }
+
+    /// Wakes up to `count` of the threads that wait on the host for this private futex, by a
+    /// shortcut. Returns how many there were.
+    fn wake_on_host(&mut self, _futex: GuestAddr, _count: usize) -> usize {
+        0
+    }
 
     /// Copies the address space, and returns the only thread of the copy.
     fn fork(&mut self) -> Result<Box<dyn Context>>;

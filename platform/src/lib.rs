@@ -25,7 +25,7 @@ pub use host_file::HostFile;
 pub use interface::*;
 #[cfg(fuzzing)]
 pub use seccomp::fuzz;
-pub use seccomp::monitor;
+pub use seccomp::{Shortcuts, monitor};
 pub use stub::INTERRUPT_SIGNAL;
 pub use stub::layout::{GUEST_RANGE, VDSO};
 pub use stub::sealed::free_end;

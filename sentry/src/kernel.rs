@@ -15,6 +15,7 @@ use crate::ipc::Budget;
 use crate::keys::Keys;
 use crate::limits::{GroupLimits, Limits, ResourceKind};
 use crate::load::Load;
+use crate::mm::CodeCache;
 use crate::namespace::{NamespaceRegistry, Namespaces, UserNamespace, View};
 use crate::net::{Network, Outside};
 use crate::pause::Pause;
@@ -85,6 +86,7 @@ pub struct Kernel {
     pub(crate) first_task: Arc<Task>,
     pub(crate) workers: Workers,
     pub(crate) futexes: Futexes,
+    pub(crate) code: CodeCache,
     pub(crate) ipc_budget: Budget,
     pub(crate) keys: Keys,
     pub(crate) load: Mutex<Load>,
@@ -131,6 +133,7 @@ impl Kernel {
             first_task,
             workers: Workers::default(),
             futexes: Futexes::default(),
+            code: CodeCache::default(),
             ipc_budget: Budget::new(limits[ResourceKind::Ipc].clone()),
             keys: Keys::default(),
             load: Mutex::default(),

@@ -20,6 +20,8 @@ struct Counters {
     errors: u64,
     /// The calls that came from a patched site, and so without a trap.
     patched: u64,
+    /// The calls that a stub has answered, which are all from patched sites.
+    in_stub: u64,
     /// From the start of a call to its end, less `blocked`.
     working: Duration,
     blocked: Duration,
@@ -38,10 +40,21 @@ impl Statistics {
             calls: 1,
             errors: Errno::check(task.registers().result()).is_err().into(),
             patched: is_patched.into(),
+            in_stub: 0,
             working: elapsed.saturating_sub(blocked),
             blocked,
         };
         self.0.lock().entry(call.map_or("unknown", |it| it.name())).or_default().add(&one);
+    }
+
+    /// Counts the syscalls that a stub says it has answered: each number, and how often.
+    #[cold]
+    pub(crate) fn count_in_stub(&self, counts: impl Iterator<Item = (u64, u32)>) {
+        for (number, count) in counts.filter(|&(_, count)| count > 0) {
+            let (name, calls) = (Sysno::from(number as u32).name(), count.into());
+            let more = Counters { calls, patched: calls, in_stub: calls, ..Counters::default() };
+            self.0.lock().entry(name).or_default().add(&more);
+        }
     }
 }
 
@@ -50,6 +63,7 @@ impl Counters {
         self.calls += other.calls;
         self.errors += other.errors;
         self.patched += other.patched;
+        self.in_stub += other.in_stub;
         self.working += other.working;
         self.blocked += other.blocked;
     }
@@ -63,15 +77,16 @@ impl fmt::Display for Statistics {
         rows.iter().for_each(|(_, counters)| total.add(counters));
 
         let calls = "syscall                     calls    errors patched";
-        writeln!(f, "{calls}    work ms   µs each blocked ms")?;
+        writeln!(f, "{calls}    work ms   µs each blocked ms in stub")?;
         for (name, counters) in rows.into_iter().chain([("total", total)]) {
-            let Counters { calls, errors, patched, .. } = counters;
+            let Counters { calls, errors, patched, in_stub, .. } = counters;
             let [working, blocked] =
                 [counters.working, counters.blocked].map(|it| it.as_secs_f64() * 1e3);
-            let (share, each) = (patched * 100 / calls.max(1), working * 1e3 / calls.max(1) as f64);
+            let [patched, in_stub] = [patched, in_stub].map(|part| part * 100 / calls.max(1));
+            let each = working * 1e3 / calls.max(1) as f64;
             writeln!(
                 f,
-                "{name:<23} {calls:>9} {errors:>9} {share:>6}% {working:>10.2} {each:>9.2} {blocked:>10.2}"
+                "{name:<23} {calls:>9} {errors:>9} {patched:>6}% {working:>10.2} {each:>9.2} {blocked:>10.2} {in_stub:>6}%"
             )?;
         }
         Ok(())

@@ -221,6 +221,22 @@ impl CurrentTask {
         self.block_as(mode, None, |_| (), || is_done().then_some(()).ok_or(Errno::EAGAIN))
     }
 
+    /// Waits for a condition that notifies no queue and will soon hold, or until the task is killed.
+    pub(crate) fn poll_until(&self, mut is_done: impl FnMut() -> bool) {
+        /// The waiter yields this many times before it sleeps between its checks.
+        const YIELDS: u32 = 64;
+        const INTERVAL: Duration = Duration::from_micros(100);
+        let mut check = || is_done().then_some(()).ok_or(Errno::EAGAIN);
+        for look in 0.. {
+            let deadline = self.kernel().clocks().now() + INTERVAL * u32::from(look >= YIELDS);
+            let outcome = self.block_as(WaitMode::Killable, Some(deadline), |_| (), &mut check);
+            if outcome != Err(Errno::ETIMEDOUT) || self.task().signals.must_exit() {
+                break;
+            }
+            thread::yield_now();
+        }
+    }
+
     /// As [`Self::block_on`], in any mode. This is the only loop in which a task sleeps.
     pub(crate) fn block_as<T>(
         &self,

@@ -41,7 +41,9 @@ pub fn futex(
             task.futex_wait_then_lock((futex, value), second, absolute(clock)?).map(|()| 0)
         }
         _ if clock == Clock::Realtime => Err(Errno::ENOSYS),
-        raw::FUTEX_WAIT => wait(ANY_BITS, read_timeout()?.map(|time| clocks.now() + time)),
+        raw::FUTEX_WAIT => {
+            wait(ANY_BITS, read_timeout()?.map(|time| task.futex_wait_start() + time))
+        }
         raw::FUTEX_WAKE => task.futex_wake(futex, ANY_BITS, count),
         raw::FUTEX_WAKE_BITSET => task.futex_wake(futex, value3, count),
         raw::FUTEX_WAKE_OP => task.futex_wake_op(futex, second, (count, count2), value3),

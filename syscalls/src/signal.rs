@@ -52,6 +52,7 @@ pub fn rt_sigprocmask(
             _ => return Err(Errno::EINVAL),
         });
     }
+    task.lend_signal_mask();
     task.write_optional(old, &mask)
 }
 

@@ -2,20 +2,25 @@
 
 use std::mem::offset_of;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ravelin_abi::{Errno, GuestAddr, GuestRange, Result};
+use ravelin_shortcuts::futex::{self, Watch};
 
 use super::Shared;
 use super::mailbox::Slot;
 use super::placement::{Placement, SpinBudget, Timing};
-use super::protocol::{DATA, Header, MAX_ORDERS, ORDERS, Order, Report, SMALL_COPY, STACK, turn};
+use super::protocol::{
+    DATA, DATA_END, Header, MAX_ORDERS, ORDERS, Order, Report, SMALL_COPY, turn,
+};
 use super::supervisor::{Permit, Thread};
-use crate::stub::HostCall;
-use crate::{HostPid, arch};
+use crate::stub::{HostCall, Interrupter};
+use crate::{HostPid, Interrupt, arch};
 
-/// A stub is killed if it keeps the Sentry waiting for this many ticks. Counting ticks instead of
-/// elapsed time avoids killing a stub that was only frozen together with the Sentry.
-pub const DEADLINE_TICKS: u32 = 60;
+/// A stub is killed if it keeps the Sentry waiting for this long. The time is counted in ticks,
+/// which avoids killing a stub that was only frozen together with the Sentry.
+pub const DEADLINE: Duration = Duration::from_secs(60);
+const TICK: Duration = Duration::from_secs(1);
 
 pub struct Channel {
     pub shared: Arc<Shared>,
@@ -32,7 +37,7 @@ pub struct Channel {
 
 impl Channel {
     /// The most bytes that one order can copy.
-    pub const CAPACITY: usize = STACK - DATA - Self::DATA_ALIGN;
+    pub const CAPACITY: usize = DATA_END - DATA - Self::DATA_ALIGN;
     const DATA_ALIGN: usize = 64;
 
     pub fn new(shared: Arc<Shared>, thread: Arc<Thread>) -> Self {
@@ -76,7 +81,7 @@ impl Channel {
     pub fn reserve_for(&mut self, orders: usize, len: usize) -> Result<usize> {
         self.drop_prefetched();
         // The last entry is kept for the order that ends the list.
-        if self.orders + orders >= MAX_ORDERS || self.data_end + len > STACK {
+        if self.orders + orders >= MAX_ORDERS || self.data_end + len > DATA_END {
             self.flush()?;
         }
         let offset = self.data_end;
@@ -94,6 +99,13 @@ impl Channel {
         self.thread.permits.lock().push(permit);
         self.has_permits = true;
         self.push(order);
+    }
+
+    /// Adds an order to make the host syscall that `permit` is for.
+    pub fn push_call(&mut self, permit: Permit) -> Result<()> {
+        self.reserve(0)?;
+        self.push_with_permit(Order::call(permit.call), permit);
+        Ok(())
     }
 
     /// Adds an order to copy `bytes` into guest memory.
@@ -125,22 +137,22 @@ impl Channel {
 
     /// Ends the list with `last`, which the stub must answer with `expected`.
     pub fn finish(&mut self, last: Order, expected: Report) -> Result<()> {
-        match self.exchange(last, || true)? {
+        match self.exchange(last, None)? {
             report if report == expected => Ok(()),
             _ => Err(self.kill_for_bad_report()),
         }
     }
 
-    /// Ends the list with `last`, and waits for the report. Only ticks at which `is_due` returns
-    /// true count towards the deadline.
-    pub fn exchange(&mut self, last: Order, is_due: impl Fn() -> bool) -> Result<Report> {
+    /// Ends the list with `last`, and waits for the report. If the list runs the code of a
+    /// `guest`, the deadline applies only after an interrupt.
+    pub fn exchange(&mut self, last: Order, guest: Option<&Interrupter>) -> Result<Report> {
         self.drop_prefetched();
         self.push(last);
         (self.orders, self.data_end) = (0, DATA);
         let (spin_budget, given_at) = (self.spin_budget(), arch::rough_cycles());
         self.slot().set_spin_budget(spin_budget);
         self.slot().give_turn(turn::STUB);
-        let report = self.await_report(spin_budget, is_due);
+        let report = self.await_report(spin_budget, guest);
         let [woke_at, reported_at] = [offset_of!(Header, woke_at), offset_of!(Header, reported_at)]
             .map(|it| self.slot().get(it));
         self.placement
@@ -159,21 +171,16 @@ impl Channel {
         self.slot().give_turn(turn::STUB);
     }
 
-    /// Waits for the Sentry's turn. Callers may hold locks, since [`DEADLINE_TICKS`] bounds the
-    /// wait unless guest code runs.
+    /// Waits for the Sentry's turn. Callers may hold locks, since [`DEADLINE`] bounds the wait
+    /// unless guest code runs.
     pub fn await_report(
         &self,
         spin_budget: SpinBudget,
-        is_due: impl Fn() -> bool,
+        guest: Option<&Interrupter>,
     ) -> Result<Report> {
-        let (slot, mut ticks) = (self.slot(), 0);
+        let slot = self.slot();
         if !slot.poll(spin_budget) {
-            slot.sleep(|| {
-                ticks += u32::from(is_due());
-                if ticks == DEADLINE_TICKS {
-                    self.kill_with_reason("its stub does not answer".into());
-                }
-            });
+            self.sleep(guest);
             slot.set_spin_budget(spin_budget);
         } else if spin_budget.is_spinning() {
             slot.prefetch_usual_lines();
@@ -184,6 +191,26 @@ impl Channel {
         match self.slot().get(offset_of!(Header, report)) {
             Report::FAILED => Err(Errno::check(self.result()).err().unwrap_or(Errno::EIO)),
             report => Ok(report),
+        }
+    }
+
+    /// Sleeps until the Sentry's turn. Meanwhile, takes back any long futex wait of the guest's.
+    fn sleep(&self, guest: Option<&Interrupter>) {
+        let (wait, mut watch) = (&self.slot().lent().wait, Watch::default());
+        let mut waited = Duration::ZERO;
+        loop {
+            let watched = guest.filter(|_| wait.needs_watching());
+            let tick = if watched.is_some() { futex::PERIOD } else { TICK };
+            if self.slot().sleep(tick) {
+                return;
+            }
+            if guest.is_none_or(Interrupter::is_pending) {
+                waited += tick;
+            }
+            if waited >= DEADLINE {
+                self.kill_with_reason("its stub does not answer".into());
+            }
+            watched.filter(|_| wait.is_overdue(&mut watch)).inspect(|guest| guest.interrupt());
         }
     }
 

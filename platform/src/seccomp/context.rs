@@ -2,18 +2,20 @@
 
 use std::mem::offset_of;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ravelin_abi::arch::{Registers, SignalFrame, UContext};
 use ravelin_abi::signal::{SigInfo, SigSet, SigStack};
 use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, GuestAddr, Result};
+use ravelin_shortcuts::Lent;
 use zerocopy::IntoBytes;
 
 use super::channel::Channel;
-use super::protocol::{self, Header, Order, Report, SLOT_LEN, SMALL_COPY, STACK};
+use super::protocol::{Header, LENT, Order, Report, SLOT_LEN, SMALL_COPY, STACK};
 use super::supervisor::{Permit, Thread};
-use super::{Shared, unregistered};
+use super::{Shared, Shortcuts};
 use crate::arch::stub;
 use crate::stub::layout::check_copy;
 use crate::stub::{
@@ -30,9 +32,9 @@ const RECENT: Duration = Duration::from_millis(1);
 /// What the threads of one stub share.
 #[derive(Default)]
 pub struct StubState {
-    idle: Spares<Arc<Thread>>,
+    pub(super) idle: Spares<Arc<Thread>>,
     /// Threads that were ordered to exit, or that failed to start. Their slots are reused.
-    vacant: Mutex<Vec<Arc<Thread>>>,
+    pub(super) vacant: Mutex<Vec<Arc<Thread>>>,
     /// Held while queued orders depend on which file is at the stub's descriptor for mapping.
     pub changing: Mutex<(), { rank::STUB_FILE }>,
 }
@@ -53,24 +55,37 @@ pub struct MailboxContext {
     pub(super) interrupter: Arc<Interrupter>,
     syscall_timer: SyscallTimer,
     fp: FpLocation,
+    shortcuts: Shortcuts,
+    /// The changes to the memory map that go with the next run.
+    deferred: Vec<Permit>,
+    /// The result of the changes that went with the last run.
+    deferred_result: Result<()>,
     /// No guest code ever runs in a template.
-    is_template: bool,
+    pub(super) is_template: bool,
 }
 
 impl MailboxContext {
     /// Takes over a thread that has made its first report.
-    fn new(channel: Channel, space: Arc<Space<StubState>>) -> Result<Self> {
+    pub(super) fn new(channel: Channel, space: Arc<Space<StubState>>) -> Result<Self> {
         let id = *channel.thread.id.get().ok_or_else(|| channel.kill_for_bad_report())?;
-        let interrupter = Interrupter::new(space.process.clone(), id);
-        let (fp, syscall_timer) = (FpLocation::Pending(FpState::initial()), SyscallTimer::new());
-        Ok(Self { channel, space, interrupter, syscall_timer, fp, is_template: false })
+        Ok(Self {
+            interrupter: Interrupter::new(space.process.clone(), id),
+            syscall_timer: SyscallTimer::new(),
+            fp: FpLocation::Pending(FpState::initial()),
+            shortcuts: Shortcuts::new(channel.slot()),
+            deferred: Vec::new(),
+            deferred_result: Ok(()),
+            is_template: false,
+            channel,
+            space,
+        })
     }
 
     /// Takes over the template, once it has booted.
     pub fn template(shared: Arc<Shared>, thread: Arc<Thread>) -> Result<Self> {
         let space = Space { process: thread.stub.process.clone(), platform: StubState::default() };
         let channel = Channel::new(shared, thread);
-        channel.await_report(channel.spin_budget(), || true)?;
+        channel.await_report(channel.spin_budget(), None)?;
         Self::new(channel, Arc::new(space)).map(Self::into_template)
     }
 
@@ -79,65 +94,9 @@ impl MailboxContext {
         self
     }
 
-    pub fn fork_stub(&mut self) -> Result<Self> {
-        let process = HostProcess::new(None, self.channel.shared.procfs.clone());
-        let child = Thread::first(process.clone())?;
-        let mailbox = child.slot.mailbox().file.clone();
-        child.permits.lock().push(Permit::new(protocol::MAP_MAILBOX, Some(mailbox)));
-        let space = Arc::new(Space { process, platform: StubState::default() });
-        self.clone_as(HostCall::FORK, child, space)
-    }
-
-    pub fn add_thread(&mut self) -> Result<Self> {
-        let (shared, space) = (self.channel.shared.clone(), self.space.clone());
-        self.channel.flush()?;
-        if let Some(thread) = space.platform.idle.take() {
-            return Self::new(Channel::new(shared, thread), space);
-        }
-        let vacant = space.platform.vacant.lock().pop();
-        let child = match vacant {
-            Some(old) => unregistered::await_exit(&self.channel, &old).map(|()| old.successor())?,
-            None => Thread::new(&self.channel.thread.stub)?,
-        };
-        let call = HostCall::thread(child.slot.address(SLOT_LEN));
-        self.clone_as(call, child.clone(), space).inspect_err(|_| {
-            shared.supervisor.forget(&child);
-            self.space.platform.vacant.lock().push(child);
-        })
-    }
-
-    /// Has the stub make the `clone` syscall `call`, and waits for `child` to check in.
-    fn clone_as(
-        &mut self,
-        call: HostCall,
-        child: Arc<Thread>,
-        space: Arc<Space<StubState>>,
-    ) -> Result<Self> {
-        // Move the thread into its signal handler, where interrupts are blocked: the child inherits
-        // the signal mask, and a signal would restart the `clone`.
-        self.save_fp()?;
-        let shared = self.channel.shared.clone();
-        let channel = Channel::new(shared.clone(), child.clone());
-        child.slot.set_spin_budget(self.channel.spin_budget());
-        // Flush first. A deferred write may fail, which must not be mistaken for a failed `clone`.
-        self.channel.flush()?;
-        let created = shared.supervisor.expect(&child, |token| {
-            self.channel.push_with_permit(Order::clone(call, token), Permit::new(call, None));
-            self.channel.flush()?;
-            channel.await_report(self.channel.spin_budget(), || true).map_err(|_| Errno::EAGAIN)
-        });
-        // A template runs no guest code, so it hides no child. Searching would delay every
-        // `execve`.
-        if created.is_err() && !self.is_template {
-            unregistered::kill_leftovers(&mut self.channel);
-        }
-        created?;
-        Self::new(channel, space)
-    }
-
     /// Makes the host save the floating-point state in a signal frame, if it is still in the
     /// processor.
-    fn save_fp(&mut self) -> Result<()> {
+    pub(super) fn save_fp(&mut self) -> Result<()> {
         if let FpLocation::Live = self.fp {
             self.channel.finish(Order::TRAP, Report::TRAPPED)?;
             self.fp = FpLocation::Frame(self.reported_frame()?);
@@ -198,15 +157,14 @@ impl MailboxContext {
         self.interrupter.may_run()
     }
 
-    /// Sends a list of orders that runs guest code. The deadline applies only after an interrupt.
+    /// Sends a list of orders that runs guest code.
     pub fn run_guest(&mut self, last: Order) -> Result<Report> {
         assert_may_sleep();
         if self.channel.slot().stub_is_asleep() || self.syscall_timer.is_new() {
             self.charge_syscall_time();
         }
-        let interrupter = &self.interrupter;
-        self.channel.rebalance(interrupter.thread());
-        self.channel.exchange(last, || interrupter.is_pending())
+        self.channel.rebalance(self.interrupter.thread());
+        self.channel.exchange(last, Some(&self.interrupter))
     }
 
     pub fn end_run(&mut self, stop: Result<Stop>, registers: &mut Registers) -> Stop {
@@ -227,12 +185,23 @@ impl MailboxContext {
     }
 
     fn resume(&mut self, registers: &mut Registers) -> Result<Stop> {
-        self.load(registers)?;
-        let report = self.run_guest(Order::RESUME)?;
-        if report == Report::INTERRUPTED {
-            return Ok(Stop::Interrupted);
+        let has_changes = !self.deferred.is_empty();
+        let sent = self.push_deferred().and_then(|()| self.load(registers));
+        let report = match sent.and_then(|()| self.run_guest(Order::RESUME)) {
+            Err(errno) if has_changes && errno != Errno::ESRCH => {
+                self.deferred_result = Err(errno);
+                return Ok(Stop::Interrupted);
+            }
+            report => report?,
+        };
+        // The guest has stopped, which is all that an interrupt asks for.
+        self.channel.slot().clear(offset_of!(Header, interrupt_seen));
+        let has_answered = self.channel.slot().clear(LENT + offset_of!(Lent, has_answered));
+        match report {
+            Report::INTERRUPTED if !has_answered => return Ok(Stop::Interrupted),
+            Report::INTERRUPTED => {}
+            _ => self.channel.note_prefetched(),
         }
-        self.channel.note_prefetched();
         let slot = self.channel.slot();
         *registers = slot.get(offset_of!(Header, registers));
         if registers.gs_base == slot.address(0).0 {
@@ -242,6 +211,10 @@ impl MailboxContext {
             Report::CALLED => {
                 self.fp = FpLocation::Live;
                 Ok(Stop::PatchedSyscall)
+            }
+            Report::INTERRUPTED => {
+                self.fp = FpLocation::Live;
+                Ok(Stop::Interrupted)
             }
             Report::TRAPPED => {
                 let frame = self.reported_frame()?;
@@ -257,6 +230,10 @@ impl MailboxContext {
             }
             _ => Err(self.channel.kill_for_bad_report()),
         }
+    }
+
+    fn push_deferred(&mut self) -> Result<()> {
+        self.deferred.drain(..).try_for_each(|permit| self.channel.push_call(permit))
     }
 
     /// A stub that lies about when it reported only lowers the CPU time that it is charged.
@@ -323,14 +300,39 @@ impl Context for MailboxContext {
     }
 
     fn change(&mut self, changes: &[Change<'_>]) -> Result<()> {
-        let _changing = self.space.platform.changing.lock();
-        let queued = changes.iter().try_for_each(|change| {
+        let space = self.space.clone();
+        let _changing = space.platform.changing.lock();
+        let queued = self.change_soon(changes);
+        self.finish_changes().and(queued)
+    }
+
+    fn change_soon(&mut self, changes: &[Change<'_>]) -> Result<()> {
+        changes.iter().try_for_each(|change| {
             let (call, file) = HostCall::for_change(change)?;
-            self.channel.reserve(0)?;
-            self.channel.push_with_permit(Order::call(call), Permit::new(call, file.cloned()));
+            self.deferred.push(Permit::new(call, file.cloned()));
             Ok(())
-        });
-        self.channel.flush().and(queued)
+        })
+    }
+
+    fn finish_changes(&mut self) -> Result<()> {
+        if self.deferred.is_empty() {
+            return std::mem::replace(&mut self.deferred_result, Ok(()));
+        }
+        self.push_deferred().and_then(|()| self.channel.flush())
+    }
+
+    fn shortcuts(&self) -> Option<&Shortcuts> {
+        Some(&self.shortcuts)
+    }
+
+    fn wake_on_host(&mut self, futex: GuestAddr, count: usize) -> usize {
+        let may_have_waiters = self.shortcuts.waiters_on(futex).on_host.load(Ordering::SeqCst) > 0;
+        if !may_have_waiters || count == 0 || self.channel.reserve(0).is_err() {
+            return 0;
+        }
+        self.channel.push(Order::call_unaided(HostCall::wake_private(futex, count)));
+        let woken = self.channel.flush().and_then(|()| Errno::check(self.channel.result()));
+        count.min(woken.unwrap_or(0) as usize)
     }
 
     fn fork(&mut self) -> Result<Box<dyn Context>> {

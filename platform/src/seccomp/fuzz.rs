@@ -33,7 +33,8 @@ type Record = [u8; 10];
 fn run(input: &[u8]) {
     // The stub has no host process, so no signal is ever sent.
     let procfs = Arc::new(NoProcfs);
-    let thread = Thread::first(HostProcess::new(None, procfs.clone())).unwrap();
+    let thread =
+        Thread::first(HostProcess::new(None, procfs.clone()), &Default::default()).unwrap();
     let null = || File::open("/dev/null").unwrap().into();
     let supervisor =
         Supervisor::new(Listener::new(null()), &thread, HostPid(i32::MAX), HostPid(i32::MAX));

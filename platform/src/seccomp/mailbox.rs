@@ -1,7 +1,7 @@
 //! The Sentry's view of a mailbox.
 //!
-//! The guest can write any byte of a mailbox at any time. So no method returns a reference to its
-//! contents: each value is copied out once, and only the copy is checked and used.
+//! The guest can write any byte of a mailbox at any time. So no method returns a reference to
+//! anything in it but atomics: each value is copied out once, and only the copy is checked and used.
 
 use std::mem::offset_of;
 use std::ptr::{self, NonNull};
@@ -10,39 +10,79 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, compiler_fence};
 use std::time::{Duration, Instant};
 
 use ravelin_abi::{Errno, GuestAddr, Plain, Result};
+use ravelin_shortcuts::Lent;
+use ravelin_shortcuts::futex::Waiters;
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::thread::futex;
 
 use super::placement::SpinBudget;
-use super::protocol::{DATA, Header, MAILBOX_LEN, SLOT_LEN, SLOTS, turn};
+use super::protocol::{DATA, Header, LENT, MAILBOX_LEN, SLOT_LEN, SLOTS, WAITERS, turn};
 use crate::host_file::Mapping;
 use crate::stub::layout;
 use crate::sync::Mutex;
 use crate::{HostFile, arch};
 
-/// How often a sleeping Sentry thread checks whether its stub has missed the deadline.
-pub const TICK: Duration = Duration::from_secs(1);
+/// The most mailboxes that wait for another stub. Each keeps one slot's memory.
+const MOST_RECYCLED: usize = 8;
+
+/// Mailboxes that no stub can reach any more. Making and freeing one costs a tenth of a `fork`.
+#[derive(Clone, Default)]
+pub struct Recycled(Arc<Mutex<Vec<(Arc<HostFile>, Arc<Mapping>)>>>);
 
 pub struct Mailbox {
     pub file: Arc<HostFile>,
+    first_slot: Arc<Mapping>,
     /// Each slot is mapped when it is taken. Mapping the whole mailbox would count against the
     /// Sentry's `RLIMIT_AS`.
     slots: Mutex<Vec<Arc<Mapping>>>,
     closed: AtomicBool,
+    /// How many host processes may have the mailbox mapped.
+    users: AtomicU32,
+    recycled: Recycled,
 }
 
 impl Mailbox {
-    /// The mailbox's file serves one stub, and is never reused.
-    pub fn new() -> Result<Arc<Self>> {
-        let file = Arc::new(HostFile::memory("ravelin-mailbox", MAILBOX_LEN as u64)?);
-        Ok(Arc::new(Self { file, slots: Mutex::default(), closed: false.into() }))
+    /// A mailbox full of zeroes, whose one user is the stub that is about to start.
+    pub fn new(recycled: &Recycled) -> Result<Arc<Self>> {
+        let old = recycled.0.lock().pop();
+        let (file, first_slot) = match old {
+            Some(old) => old,
+            None => {
+                let file = HostFile::memory("ravelin-mailbox", MAILBOX_LEN as u64)?;
+                let first_slot = Mapping::new(&file, 0, SLOT_LEN)?;
+                (Arc::new(file), Arc::new(first_slot))
+            }
+        };
+        let (slots, closed, recycled) = (Mutex::default(), false.into(), recycled.clone());
+        Ok(Arc::new(Self { file, first_slot, slots, closed, users: 1.into(), recycled }))
+    }
+
+    /// Must precede a fork of the stub, since the child starts with this mailbox mapped.
+    pub fn add_user(&self) {
+        self.users.fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// Call this only on proof: the stub has been reaped, or its child has reported in a mailbox of
+    /// its own, which it can map only in place of this one.
+    pub fn remove_user(&self) {
+        self.users.fetch_sub(1, Ordering::SeqCst);
     }
 
     pub fn take_slot(self: &Arc<Self>) -> Result<Slot> {
         let mut slots = self.slots.lock();
-        let index = Some(slots.len()).filter(|&index| index < SLOTS).ok_or(Errno::EAGAIN)?;
-        let memory = Arc::new(Mapping::new(&self.file, index * SLOT_LEN, SLOT_LEN)?);
+        let index = slots.len();
+        let memory = match index {
+            0 => self.first_slot.clone(),
+            SLOTS => return Err(Errno::EAGAIN),
+            _ => Arc::new(Mapping::new(&self.file, index * SLOT_LEN, SLOT_LEN)?),
+        };
         slots.push(memory.clone());
         Ok(self.slot(index, memory))
+    }
+
+    pub fn waiters(&self) -> &Waiters {
+        // SAFETY: the counts are aligned and within the mapping, and any bytes are valid atomics.
+        unsafe { self.first_slot.start().add(WAITERS).cast().as_ref() }
     }
 
     fn slot(self: &Arc<Self>, index: usize, memory: Arc<Mapping>) -> Slot {
@@ -68,6 +108,21 @@ impl Mailbox {
         self.closed.store(true, Ordering::SeqCst);
         for (index, memory) in self.slots.lock().iter().enumerate() {
             self.slot(index, memory.clone()).give_turn(turn::SENTRY);
+        }
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        if *self.users.get_mut() > 0 || self.recycled.0.lock().len() >= MOST_RECYCLED {
+            return;
+        }
+        // The guest may have written anywhere, and the next stub must find none of it.
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        if fallocate(&*self.file, punch, SLOT_LEN as u64, MAILBOX_LEN as u64).is_ok() {
+            // SAFETY: the mapping is as long as a slot, and nothing else uses it now.
+            unsafe { self.first_slot.start().write_bytes(0, SLOT_LEN) };
+            self.recycled.0.lock().push((self.file.clone(), self.first_slot.clone()));
         }
     }
 }
@@ -126,6 +181,15 @@ impl Slot {
         self.write(offset, value.as_bytes());
     }
 
+    /// Clears a 32-bit flag, and returns whether it was set.
+    pub fn clear(&self, offset: usize) -> bool {
+        let was_set = self.get::<u32>(offset) != 0;
+        if was_set {
+            self.put(offset, 0_u32);
+        }
+        was_set
+    }
+
     /// Writes only the words that differ, so that unchanged cache lines stay in the stub's cache.
     pub fn update<T: Plain>(&self, offset: usize, value: T) {
         for (index, &word) in value.as_bytes().as_chunks::<8>().0.iter().enumerate() {
@@ -138,6 +202,11 @@ impl Slot {
     fn turn(&self) -> &AtomicU32 {
         // SAFETY: the word is aligned, lives as long as `self`, and is only ever used atomically.
         unsafe { self.pointer(offset_of!(Header, turn), 4).cast().as_ref() }
+    }
+
+    pub fn lent(&self) -> &Lent {
+        // SAFETY: it is aligned, lives as long as `self`, and any bytes are valid atomics.
+        unsafe { self.pointer(LENT, size_of::<Lent>()).cast().as_ref() }
     }
 
     pub fn stub_is_asleep(&self) -> bool {
@@ -177,22 +246,20 @@ impl Slot {
         spin_budget.wait(self, || self.turn().load(Ordering::Acquire) != turn::STUB)
     }
 
-    /// Sleeps until the Sentry's turn, and calls `tick` once every [`TICK`] until then.
-    pub fn sleep(&self, mut tick: impl FnMut()) {
+    /// Sleeps until the Sentry's turn, and returns false if that has not come within `timeout`.
+    pub fn sleep(&self, timeout: Duration) -> bool {
         const ASLEEP: u32 = turn::STUB | turn::ASLEEP;
         // Any other value means that the guest has overwritten the word. That ends the wait, and
         // the caller validates the report as usual.
         let announce =
             || self.turn().compare_exchange(turn::STUB, ASLEEP, Ordering::SeqCst, Ordering::SeqCst);
-        // The stub can cut any futex wait short with a wake-up, so ticks are measured by the clock.
-        let mut next_tick = Instant::now() + TICK;
+        // The stub can cut any futex wait short with a wake-up, so the clock says when time is up.
+        let end = Instant::now() + timeout;
         while matches!(announce(), Ok(_) | Err(ASLEEP)) && !self.mailbox.is_closed() {
-            if Instant::now() >= next_tick {
-                tick();
-                next_tick = Instant::now() + TICK;
-            }
-            self.futex_wait(ASLEEP, Some(TICK));
+            let Some(left) = end.checked_duration_since(Instant::now()) else { return false };
+            self.futex_wait(ASLEEP, Some(left));
         }
+        true
     }
 
     pub(super) fn futex_wait(&self, value: u32, timeout: Option<Duration>) {

@@ -1,6 +1,7 @@
 //! The `seccomp` platform: guest code runs at full speed in a stub, whose filter traps its syscalls.
 //!
 //! - **Catch.** A syscall raises `SIGSYS` in the stub, or jumps there from a patched call site.
+//! - **Answer.** The stub serves a few syscalls itself, from what the Sentry has lent it: [`shortcuts`].
 //! - **Hand over.** The stub's thread and the Sentry's take turns at a [`mailbox`].
 //! - **Copy.** Small buffers travel in the mailbox, and large ones by `process_vm_readv`.
 //! - **Consent.** The stub makes the host syscalls that the Sentry orders, and the [`supervisor`]
@@ -9,6 +10,7 @@
 //! The guest can take over its stub, so the Sentry trusts nothing that a stub reports.
 
 mod channel;
+mod clone;
 mod context;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -17,6 +19,7 @@ mod mailbox;
 pub mod monitor;
 mod placement;
 pub mod protocol;
+mod shortcuts;
 mod supervisor;
 mod unregistered;
 
@@ -29,7 +32,9 @@ use ravelin_abi::{Errno, GuestAddr, Result};
 
 use self::context::MailboxContext;
 use self::listener::Listener;
+use self::mailbox::Recycled;
 use self::placement::Processors;
+pub use self::shortcuts::Shortcuts;
 use self::supervisor::{Supervisor, Thread};
 use crate::stub::boot::{Script, no_shared_memory};
 use crate::stub::filter::Requests;
@@ -45,14 +50,15 @@ struct Shared {
     supervisor: Arc<Supervisor>,
     processors: Processors,
     spares: SpareCount,
+    mailboxes: Recycled,
     procfs: Arc<dyn ProcfsProxy>,
     _liveness_pipe: OwnedFd,
 }
 
 impl Shared {
     fn new(supervisor: Arc<Supervisor>, procfs: Arc<dyn ProcfsProxy>, pipe: OwnedFd) -> Arc<Self> {
-        let (processors, spares) = (Processors::new(), SpareCount::default());
-        Arc::new(Self { supervisor, processors, spares, procfs, _liveness_pipe: pipe })
+        let (processors, (spares, mailboxes)) = (Processors::new(), Default::default());
+        Arc::new(Self { supervisor, processors, spares, mailboxes, procfs, _liveness_pipe: pipe })
     }
 }
 
@@ -79,7 +85,8 @@ fn boot(
     requests: Requests,
     procfs: Arc<dyn ProcfsProxy>,
 ) -> io::Result<Seccomp> {
-    let thread = Thread::first(HostProcess::new(None, procfs.clone())).map_err(no_shared_memory)?;
+    let process = HostProcess::new(None, procfs.clone());
+    let thread = Thread::first(process, &Recycled::default()).map_err(no_shared_memory)?;
     let mut map = protocol::MAP_MAILBOX.args;
     map[4] = script.inherit(&thread.slot.mailbox().file)?;
     script.call("map its mailbox", libc::SYS_mmap, map);
@@ -142,6 +149,7 @@ impl Platform for Seccomp {
 
     fn host_syscalls(&self) -> Vec<libc::c_long> {
         let own = [
+            libc::SYS_fallocate,
             libc::SYS_fcntl,
             libc::SYS_ftruncate,
             libc::SYS_futex,

@@ -110,8 +110,7 @@ impl Monitor {
     pub fn call(&mut self, call: HostCall, file: Option<&Arc<HostFile>>) -> Result<u64> {
         let _changing = file.map(|_| self.0.space.platform.changing.lock());
         let channel = &mut self.0.channel;
-        channel.reserve(0)?;
-        channel.push_with_permit(Order::call(call), Permit::new(call, file.cloned()));
+        channel.push_call(Permit::new(call, file.cloned()))?;
         channel.flush().map(|()| channel.result())
     }
 

@@ -1,13 +1,17 @@
 //! The layout of a mailbox, and the messages that the Sentry and a stub exchange in it.
 //!
 //! A stub has one mailbox, with a slot for each thread. A slot holds a [`Header`], a list of
-//! [`Order`]s, the data that they copy, and the thread's signal stack. The two sides take turns:
-//! the stub carries out the orders and leaves a [`Report`].
+//! [`Order`]s, the data that they copy, what the thread has been lent for its shortcuts, and its
+//! signal stack. The two sides take turns: the stub carries out the orders and leaves a [`Report`].
 
 use ravelin_abi::arch::Registers;
 use ravelin_abi::{GuestAddr, PAGE_SIZE, layouts, prctl};
+use ravelin_shortcuts::Lent;
+use ravelin_shortcuts::file::Window;
+use ravelin_shortcuts::futex::Waiters;
 
 use crate::Width;
+use crate::arch::CACHE_LINE;
 use crate::stub::{HostCall, fd, layout};
 
 pub const SLOT_LEN: usize = 64 << 10;
@@ -17,8 +21,14 @@ pub const MAILBOX_LEN: usize = SLOTS * SLOT_LEN;
 
 pub const ORDERS: usize = size_of::<Header>().next_multiple_of(size_of::<Order>());
 pub const MAX_ORDERS: usize = 20;
-pub const DATA: usize = ORDERS + MAX_ORDERS * size_of::<Order>();
-pub const STACK: usize = SLOT_LEN / 2;
+pub const LENT: usize = ORDERS + MAX_ORDERS * size_of::<Order>();
+pub const DATA: usize = (LENT + size_of::<Lent>()).next_multiple_of(CACHE_LINE);
+pub const DATA_END: usize = 20 << 10;
+/// Only the first slot's counts are used.
+pub const WAITERS: usize = DATA_END;
+pub const WINDOW: usize = WAITERS + size_of::<Waiters>();
+pub const STACK: usize = 48 << 10;
+const _: () = assert!(DATA + SMALL_COPY <= DATA_END && WINDOW + size_of::<Window>() <= STACK);
 /// Up to this many bytes, two copies through the mailbox are cheaper than one host syscall.
 pub const SMALL_COPY: usize = 16 << 10;
 
@@ -76,7 +86,7 @@ impl Report {
     pub const CALLED: Self = Self(3);
     /// A host signal stopped the thread, and left a frame.
     pub const TRAPPED: Self = Self(4);
-    /// An interrupt came before the guest could be resumed.
+    /// An interrupt came before the guest could be resumed, from the orders or from a shortcut.
     pub const INTERRUPTED: Self = Self(5);
 }
 

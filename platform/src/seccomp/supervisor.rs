@@ -15,7 +15,7 @@ use ravelin_abi::{Errno, Result};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::listener::{Listener, Notification};
-use super::mailbox::{Mailbox, Slot};
+use super::mailbox::{Mailbox, Recycled, Slot};
 use super::protocol;
 use crate::stub::{HostCall, HostProcess, fd, wait};
 use crate::sync::{Mutex, assert_may_sleep, rank};
@@ -25,7 +25,7 @@ use crate::{HostFile, HostPid, ProcfsProxy};
 /// a syscall, so a permit stays valid until a later permit is used or the list of orders ends. Only
 /// `clone` would gain a stub anything by being repeated, so its permit works once.
 pub struct Permit {
-    call: HostCall,
+    pub call: HostCall,
     file: Option<Arc<HostFile>>,
     spent: bool,
 }
@@ -54,12 +54,18 @@ pub struct Thread {
     /// When the thread's CPU clock was last read, and its value then.
     pub clock: Mutex<(Instant, Duration)>,
     calls: AtomicU64,
+    /// Set when a `clone` is refused because its permit is spent.
+    pub has_repeated_clone: AtomicBool,
 }
 
 impl Thread {
     /// The first thread of a new stub.
-    pub fn first(process: Arc<HostProcess>) -> Result<Arc<Self>> {
-        Self::new(&Arc::new(Stub { process, mailbox: Mailbox::new()?, file: u64::MAX.into() }))
+    pub fn first(process: Arc<HostProcess>, recycled: &Recycled) -> Result<Arc<Self>> {
+        Self::new(&Arc::new(Stub {
+            process,
+            mailbox: Mailbox::new(recycled)?,
+            file: u64::MAX.into(),
+        }))
     }
 
     pub fn new(stub: &Arc<Stub>) -> Result<Arc<Self>> {
@@ -81,6 +87,7 @@ impl Thread {
             permits: Mutex::default(),
             clock: Mutex::new((Instant::now(), Duration::ZERO)),
             calls: 0.into(),
+            has_repeated_clone: false.into(),
         })
     }
 
@@ -103,6 +110,7 @@ impl Thread {
         permits.drain(..index);
         let permit = &mut permits[0];
         if std::mem::replace(&mut permit.spent, call.number == libc::SYS_clone) {
+            self.has_repeated_clone.store(true, Ordering::SeqCst);
             return Err(Errno::EAGAIN);
         }
         Ok(permit.file.clone())
@@ -261,6 +269,7 @@ impl Supervisor {
             let _ = wait(libc::P_PID, event.pid, libc::WEXITED);
             drop(registry);
             if let Some(stub) = dead {
+                stub.mailbox.remove_user();
                 stub.mailbox.close();
             }
         }

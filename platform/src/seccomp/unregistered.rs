@@ -12,7 +12,7 @@ use ravelin_abi::Result;
 use ravelin_abi::time::Timespec;
 use zerocopy::IntoBytes;
 
-use super::channel::{Channel, DEADLINE_TICKS};
+use super::channel::{Channel, DEADLINE};
 use super::supervisor::Thread;
 use crate::stub::HostCall;
 use crate::sync::assert_may_sleep;
@@ -54,7 +54,7 @@ pub fn kill_leftovers(parent: &mut Channel) {
 /// Waits until the host thread of `old`, which was ordered to exit, no longer exists.
 pub fn await_exit(waiter: &Channel, old: &Thread) -> Result<()> {
     let Some(&id) = old.id.get() else { return Ok(()) };
-    let mut tries_left = DEADLINE_TICKS * 1000;
+    let mut tries_left = DEADLINE.as_millis();
     wait_while(|| {
         tries_left -= 1;
         // The host may already have given the id to a newer thread.

@@ -181,7 +181,8 @@ impl Script {
     fn image(&self) -> Vec<u8> {
         let script = layout::SCRIPT - layout::BASE;
         let parts = [
-            (arch::stub::code(), script),
+            (arch::stub::code(), PAGE_SIZE),
+            (ravelin_shortcuts::IMAGE, script),
             (self.steps.as_bytes(), script + DATA),
             (&self.data, layout::VDSO.start - layout::BASE),
             (arch::vdso::image(), layout::IMAGE_LEN),

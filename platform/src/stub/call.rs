@@ -64,6 +64,11 @@ impl HostCall {
         Self::new(libc::SYS_mmap, [start.0, len, prot as u64, flags as u64, descriptor])
     }
 
+    pub fn wake_private(futex: GuestAddr, count: usize) -> Self {
+        let (wake, count) = (ravelin_shortcuts::futex::WAKE, count.min(i32::MAX as usize));
+        Self::new(libc::SYS_futex, [futex.0, wake.into(), count as u64])
+    }
+
     pub fn residency(start: GuestAddr, pages: usize, to: GuestAddr) -> Self {
         Self::new(libc::SYS_mincore, [start.0, pages as u64 * PAGE_SIZE, to.0])
     }

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use libc::{c_long, seccomp_data};
+use libc::{FUTEX_PRIVATE_FLAG, FUTEX_WAIT, FUTEX_WAKE, c_long, seccomp_data};
 use ravelin_abi::arch::AUDIT_ARCH;
 pub use ravelin_abi::trace::Instruction;
 
@@ -51,26 +51,33 @@ pub struct Requests<'a> {
     pub unaided: &'a [c_long],
 }
 
-/// Like [`gate_only`], but also allows what a thread may do without consent: use its mailbox,
-/// return from a signal handler, and exit.
+/// Like [`gate_only`], but also allows what a thread may do without consent: wait and wake on
+/// its mailbox or on a private futex, yield, return from a signal handler, and exit.
 pub fn gate_and_mailbox(gated: &[c_long], requests: Requests) -> Vec<Instruction> {
-    let futex = |operation: i32| {
+    const FUTEX: Test = Test::In(NUMBER, &[libc::SYS_futex]);
+    let private = |operation: i32| {
+        in_stub(&[FUTEX, Test::Is(ARG1_LOW, (operation | FUTEX_PRIVATE_FLAG) as u32)])
+    };
+    let on_mailbox = |operation: i32| {
         in_stub(&[
-            Test::In(NUMBER, &[libc::SYS_futex]),
+            FUTEX,
             Test::Is(ARG0_HIGH, STUB_HIGH),
             Test::AtLeast(ARG0_LOW, layout::MAILBOX.0 as u32),
             Test::Is(ARG1_LOW, operation as u32),
         ])
     };
+    // No timeout is allowed, so a stub whose threads all sleep stays asleep until the Sentry wakes it.
+    let no_timeout = || vec![Test::Is(ARG3_LOW, 0), Test::Is(ARG3_HIGH, 0)];
     let ioctl = Test::In(NUMBER, &[libc::SYS_ioctl]);
     let mut rules = vec![
         in_stub(&[Test::In(
             NUMBER,
             &[libc::SYS_sched_yield, libc::SYS_rt_sigreturn, libc::SYS_exit],
         )]),
-        futex(libc::FUTEX_WAKE),
-        // No timeout is allowed, so a sleeping stub stays asleep until the Sentry wakes it.
-        [futex(libc::FUTEX_WAIT), vec![Test::Is(ARG3_LOW, 0), Test::Is(ARG3_HIGH, 0)]].concat(),
+        on_mailbox(FUTEX_WAKE),
+        private(FUTEX_WAKE),
+        [on_mailbox(FUTEX_WAIT), no_timeout()].concat(),
+        [private(FUTEX_WAIT), no_timeout()].concat(),
         in_stub(&[at_gate(), Test::In(NUMBER, gated)]),
     ];
     if !requests.gated.is_empty() {
@@ -89,7 +96,7 @@ fn at_gate() -> Test<'static> {
 
 /// Narrows `tests` to native calls from the stub's code.
 fn in_stub<'a>(tests: &[Test<'a>]) -> Vec<Test<'a>> {
-    let end = layout::SCRIPT.0 as u32;
+    let end = layout::SHORTCUTS.0 as u32;
     [&[Test::Is(IP_HIGH, STUB_HIGH), Test::Below(IP_LOW, end), Test::Is(ARCH, AUDIT_ARCH)], tests]
         .concat()
 }

@@ -2,7 +2,7 @@
 //!
 //! All platforms share this module. A guest's private memory is the stub's own, and a guest's
 //! `fork` is a host fork of its stub. Each fresh stub is a fork of a *template*, a freestanding
-//! program of three pages in which no guest code ever runs.
+//! program of four pages in which no guest code ever runs.
 
 pub mod boot;
 mod call;
@@ -74,14 +74,17 @@ pub mod layout {
 
     /// The stub's code.
     pub const BASE: GuestAddr = GuestAddr(0x7ff0_0000_0000);
-    pub const SCRIPT: GuestAddr = page(1);
+    /// The code that [answers some syscalls](ravelin_shortcuts). It makes no host syscall itself.
+    pub const SHORTCUTS: GuestAddr = page(1);
+    const _: () = assert!(SHORTCUTS.0 == ravelin_shortcuts::ADDRESS);
+    pub const SCRIPT: GuestAddr = page(2);
     /// The vDSO, which every address space has.
-    pub const VDSO: GuestRange = GuestRange::new(page(2), page(3));
-    pub const IMAGE_LEN: u64 = 3 * PAGE_SIZE;
-    pub const CLOCK: GuestAddr = page(3);
+    pub const VDSO: GuestRange = GuestRange::new(page(3), page(4));
+    pub const IMAGE_LEN: u64 = 4 * PAGE_SIZE;
+    pub const CLOCK: GuestAddr = page(4);
     /// The page that holds the pointer arguments of the syscalls that the `ptrace` platform
     /// injects.
-    pub const SCRATCH: GuestAddr = page(4);
+    pub const SCRATCH: GuestAddr = page(5);
     pub const MAILBOX: GuestAddr = page(16);
 
     /// The addresses at which the Sentry may map things.

@@ -4,6 +4,7 @@
 //! waiter joins the queue first and reads afterwards: a waker that changed the word too late for
 //! that read finds the waiter in the queue.
 
+mod host;
 mod lock;
 mod robust;
 mod table;
@@ -53,9 +54,11 @@ impl CurrentTask {
             return Err(Errno::EINVAL);
         }
         let memory = self.memory();
-        let private = Key::Private(Arc::as_ptr(&memory).addr(), address);
+        let space = Arc::as_ptr(&memory).addr();
         if is_private {
-            return if address < USER_END { Ok(private) } else { Err(Errno::EFAULT) };
+            return (address < USER_END)
+                .then_some(Key::Private(space, address))
+                .ok_or(Errno::EFAULT);
         }
         let accessible = memory.mapping_at(address).filter(|(_, it)| !it.prot.is_empty());
         let (_, mapping) = accessible.ok_or(Errno::EFAULT)?;
@@ -68,13 +71,14 @@ impl CurrentTask {
                 self.read::<u32>(address.into())?;
                 Key::File(file.id(), offset)
             }
-            _ => private,
+            _ => Key::Unshared(space, address),
         })
     }
 
     pub fn futex_wait(&self, wait: FutexWait) -> Result<()> {
         let FutexWait { futex, expected, bits, deadline } = wait;
-        match self.await_any(&[(futex, expected)], Purpose::Wake(bits), deadline) {
+        let sleep = || self.await_any(&[(futex, expected)], Purpose::Wake(bits), deadline);
+        match if futex.is_private { self.time_wait(sleep) } else { sleep() } {
             Err(Errno::ERESTARTSYS) if deadline.is_some() => {
                 Err(self.restart_with(Restart::Futex(wait)))
             }
@@ -94,8 +98,7 @@ impl CurrentTask {
         deadline: Option<Instant>,
     ) -> Result<usize> {
         let futexes = &self.kernel().futexes;
-        let waiter =
-            |&(futex, _): &_| Ok(Waiter::new(self.key(futex)?, purpose, self.sleeper().clone()));
+        let waiter = |&(futex, _): &_| Ok(Waiter::new(self.key(futex)?, purpose, self));
         let waiters = words.iter().map(waiter).collect::<Result<Vec<_>>>()?;
         waiters.iter().for_each(|waiter| futexes.add(waiter));
         let as_expected = words.iter().try_for_each(|&(futex, expected)| {
@@ -105,7 +108,7 @@ impl CurrentTask {
             // This thread should not have queued, so any wake that it took goes to the next waiter.
             for (key, bits) in waiters.iter().filter_map(|waiter| futexes.leave(waiter)) {
                 match purpose {
-                    Purpose::Wake(_) => _ = futexes.wake(key, bits, 1),
+                    Purpose::Wake(_) => _ = self.wake(key, bits, 1),
                     Purpose::Lock(to) => _ = futexes.send_on(key, to, 1),
                 }
             }
@@ -120,7 +123,13 @@ impl CurrentTask {
 
     /// Wakes up to `count` of the waiters that have one of `bits`, and says how many there were.
     pub fn futex_wake(&self, futex: Futex, bits: u32, count: usize) -> Result<usize> {
-        Ok(self.kernel().futexes.wake(self.key(futex)?, bits, count))
+        Ok(self.wake(self.key(futex)?, bits, count))
+    }
+
+    /// A thread that waits on the host has all bits.
+    fn wake(&self, key: Key, bits: u32, count: usize) -> usize {
+        let woken = self.kernel().futexes.wake(key, bits, count);
+        woken + self.wake_on_host(key, count - woken)
     }
 
     /// Wakes `counts.0` waiters and moves `counts.1` more, if the word is as `expected`.
@@ -132,6 +141,7 @@ impl CurrentTask {
         expected: Option<u32>,
     ) -> Result<usize> {
         let (source, target, futexes) = (self.key(from)?, self.key(to)?, &self.kernel().futexes);
+        self.recall_waiters(source);
         match expected {
             Some(expected) if self.read::<u32>(from.address.into())? != expected => {
                 Err(Errno::EAGAIN)
@@ -150,7 +160,7 @@ impl CurrentTask {
         counts: (usize, usize),
         code: u32,
     ) -> Result<usize> {
-        let (keys, futexes) = ((self.key(first)?, self.key(second)?), &self.kernel().futexes);
+        let keys = (self.key(first)?, self.key(second)?);
         let (operand, bound) = ((code << 8) as i32 >> 20, (code << 20) as i32 >> 20);
         let is_shift = code >> 28 & raw::FUTEX_OP_OPARG_SHIFT != 0;
         let operand = if is_shift { 1 << (operand & 31) } else { operand as u32 };
@@ -172,8 +182,8 @@ impl CurrentTask {
             raw::FUTEX_OP_CMP_GE => old >= bound,
             _ => return Err(Errno::ENOSYS),
         };
-        let woken = futexes.wake(keys.0, ANY_BITS, counts.0);
-        Ok(woken + if passes { futexes.wake(keys.1, ANY_BITS, counts.1) } else { 0 })
+        let woken = self.wake(keys.0, ANY_BITS, counts.0);
+        Ok(woken + if passes { self.wake(keys.1, ANY_BITS, counts.1) } else { 0 })
     }
 
     /// Atomically replaces a word by what `change` makes of it, if anything. Gives what it was.

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use ravelin_abi::{Errno, GuestAddr, Result};
 
+use super::host::Announcement;
 use super::lock::Locks;
+use crate::CurrentTask;
 use crate::sync::{Mutex, rank};
 use crate::vfs::FileId;
 use crate::wait::Sleeper;
@@ -15,8 +17,16 @@ use crate::wait::Sleeper;
 pub enum Key {
     /// By the host address of its `Memory`, which cannot be freed while a thread waits in it.
     Private(usize, GuestAddr),
+    /// The same in private memory, but without `FUTEX_PRIVATE_FLAG`. Linux keeps the two apart.
+    Unshared(usize, GuestAddr),
     Memory(u64, u64),
     File(FileId, u64),
+}
+
+impl Key {
+    pub fn private_address(self) -> Option<GuestAddr> {
+        if let Self::Private(_, address) = self { Some(address) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,16 +44,17 @@ pub struct Waiter {
     place: Mutex<Place>,
 }
 
-#[derive(Clone, Copy)]
 struct Place {
     key: Key,
     /// The bits of the wake that took the waiter out of the queue.
     woken_by: Option<u32>,
+    announcement: Option<Announcement>,
 }
 
 impl Waiter {
-    pub fn new(key: Key, purpose: Purpose, sleeper: Arc<Sleeper>) -> Arc<Self> {
-        Arc::new(Self { purpose, sleeper, place: Mutex::new(Place { key, woken_by: None }) })
+    pub fn new(key: Key, purpose: Purpose, task: &CurrentTask) -> Arc<Self> {
+        let place = Mutex::new(Place { key, woken_by: None, announcement: task.announce(key) });
+        Arc::new(Self { purpose, sleeper: task.sleeper().clone(), place })
     }
 
     pub fn is_woken(&self) -> bool {
@@ -68,7 +79,7 @@ impl Futexes {
     /// Takes `waiter` out of its queue. If a wake already has, gives the key and bits of that wake.
     pub(super) fn leave(&self, waiter: &Arc<Waiter>) -> Option<(Key, u32)> {
         let mut queues = self.queues.lock();
-        let Place { key, woken_by } = *waiter.place.lock();
+        let Place { key, woken_by, .. } = *waiter.place.lock();
         take(&mut queues, key, 1, |other| Arc::ptr_eq(other, waiter));
         woken_by.map(|bits| (key, bits))
     }
@@ -91,7 +102,10 @@ impl Futexes {
     fn wake_if(&self, key: Key, bits: u32, count: usize, test: impl Fn(Purpose) -> bool) -> usize {
         let mut queues = self.queues.lock();
         let woken = take(&mut queues, key, count, |waiter| test(waiter.purpose));
-        woken.iter().for_each(|waiter| waiter.place.lock().woken_by = Some(bits));
+        for waiter in &woken {
+            let mut place = waiter.place.lock();
+            (place.woken_by, place.announcement) = (Some(bits), None);
+        }
         drop(queues);
         woken.iter().for_each(|waiter| waiter.sleeper.wake_up());
         woken.len()
@@ -101,7 +115,9 @@ impl Futexes {
         let mut queues = self.queues.lock();
         let moved = take(&mut queues, from, count, |it| matches!(it.purpose, Purpose::Wake(_)));
         for waiter in &moved {
-            waiter.place.lock().key = to;
+            let mut place = waiter.place.lock();
+            place.key = to;
+            place.announcement = place.announcement.as_ref().and_then(|it| it.moved_to(to));
             queues.entry(to).or_default().push_back(waiter.clone());
         }
         moved.len()

@@ -18,7 +18,7 @@ use super::elf::{self, Elf};
 use super::stack::FirstStack;
 use super::{LoadError, Loaded, Program};
 use crate::CurrentTask;
-use crate::mm::{Image, Mapping, Marks, Memory, Object};
+use crate::mm::{Code, Image, Mapping, Marks, Memory, Object};
 use crate::namespace::View;
 use crate::task::Credentials;
 use crate::vfs::Backing;
@@ -85,15 +85,46 @@ impl Plan {
         all
     }
 
-    fn carry_out(&self, context: &mut dyn Context, stack: &FirstStack) -> Result<(), LoadError> {
-        let changes = self.fewest_mappings().into_iter().map(|(range, mapping, host)| {
+    /// The mappings of code that no other mapping overlaps.
+    fn find_code(&self, task: &CurrentTask) -> Vec<Code> {
+        let overlapping = |range| self.mappings.iter().filter(|it| it.0.overlaps(range)).count();
+        let mut found: Vec<Code> = Vec::new();
+        for (range, mapping, host) in &self.mappings {
+            let is_free = |range| {
+                let mut others = found.iter().filter_map(Code::trampolines);
+                GUEST_RANGE.covers(range)
+                    && overlapping(range) == 0
+                    && !others.any(|it| it.overlaps(range))
+            };
+            let host = host.as_ref().filter(|_| overlapping(*range) == 1);
+            found.extend(host.and_then(|host| Code::find(task, *range, mapping, host, is_free)));
+        }
+        found
+    }
+
+    fn carry_out(
+        &self,
+        context: &mut dyn Context,
+        code: &[Code],
+        stack: &FirstStack,
+    ) -> Result<(), LoadError> {
+        let copies: Vec<_> = code.iter().filter_map(Code::parts).flatten().collect();
+        let mut mappings = self.fewest_mappings();
+        mappings.retain(|(range, ..)| copies.iter().all(|(copied, _)| copied != range));
+        let copies = copies.into_iter().map(|(range, source)| Change::Map {
+            range,
+            prot: Prot::READ_EXEC,
+            source,
+            hints: Hints::empty(),
+        });
+        let changes = mappings.into_iter().map(|(range, mapping, host)| {
             let offset = mapping.offset_at(range.start);
             let source = host.as_ref().map_or(Source::Zero, |it| Source::Private(it, offset));
             let is_stack = mapping.marks.contains(Marks::STACK);
             let hints = if is_stack { Hints::STACK | Hints::SPARSE } else { Hints::empty() };
             Change::Map { range, prot: mapping.prot, source, hints }
         });
-        context.change(&changes.collect::<Vec<_>>())?;
+        context.change(&changes.chain(copies).collect::<Vec<_>>())?;
         let clear = |it: &GuestRange| context.write_soon(it.start, &vec![0; it.len() as usize]);
         let cleared = self.to_clear.iter().try_for_each(clear);
         let written = cleared.and_then(|()| context.write(stack.pointer, &stack.bytes));
@@ -158,7 +189,8 @@ impl Program {
         if size > task.process().limit(Resource::AddressSpace).soft {
             return Err(Errno::ENOMEM.into());
         }
-        plan.carry_out(context, &stack)?;
+        let found_code = plan.find_code(task);
+        plan.carry_out(context, &found_code, &stack)?;
 
         let (first, first_bias) = interpreter.as_ref().map_or((elf, bias), |it| (it, linker_bias));
         let entry = GuestAddr(first.header.e_entry) + first_bias;
@@ -174,7 +206,7 @@ impl Program {
         let executable = Some(self.elf.executable);
         let image = Image { executable, code, data, heap_start, stack: pointer, args, env, auxv };
         let mappings = plan.mappings.into_iter().map(|(range, mapping, _)| (range, mapping));
-        let memory = Memory::loaded(context.space(), mappings, top, image);
+        let memory = Memory::loaded(context.space(), mappings, found_code, top, image);
         memory.is_dumpable.store(may_be_read && !who.is_privileged_program(), Ordering::Relaxed);
         let registers = Registers::at_entry(entry, pointer);
         Ok(Loaded { memory, registers, name: self.name, launch: self.launch })

@@ -68,7 +68,7 @@ impl CurrentTask {
     /// Acts on what is mapped of the range, and then fails if that was not all of it.
     pub fn advise(&self, start: GuestAddr, len: u64, advice: Advice) -> Result<()> {
         let range = page_range(start, len, Errno::EINVAL)?;
-        self.edit_memory(|editor| {
+        self.edit_memory_last(|editor| {
             for (part, mapping) in editor.look(|map| map.pieces(range.intersect(GUEST_RANGE))) {
                 if let Advice::Populate(_) = advice {
                     // Unlike other advice, this stops at the first hole.
@@ -80,6 +80,7 @@ impl CurrentTask {
                     Advice::Populate(access) => editor.populate(part, access == Prot::WRITE)?,
                     Advice::Guard(on) => {
                         editor.retire_patches(part);
+                        editor.leave_patched_copy(part)?;
                         editor.order(Change::Guard(part, on))?
                     }
                     Advice::Discard { .. } | Advice::Free => editor.discard(part)?,
@@ -148,7 +149,8 @@ impl CurrentTask {
 impl Editor<'_> {
     fn discard(&mut self, range: GuestRange) -> Result<()> {
         self.retire_patches(range);
-        self.order(Change::Discard(range))
+        self.leave_patched_copy(range)?;
+        self.order_soon(range, Change::Discard(range))
     }
 
     /// Clears the marks in `which`, and sets the marks in `on`.

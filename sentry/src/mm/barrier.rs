@@ -5,18 +5,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
-use std::time::Duration;
 
 use ravelin_abi::memory::Barriers;
 use ravelin_abi::{Errno, Result};
 
 use crate::CurrentTask;
 use crate::task::Task;
-use crate::wait::WaitMode;
-
-/// The waiter yields this many times before it sleeps between its checks.
-const YIELDS: u32 = 64;
-const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
 impl CurrentTask {
     /// Carries out one command, or with none says which there are.
@@ -42,7 +36,8 @@ impl CurrentTask {
         Ok(0)
     }
 
-    fn await_barriers(&self, is_meant: impl Fn(&Task) -> bool) {
+    /// Returns once each thread that `is_meant` has left guest code, if it was in it.
+    pub(crate) fn await_barriers(&self, is_meant: impl Fn(&Task) -> bool) {
         fence(Ordering::SeqCst);
         let mut runs = Vec::new();
         for thread in self.kernel().tasks().threads().iter().filter(|it| is_meant(it)) {
@@ -54,18 +49,9 @@ impl CurrentTask {
             }
         }
         // A stub that ignores an interrupt is killed in the end, which ends its run.
-        let mut check = || {
+        self.poll_until(|| {
             runs.retain(|(context, run)| context.current_run() == Some(*run));
-            runs.is_empty().then_some(()).ok_or(Errno::EAGAIN)
-        };
-        for look in 0.. {
-            // The end of a run notifies no queue, so each wait is short.
-            let deadline = self.kernel().clocks().now() + POLL_INTERVAL * u32::from(look >= YIELDS);
-            let outcome = self.block_as(WaitMode::Killable, Some(deadline), |_| (), &mut check);
-            if outcome != Err(Errno::ETIMEDOUT) || self.task().signals.must_exit() {
-                break;
-            }
-            std::thread::yield_now();
-        }
+            runs.is_empty()
+        });
     }
 }

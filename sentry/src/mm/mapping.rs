@@ -21,7 +21,7 @@ pub struct Mapping {
     pub marks: Marks,
     pub policy: NodePolicy,
     /// The address at which offset zero of the object would be.
-    origin: GuestAddr,
+    pub(super) origin: GuestAddr,
 }
 
 #[derive(Clone)]
@@ -51,6 +51,8 @@ bitflags::bitflags! {
         const ON_FAULT = 1 << 5;
         const SEALED = 1 << 6;
         const NOT_DUMPED = 1 << 7;
+        /// The host maps a copy of the file's code, in which call sites are patched.
+        const PATCHED_COPY = 1 << 8;
     }
 }
 
@@ -74,6 +76,10 @@ impl Eq for Object {}
 impl Mapping {
     pub fn anonymous(prot: Prot) -> Self {
         Self::of(Object::Anonymous, prot, Prot::all())
+    }
+
+    pub fn trampolines() -> Self {
+        Self::of(Object::Trampolines, Prot::READ_EXEC, Prot::all())
     }
 
     pub fn of(object: Object, prot: Prot, rights: Prot) -> Self {

@@ -8,7 +8,7 @@ use ravelin_abi::process::Resource;
 use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result, raw};
 use ravelin_platform::{Change, GUEST_RANGE, Hints, HostFile, Source};
 
-use super::{Editor, Mapping, Marks, Object};
+use super::{Code, Editor, Mapping, Marks, Object};
 use crate::CurrentTask;
 use crate::limits::ResourceKind;
 use crate::vfs::{Backing, File};
@@ -108,7 +108,7 @@ impl CurrentTask {
             return Err(Errno::EINVAL);
         }
         let len = request.len.checked_next_multiple_of(PAGE_SIZE).ok_or(Errno::ENOMEM)?;
-        self.edit_memory(|editor| {
+        self.edit_memory_last(|editor| {
             let range = editor.place(request.address, len, request.flags)?;
             let (mapping, host) = request.resolve(self, len)?;
             let offset = if matches!(mapping.object, Object::File(_)) { request.offset } else { 0 };
@@ -117,7 +117,13 @@ impl CurrentTask {
                 Some(host) => Source::Private(host, offset),
                 None => Source::Zero,
             };
-            editor.map(range, mapping.placed(range.start, offset), source, request.hints())?;
+            let mapping = mapping.placed(range.start, offset);
+            let is_free =
+                |range| editor.patches.has_room() && editor.look(|map| map.is_free(range));
+            match host.as_ref().and_then(|host| Code::find(self, range, &mapping, host, is_free)) {
+                Some(code) => editor.map_code(code, mapping, source, request.hints())?,
+                None => editor.map(range, mapping, source, request.hints())?,
+            }
             Ok(range.start)
         })
     }
@@ -127,7 +133,7 @@ impl CurrentTask {
         if range.is_empty() || range.end > USER_END {
             return Err(Errno::EINVAL);
         }
-        self.edit_memory(|editor| editor.unmap(range))
+        self.edit_memory_last(|editor| editor.unmap(range))
     }
 
     /// mseal(2).
@@ -142,7 +148,7 @@ impl CurrentTask {
     /// With `grows_down`, the change reaches to the start of the stack that `start` is in.
     pub fn protect(&self, start: GuestAddr, len: u64, prot: Prot, grows_down: bool) -> Result<()> {
         let mut range = page_range(start, len, Errno::ENOMEM)?;
-        self.edit_memory(|editor| {
+        self.edit_memory_last(|editor| {
             if grows_down && !range.is_empty() {
                 let (stack, mapping) = editor.memory.mapping_at(start).ok_or(Errno::ENOMEM)?;
                 let is_stack = mapping.marks.contains(Marks::STACK);
@@ -227,7 +233,7 @@ impl Editor<'_> {
         self.check_growth(&mapping, range.len(), range)?;
         self.check_unsealed(range)?;
         self.retire_patches(range);
-        self.order(Change::Map { range, prot: mapping.prot, source, hints })?;
+        self.order_soon(range, Change::Map { range, prot: mapping.prot, source, hints })?;
         self.record(range, |map| map.insert(range, mapping));
         Ok(())
     }
@@ -238,7 +244,7 @@ impl Editor<'_> {
             self.check_split(range)?;
             self.check_unsealed(range)?;
             self.retire_patches(range);
-            self.order(Change::Unmap(range))?;
+            self.order_soon(range, Change::Unmap(range))?;
             self.task.note_attachments(range, false);
             self.record(range, |map| map.remove(range));
         }
@@ -255,7 +261,7 @@ impl Editor<'_> {
             self.check_new_data(range)?;
         }
         self.retire_patches(range);
-        self.order(Change::Protect(range, prot))?;
+        self.order_soon(range, Change::Protect(range, prot))?;
         self.record(range, |map| map.update(range, |mapping| mapping.prot = prot));
         Ok(())
     }

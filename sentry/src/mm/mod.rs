@@ -7,6 +7,8 @@
 mod advice;
 mod attach;
 mod barrier;
+mod code;
+mod deferred;
 mod heap;
 mod lock;
 mod map;
@@ -24,6 +26,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
 pub use advice::Advice;
+pub(crate) use code::{Code, CodeCache};
+pub(crate) use deferred::Undo;
 use map::Map;
 pub use mapping::{Mapping, Marks, Object};
 pub use mmap::MapRequest;
@@ -81,6 +85,7 @@ struct Editor<'a> {
     task: &'a CurrentTask,
     memory: &'a Memory,
     patches: MutexGuard<'a, patches::Patches>,
+    may_defer: bool,
 }
 
 impl Memory {
@@ -105,6 +110,7 @@ impl Memory {
     pub(crate) fn loaded(
         space: Arc<dyn AddressSpace>,
         mappings: impl IntoIterator<Item = (GuestRange, Mapping)>,
+        code: Vec<Code>,
         top: GuestAddr,
         image: Image,
     ) -> Self {
@@ -113,6 +119,13 @@ impl Memory {
         (map.top, map.heap_end) = (top, image.heap_start);
         for (range, mapping) in mappings {
             map.insert(range, mapping);
+        }
+        for code in code {
+            if let Some(trampolines) = code.trampolines() {
+                map.insert(trampolines, Mapping::trampolines());
+                map.update(code.range, |it| it.marks |= Marks::PATCHED_COPY);
+            }
+            memory.changing.get_mut().add(code);
         }
         Self { image: Arc::new(image), ..memory }
     }
@@ -193,7 +206,8 @@ impl Kernel {
 impl CurrentTask {
     fn edit_memory<T>(&self, edit: impl FnOnce(&mut Editor) -> T) -> T {
         let memory = self.memory();
-        edit(&mut Editor { task: self, memory: &memory, patches: memory.changing.lock() })
+        let patches = memory.changing.lock();
+        edit(&mut Editor { task: self, memory: &memory, patches, may_defer: false })
     }
 
     /// Whether `range` lies in one private, writable mapping, where a write is all but sure to work.

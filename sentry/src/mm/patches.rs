@@ -2,7 +2,7 @@
 //!
 //! A patch costs about as much as a dozen traps, so a site is patched only after that many. Only
 //! private mappings of files that the guest cannot write are patched, and a patch is undone before
-//! the guest does anything else to its pages.
+//! the guest does anything else to its pages. [`super::code`] shares patches among processes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
 use ravelin_platform::patch::{self, CONTEXT, Edit, Patch, REACH, Site, TRAMPOLINE_LEN};
 use ravelin_platform::{AddressSpace, Change, GUEST_RANGE, Hints, Source, Width};
 
-use super::{Editor, Mapping, Object};
+use super::{Code, Editor, Mapping, Object};
 use crate::CurrentTask;
 
 const TRAPS_BEFORE_PATCH: u8 = 12;
@@ -23,7 +23,7 @@ const MOST_SITES: usize = 2048;
 
 /// Unwinders know a signal frame by the bytes of the call that returns from it. The others need the
 /// floating-point state, which only a trap saves.
-const NEVER_PATCHED: [u32; 5] = {
+pub(super) const NEVER_PATCHED: [u32; 5] = {
     use Sysno::{clone, clone3, fork, rt_sigreturn, vfork};
     [rt_sigreturn as u32, clone as u32, clone3 as u32, fork as u32, vfork as u32]
 };
@@ -54,12 +54,34 @@ pub struct Patches {
     sites: BTreeMap<GuestAddr, Option<Arc<Patch>>>,
     /// What is still free of each page of trampolines. None is used twice: a thread may be in it.
     room: Vec<GuestRange>,
+    /// The mappings whose traps the sandbox learns from.
+    code: Vec<Code>,
     /// Set once a patch has been undone, after which no site is patched: the jump that stays in the
     /// padding would mislead the plan for a neighbouring site.
     is_closed: bool,
 }
 
 impl Patches {
+    /// Whether more patches may be added.
+    pub(super) fn has_room(&self) -> bool {
+        !self.is_closed && self.sites.len() < MOST_SITES
+    }
+
+    /// Records code that has just been mapped, with the patches that it has already.
+    pub(super) fn add(&mut self, code: Code) {
+        if self.code.len() < MOST_SITES {
+            self.code.push(code.clone());
+        }
+        self.sites.extend(code.patches().map(|(site, patch)| (site, Some(Arc::new(patch)))));
+    }
+
+    /// Forgets what is known of the code in `range`, which has no patches any more.
+    pub(super) fn forget(&mut self, range: GuestRange) {
+        self.sites.retain(|&site, _| !range.contains(site));
+        self.room.retain(|room| !range.overlaps(*room));
+        self.code.retain(|code| !range.overlaps(code.range));
+    }
+
     fn all(&self) -> impl Iterator<Item = (GuestAddr, &Arc<Patch>)> {
         self.sites.iter().filter_map(|(&site, patch)| Some((site, patch.as_ref()?)))
     }
@@ -97,17 +119,26 @@ impl CurrentTask {
     pub(crate) fn count_trap(&self) {
         let Some(entry) = self.kernel().platform.syscall_entry() else { return };
         let (site, number) = (self.registers().syscall_site(), self.registers().syscall_number());
-        if self.memory().traps.count(site) == TRAPS_BEFORE_PATCH && !NEVER_PATCHED.contains(&number)
-        {
-            self.edit_memory(|editor| {
-                let Patches { sites, is_closed, .. } = &*editor.patches;
-                if !is_closed && sites.len() < MOST_SITES && !sites.contains_key(&site) {
-                    let patch = editor.patch(site, number, entry);
-                    tracing::debug!(%site, number, patched = patch.is_some());
-                    editor.patches.sites.insert(site, patch.map(Arc::new));
-                }
-            });
+        let count = self.memory().traps.count(site);
+        if ![1, TRAPS_BEFORE_PATCH].contains(&count) || NEVER_PATCHED.contains(&number) {
+            return;
         }
+        self.edit_memory(|editor| {
+            let Patches { sites, code, .. } = &*editor.patches;
+            // The count covers the traps so far, and the patch costs as much again.
+            let cost = 2 * u64::from(count) - 1;
+            code.iter()
+                .filter(|it| it.range.contains(site))
+                .for_each(|it| it.note_traps(site, cost));
+            if count == TRAPS_BEFORE_PATCH
+                && editor.patches.has_room()
+                && !sites.contains_key(&site)
+            {
+                let patch = editor.patch(site, number, entry);
+                tracing::debug!(%site, number, patched = patch.is_some());
+                editor.patches.sites.insert(site, patch.map(Arc::new));
+            }
+        });
     }
 
     /// Readies this thread for a debugger, and is cheap enough for each of its stops. The writes of
@@ -168,8 +199,7 @@ impl Editor<'_> {
         let (lowest, highest) = (site.0.saturating_sub(REACH), site - (REACH / 2).min(site.0 / 2));
         let area = GuestRange::new(GuestAddr(lowest).page_up()?, highest.page_down());
         let page = self.look(|map| map.find_free(area, PAGE_SIZE))?;
-        let mapping = Mapping::of(Object::Trampolines, Prot::READ_EXEC, Prot::all());
-        self.map(page, mapping, Source::Zero, Hints::empty()).ok()?;
+        self.map(page, Mapping::trampolines(), Source::Zero, Hints::empty()).ok()?;
         self.patches.room.push(page);
         Some(self.patches.room.len() - 1)
     }
@@ -207,8 +237,7 @@ impl Editor<'_> {
         for (site, patch) in retired {
             self.undo(site, &patch);
         }
-        self.patches.sites.retain(|&site, _| !range.contains(site));
-        self.patches.room.retain(|room| !range.overlaps(*room));
+        self.patches.forget(range);
     }
 
     fn undo(&mut self, site: GuestAddr, patch: &Patch) {

@@ -123,6 +123,8 @@ impl Editor<'_> {
         self.check_unsealed(to)?;
         self.retire_patches(from);
         self.retire_patches(to);
+        self.leave_patched_copy(from)?;
+        let mapping = Mapping { marks: mapping.marks - Marks::PATCHED_COPY, ..mapping };
         let change = |from, to| {
             if keeps_old { Change::Transfer { from, to } } else { Change::Move { from, to } }
         };

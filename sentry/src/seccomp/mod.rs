@@ -145,7 +145,7 @@ impl CurrentTask {
         let mut always_allows: Vec<_> = (0..=Sysno::last() as u32).map(allows).collect();
         let _share = self.quota(ResourceKind::Filters).take(1)?;
 
-        let _tree = self.process().tasks.write();
+        let tree = self.process().tasks.write();
         let older = match self.task().seccomp() {
             Some(Mode::Strict) => return Err(Errno::EINVAL),
             Some(Mode::Filtered(older)) => Some(older),
@@ -177,9 +177,15 @@ impl CurrentTask {
         always_allows.iter_mut().zip(older_allows).for_each(|(own, older)| *own &= older);
         let filter = Arc::new(Filter { older, program, always_allows, notifications, _share });
         let no_new_privs = self.task().no_new_privs.load(Ordering::Relaxed);
-        for thread in threads {
+        for thread in &threads {
             thread.no_new_privs.fetch_or(no_new_privs, Ordering::Relaxed);
             thread.set_seccomp(Some(Mode::Filtered(filter.clone())));
+        }
+        drop(tree);
+        // The other threads' stubs must answer no more syscalls. Each learns that before its next run.
+        if flags.contains(FilterFlags::TSYNC) {
+            threads.iter().for_each(|thread| thread.wake());
+            self.await_barriers(|thread| Arc::ptr_eq(thread.process(), self.process()));
         }
         Ok(0)
     }

@@ -4,10 +4,23 @@ use std::sync::atomic::Ordering;
 
 use ravelin_abi::signal::{SigAction, SigInfo, SigSet, Signal};
 use ravelin_abi::{Errno, Result, raw};
+use ravelin_platform::Shortcuts;
 
 use super::ProcessSignals;
 use crate::CurrentTask;
+use crate::task::Task;
 use crate::time::Instant;
+
+impl ProcessSignals {
+    /// Brings the mask of `thread` up to date, and keeps its stub from changing it.
+    pub(super) fn recall_mask(&self, thread: &Task) {
+        let own = &thread.signals;
+        if own.is_mask_lent.load(Ordering::SeqCst) {
+            thread.shortcuts().inspect(|it| own.mask.store(it.mask.recall(), Ordering::Relaxed));
+            own.is_mask_lent.store(false, Ordering::SeqCst);
+        }
+    }
+}
 
 impl CurrentTask {
     /// Whether a long operation should stop, so that a signal can be delivered.
@@ -23,10 +36,33 @@ impl CurrentTask {
         let (old, new) = (self.signal_mask(), mask & !SigSet::UNBLOCKABLE);
         if new != old {
             let signals = self.process().signals.lock();
+            signals.recall_mask(self.task());
             self.task().signals.mask.store(new.0, Ordering::Relaxed);
             signals.pass_on(new & !old);
             signals.update_due(self.task());
         }
+    }
+
+    /// Lets the stub change the mask by itself, until a signal comes.
+    pub fn lend_signal_mask(&self) {
+        let Some(shortcuts) = self.shortcuts_to_lend() else { return };
+        let (signals, own) = (self.process().signals.lock(), &self.task().signals);
+        if signals.shared.set().is_empty() && own.pending.lock().set().is_empty() {
+            shortcuts.mask.lend(own.mask().0);
+            own.is_mask_lent.store(true, Ordering::SeqCst);
+        }
+    }
+
+    /// Must follow each run of guest code.
+    pub(crate) fn note_lent_signal_mask(&self, shortcuts: &Shortcuts) {
+        let own = &self.task().signals;
+        if own.is_mask_lent.load(Ordering::SeqCst) {
+            own.mask.store(shortcuts.mask.get(), Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn recall_signal_mask(&self) {
+        self.process().signals.lock().recall_mask(self.task());
     }
 
     pub(crate) fn recheck_signals(&self) {

@@ -58,6 +58,8 @@ enum Phase {
 #[derive(Default)]
 pub(crate) struct ThreadSignals {
     mask: AtomicU64,
+    /// While this is set, no signal is pending, and the stub may change the mask by itself.
+    is_mask_lent: AtomicBool,
     pending: Mutex<Pending>,
     is_due: AtomicBool,
     /// The process is stopping, and this thread has yet to stop.
@@ -144,6 +146,7 @@ impl Task {
     pub fn signal_sets(&self) -> SignalSets {
         let signals = self.process().signals.lock();
         let (ignored, caught) = signals.actions.ignored_and_caught();
+        signals.recall_mask(self);
         let (pending, blocked) = (self.signals.pending.lock().set(), self.signals.mask());
         SignalSets { pending, shared_pending: signals.shared.set(), blocked, ignored, caught }
     }
@@ -170,7 +173,8 @@ impl Task {
 
     /// For a tracer. The thread looks at its signals again when it is resumed.
     pub fn impose_signal_mask(&self, mask: SigSet) {
-        let _signals = self.process().signals.lock();
+        let signals = self.process().signals.lock();
+        signals.recall_mask(self);
         self.signals.mask.store((mask & !SigSet::UNBLOCKABLE).0, Ordering::Relaxed);
     }
 

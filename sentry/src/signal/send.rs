@@ -66,6 +66,10 @@ impl ProcessSignals {
     ) -> Result<()> {
         let signal = info.signal();
         let effect = self.effect(signal);
+        match thread {
+            Some(thread) => self.recall_mask(thread),
+            None => self.threads.iter().for_each(|thread| self.recall_mask(thread)),
+        }
         // A blocked signal is kept, since its action may change before it is unblocked.
         let addressee = thread.or(self.threads.first().map(|first| &**first));
         let is_traced = addressee.is_some_and(Task::is_traced);
@@ -201,6 +205,7 @@ impl CurrentTask {
     /// Sends this thread a signal that kills if it is blocked or ignored, as a fault does.
     pub(crate) fn force_signal(&self, info: SigInfo) {
         let (signal, mut signals) = (info.signal(), self.process().signals.lock());
+        signals.recall_mask(self.task());
         let mask = self.signal_mask();
         if mask.contains(signal) || !matches!(signals.actions.effect(signal), Effect::Handle(_)) {
             signals.actions.reset(signal);

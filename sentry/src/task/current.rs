@@ -10,11 +10,12 @@ use ravelin_abi::{Errno, GuestAddr, Result, Tid};
 use ravelin_platform::Context;
 
 use super::clone::Vfork;
+use super::shortcuts::LocalShortcuts;
 use super::thread::Resources;
 use super::{Credentials, ExitStatus, Process, Task};
 use crate::Kernel;
 use crate::futex::FutexWait;
-use crate::mm::{Memory, WritableRange};
+use crate::mm::{Memory, Undo, WritableRange};
 use crate::namespace::Namespaces;
 use crate::signal::LocalSignals;
 use crate::time::Instant;
@@ -44,7 +45,10 @@ pub struct CurrentTask {
     /// How long the thread has slept in that call, if statistics are kept.
     pub(crate) blocked: Cell<Duration>,
     pub(crate) signals: LocalSignals,
+    pub(crate) shortcuts: LocalShortcuts,
     pub(crate) writable: Cell<WritableRange>,
+    /// Set from a change to the memory map until the platform has made it.
+    pub(crate) deferred_change: Cell<Option<Undo>>,
 }
 
 /// How `restart_syscall` goes on with an interrupted call.
@@ -63,7 +67,7 @@ impl CurrentTask {
         resources: Resources,
     ) -> Self {
         *task.interrupter.lock() = context.as_ref().map(|it| it.interrupter());
-        Self {
+        let current = Self {
             kernel,
             context: RefCell::new(context),
             registers: RefCell::default(),
@@ -76,9 +80,13 @@ impl CurrentTask {
             call: Cell::new(-1),
             blocked: Cell::default(),
             signals: LocalSignals::default(),
+            shortcuts: LocalShortcuts::default(),
             writable: Cell::default(),
+            deferred_change: Cell::default(),
             task,
-        }
+        };
+        current.adopt_shortcuts();
+        current
     }
 
     pub fn kernel(&self) -> &Arc<Kernel> {
@@ -106,6 +114,7 @@ impl CurrentTask {
         let credentials = Arc::new(credentials);
         *self.task.credentials.lock() = credentials.clone();
         *self.credentials.borrow_mut() = credentials;
+        self.shortcuts().inspect(|it| it.ids.forget());
     }
 
     pub fn memory(&self) -> Ref<'_, Arc<Memory>> {

@@ -51,11 +51,13 @@ impl CurrentTask {
         // There is no way back from here.
         let give_up = |_: &_| self.process().begin_exit(ExitStatus::Killed(Signal::SIGSEGV));
         self.unshare_files().inspect_err(give_up)?;
+        self.recall_all();
         self.leave_memory();
         let old_number = self.number_for_tracer(self.tid());
         self.become_first_thread();
         *self.task().interrupter.lock() = Some(context.interrupter());
         let _old_context = self.context.replace(Some(context));
+        self.adopt_shortcuts();
         self.start_program(loaded, who);
         drop(setuid_guard);
         self.halt_after_exec(old_number);

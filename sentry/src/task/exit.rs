@@ -37,7 +37,7 @@ impl CurrentTask {
         }
     }
 
-    fn memory_has_other_users(&self) -> bool {
+    pub(crate) fn memory_has_other_users(&self) -> bool {
         // One reference is this thread's own, and one is in its `Task`.
         Arc::strong_count(&self.memory()) > 2
     }
@@ -45,6 +45,7 @@ impl CurrentTask {
     /// Gives up all that the thread has. The last thread leaves its process as a zombie.
     pub(super) fn end(self) {
         let status = self.process().final_status().unwrap_or(self.own_status.get());
+        self.recall_all();
         self.halt_before_exit(status);
         self.leave_notes_for_core();
         self.leave_memory();
@@ -58,6 +59,7 @@ impl CurrentTask {
         // A seccomp listener is hung up on when the last thread under its filter has exited.
         task.set_seccomp(None);
         let _interrupter = task.interrupter.lock().take();
+        let _shortcuts = task.shortcuts.lock().take();
         if let Some(vfork) = vfork {
             vfork.release();
         }

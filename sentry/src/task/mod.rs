@@ -28,6 +28,7 @@ mod program_rights;
 mod reap;
 mod run;
 mod scheduling;
+mod shortcuts;
 mod thread;
 mod tree;
 mod unshare;

@@ -14,44 +14,53 @@ impl CurrentTask {
         self.wake_enforcer();
         loop {
             if self.interrupted_call().is_some() || self.signal_is_due() {
+                self.finish_deferred_change();
                 self.handle_signals();
                 if self.task().signals.must_exit() {
                     return self.end();
                 }
             }
             if self.is_paused() {
+                self.finish_deferred_change();
+                self.recall_all();
                 self.wait_while_paused();
                 continue;
             }
+            self.prepare_shortcuts();
             let stop = match self.task().is_traced() {
                 true => self.run_traced(),
                 false => {
                     self.context().map_or(Stop::Gone, |mut it| it.run(&mut self.registers_mut()))
                 }
             };
+            self.finish_deferred_change();
             self.call.set(-1);
-            match stop {
-                Stop::Syscall | Stop::PatchedSyscall => {
-                    let is_patched = stop == Stop::PatchedSyscall;
-                    if !is_patched {
-                        self.count_trap();
-                    }
-                    match self.kernel().statistics() {
-                        None => self.serve_syscall(),
-                        Some(all) => all.count(&self, is_patched, || self.serve_syscall()),
-                    }
+            self.settle_around(stop, || self.serve_stop(stop));
+        }
+    }
+
+    fn serve_stop(&self, stop: Stop) {
+        match stop {
+            Stop::Syscall | Stop::PatchedSyscall => {
+                let is_patched = stop == Stop::PatchedSyscall;
+                if !is_patched {
+                    self.count_trap();
                 }
-                Stop::ForeignSyscall => {
-                    if self.kernel().should_log_missing(u32::MAX) {
-                        tracing::warn!(tid = %self.tid(), "32-bit syscalls are not implemented");
-                    }
-                    self.registers_mut().set_result(Errno::ENOSYS.to_register());
+                match self.kernel().statistics() {
+                    None => self.serve_syscall(),
+                    Some(all) => all.count(self, is_patched, || self.serve_syscall()),
                 }
-                Stop::Fault(fault) if self.resolve_fault(&fault) => {}
-                Stop::Fault(fault) => self.raise_fault(&fault),
-                Stop::Interrupted => {}
-                Stop::Gone => self.kernel().end_lost(self.task()),
             }
+            Stop::ForeignSyscall => {
+                if self.kernel().should_log_missing(u32::MAX) {
+                    tracing::warn!(tid = %self.tid(), "32-bit syscalls are not implemented");
+                }
+                self.registers_mut().set_result(Errno::ENOSYS.to_register());
+            }
+            Stop::Fault(fault) if self.resolve_fault(&fault) => {}
+            Stop::Fault(fault) => self.raise_fault(&fault),
+            Stop::Interrupted => {}
+            Stop::Gone => self.kernel().end_lost(self.task()),
         }
     }
 
@@ -73,6 +82,7 @@ impl CurrentTask {
             self.registers_mut().set_result(result.unwrap_or_else(Errno::to_register));
         }
         if task.is_traced() {
+            self.finish_deferred_change();
             self.halt_after_call();
         }
     }

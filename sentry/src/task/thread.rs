@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use ravelin_abi::{GuestAddr, Tid};
-use ravelin_platform::Interrupt;
+use ravelin_platform::{Interrupt, Shortcuts};
 
 use super::usage::ThreadAccount;
 use super::{Credentials, ExitStatus, Process, Scheduling};
@@ -50,6 +50,7 @@ pub struct Task {
     pub(crate) sleeper: Arc<Sleeper>,
     pub(crate) is_asleep: AtomicBool,
     pub(super) interrupter: Mutex<Option<Arc<dyn Interrupt>>>,
+    pub(super) shortcuts: Mutex<Option<Shortcuts>>,
 }
 
 /// What a thread may share with others, as the flags of `clone` say.
@@ -101,6 +102,7 @@ impl Task {
             sleeper: Arc::default(),
             is_asleep: false.into(),
             interrupter: Mutex::default(),
+            shortcuts: Mutex::default(),
         }
     }
 

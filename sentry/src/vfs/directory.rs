@@ -53,7 +53,7 @@ impl File {
         if self.location().dentry.is_removed() {
             return Err(Errno::ENOENT);
         }
-        let mut position = self.position.lock();
+        let position = &mut self.lock_position().offset;
         let known = directory.snapshot.lock().clone().filter(|_| *position > 0);
         let snapshot = match known {
             Some(snapshot) => snapshot,

@@ -70,14 +70,15 @@ impl File {
         }
         let open = self.downcast::<OpenDirectory>().ok_or(Errno::ENOTDIR)?;
         let sender = self.owned_sender(task);
-        self.location().follow_host(task);
-        let mut requests = open.notices.lock();
-        for old in requests.extract_if(.., |it| it.table == table) {
-            wanted |= old.notice.wanted.load(Ordering::Relaxed);
-        }
-        let notice = Arc::new(Notice { wanted: wanted.into(), fd, sender });
-        self.inode().listen(Listener::Notice(notice.clone()));
-        requests.push(Request { table, directory: self.inode().clone(), notice });
+        self.location().start_listening(task, || {
+            let mut requests = open.notices.lock();
+            for old in requests.extract_if(.., |it| it.table == table) {
+                wanted |= old.notice.wanted.load(Ordering::Relaxed);
+            }
+            let notice = Arc::new(Notice { wanted: wanted.into(), fd, sender });
+            self.inode().listen(Listener::Notice(notice.clone()));
+            requests.push(Request { table, directory: self.inode().clone(), notice });
+        });
         Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! Reports what happens to files to inotify and dnotify listeners.
 //!
-//! In a file system that nobody listens to, reporting an event costs one load.
+//! An event also recalls the file's [loan](super::loan). Beyond that, in a file system that nobody
+//! listens to, reporting an event costs one load.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -63,6 +64,7 @@ impl Inode {
 
     /// Tells this file's own watchers.
     pub(super) fn notify(&self, mask: InotifyMask) {
+        self.recall_loan();
         self.report(mask, 0, None, false);
     }
 
@@ -82,6 +84,7 @@ impl Inode {
 
     /// Reports that this file has lost a name, which may have been its last.
     pub(super) fn notify_unlinked(&self, task: &CurrentTask) {
+        self.recall_loan();
         if self.listeners.get().is_some() {
             let has_no_links = || self.attributes(task).is_ok_and(|it| it.links == 0);
             self.notify_lost_name(self.is_directory() || has_no_links());
@@ -153,6 +156,9 @@ impl Location {
     /// Tells the watchers of this file, and those of its directory.
     pub(super) fn notify(&self, mask: InotifyMask) {
         let inode = self.inode();
+        if inode.is_regular() && !mask.intersects(InotifyMask::OPEN | InotifyMask::CLOSE_NOWRITE) {
+            inode.recall_loan();
+        }
         if !inode.may_be_watched() {
             return;
         }
@@ -163,8 +169,21 @@ impl Location {
         inode.report(mask, 0, None, is_unlinked);
     }
 
+    /// Runs `add`, which adds a listener to this file, so that the listener hears of all that happens
+    /// from now on, and of nothing earlier.
+    pub(super) fn start_listening<T>(&self, task: &CurrentTask, add: impl FnOnce() -> T) -> T {
+        // Stubs report no events, and are lent no file of a file system that has a listener.
+        let may_have_loans = !self.inode().may_be_watched();
+        let end_loans = || may_have_loans.then(|| task.kernel().end_loans());
+        end_loans();
+        self.follow_host(task);
+        let outcome = add();
+        end_loans();
+        outcome
+    }
+
     /// Starts reporting the host's edits of this file, if it shows a host file.
-    pub(super) fn follow_host(&self, task: &CurrentTask) {
+    fn follow_host(&self, task: &CurrentTask) {
         let own = Some(self.dentry.clone()).filter(|it| it.inode().is_directory());
         for directory in own.into_iter().chain(self.dentry.parent()) {
             directory.inode().ops().relay_host_edits(task, &directory);

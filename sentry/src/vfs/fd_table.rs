@@ -6,12 +6,14 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ravelin_abi::fs::{FdFlags, OpenFlags};
 use ravelin_abi::process::Resource;
 use ravelin_abi::{Errno, Fd, Result};
 
 use super::File;
+use super::loan::Loan;
 use crate::limits::{ResourceKind, Share};
 use crate::sync::{RwLock, rank};
 use crate::{CurrentTask, Kernel};
@@ -39,16 +41,31 @@ struct Slots {
     first_free: usize,
     /// One for each slot.
     share: Share,
+    loan: Option<Arc<Loan>>,
 }
 
-pub struct FdTable(RwLock<Slots, { rank::FD_TABLE }>);
+pub struct FdTable {
+    slots: RwLock<Slots, { rank::FD_TABLE }>,
+    /// Whether `slots` has a loan. Every syscall asks.
+    has_loan: AtomicBool,
+}
 
 impl Slots {
     fn get(&self, fd: Fd) -> Result<&Descriptor> {
         match self.slots.get(fd.0 as usize) {
-            Some(Slot::Open(descriptor)) => Ok(descriptor),
+            Some(Slot::Open(open)) if !self.loan_of(fd).is_some_and(Loan::is_closed) => Ok(open),
             _ => Err(Errno::EBADF),
         }
+    }
+
+    /// The table's loan, if that is of the file that `fd` stands for.
+    fn loan_of(&self, fd: Fd) -> Option<&Loan> {
+        self.loan.as_deref().filter(|loan| loan.fd == fd && self.has_file_of(loan))
+    }
+
+    fn has_file_of(&self, loan: &Loan) -> bool {
+        let is_lent = |open: &Descriptor| Arc::as_ptr(&open.file) == loan.file.as_ptr();
+        matches!(self.slots.get(loan.fd.0 as usize), Some(Slot::Open(open)) if is_lent(open))
     }
 
     fn extend_to(&mut self, index: usize) -> Result<()> {
@@ -81,8 +98,12 @@ impl Slots {
 
 impl FdTable {
     pub fn new(kernel: &Kernel) -> Self {
-        let share = kernel.limits()[ResourceKind::Descriptors].share();
-        Self(RwLock::new(Slots { slots: Vec::new(), first_free: 0, share }))
+        Self::of(Vec::new(), kernel.limits()[ResourceKind::Descriptors].share())
+    }
+
+    fn of(slots: Vec<Slot>, share: Share) -> Self {
+        let slots = RwLock::new(Slots { slots, first_free: 0, share, loan: None });
+        Self { slots, has_loan: false.into() }
     }
 
     /// The file behind `fd`, unless it was opened with `O_PATH`.
@@ -93,22 +114,22 @@ impl FdTable {
 
     /// The file behind `fd`, even if it was opened with `O_PATH`.
     pub fn get_any(&self, fd: Fd) -> Result<Arc<File>> {
-        Ok(self.0.read().get(fd)?.file.clone())
+        Ok(self.slots.read().get(fd)?.file.clone())
     }
 
     pub fn descriptor(&self, fd: Fd) -> Result<Descriptor> {
-        self.0.read().get(fd).cloned()
+        self.slots.read().get(fd).cloned()
     }
 
     /// The open descriptors, in order.
     pub fn list(&self) -> Vec<Fd> {
-        let table = self.0.read();
+        let table = self.slots.read();
         (0..table.slots.len() as i32).map(Fd).filter(|&fd| table.get(fd).is_ok()).collect()
     }
 
     /// The size that Linux's table would have: `FDSize` in `/proc`, and how far `select` looks.
     pub fn capacity(&self) -> usize {
-        self.0.read().slots.len().next_power_of_two().max(64)
+        self.slots.read().slots.len().next_power_of_two().max(64)
     }
 
     /// Gives `file` the lowest free number.
@@ -133,7 +154,11 @@ impl FdTable {
 
     fn claim(&self, lowest: usize, limit: usize, file: Arc<File>, flags: FdFlags) -> Result<Fd> {
         // The clone keeps the file from being closed under the lock if the table is full.
-        self.0.write().claim(lowest, limit, Slot::Open(Descriptor { file: file.clone(), flags }))
+        self.slots.write().claim(
+            lowest,
+            limit,
+            Slot::Open(Descriptor { file: file.clone(), flags }),
+        )
     }
 
     /// Gives `file` the number `fd` and closes the file that had the number, as `dup2` does.
@@ -148,7 +173,7 @@ impl FdTable {
         if index >= limit(task) {
             return Err(Errno::EBADF);
         }
-        let mut table = self.0.write();
+        let mut table = self.slots.write();
         table.extend_to(index)?;
         if let Some(Slot::Reserved) = table.slots.get(index) {
             return Err(Errno::EBUSY);
@@ -166,14 +191,14 @@ impl FdTable {
         let mut reserved = Reserved { table: self.clone(), numbers, shares, held: 0 };
         for (number, share) in reserved.numbers.iter_mut().zip(&mut reserved.shares) {
             *share = Some(File::take_share(task)?);
-            *number = self.0.write().claim(0, limit, Slot::Reserved)?;
+            *number = self.slots.write().claim(0, limit, Slot::Reserved)?;
             reserved.held += 1;
         }
         Ok(reserved)
     }
 
     pub fn set_flags(&self, fd: Fd, flags: FdFlags) -> Result<()> {
-        match self.0.write().slots.get_mut(fd.0 as usize) {
+        match self.slots.write().slots.get_mut(fd.0 as usize) {
             Some(Slot::Open(descriptor)) => descriptor.flags = flags,
             _ => return Err(Errno::EBADF),
         }
@@ -181,7 +206,7 @@ impl FdTable {
     }
 
     pub fn close(&self, fd: Fd) -> Result<()> {
-        let mut table = self.0.write();
+        let mut table = self.slots.write();
         table.get(fd)?;
         let closed = table.replace(fd.0 as usize, Slot::Free);
         drop(table);
@@ -195,7 +220,8 @@ impl FdTable {
 
     pub fn close_range_on_exec(&self, range: RangeInclusive<u32>) {
         let (first, last) = range.into_inner();
-        for slot in self.0.write().slots.iter_mut().take(last as usize + 1).skip(first as usize) {
+        for slot in self.slots.write().slots.iter_mut().take(last as usize + 1).skip(first as usize)
+        {
             if let Slot::Open(descriptor) = slot {
                 descriptor.flags |= FdFlags::CLOEXEC;
             }
@@ -208,7 +234,7 @@ impl FdTable {
     }
 
     fn close_where(&self, should_close: impl Fn(usize, &Descriptor) -> bool) {
-        let mut table = self.0.write();
+        let mut table = self.slots.write();
         let mut closed = Vec::new();
         for index in 0..table.slots.len() {
             if matches!(&table.slots[index], Slot::Open(open) if should_close(index, open)) {
@@ -230,19 +256,52 @@ impl FdTable {
     }
 
     pub fn fork(&self) -> Result<Self> {
-        let table = self.0.read();
+        let table = self.slots.read();
         let used = table.slots.iter().rposition(|slot| matches!(slot, Slot::Open(_)));
-        let copy = |slot: &Slot| if let Slot::Reserved = slot { Slot::Free } else { slot.clone() };
-        let used = &table.slots[..used.map_or(0, |last| last + 1)];
-        let share = table.share.quota().take(used.len() as u64)?;
-        let slots = used.iter().map(copy).collect();
-        Ok(Self(RwLock::new(Slots { slots, first_free: 0, share })))
+        let len = used.map_or(0, |last| last + 1);
+        let share = table.share.quota().take(len as u64)?;
+        let copy = |index| table.get(Fd(index as i32)).cloned().map_or(Slot::Free, Slot::Open);
+        Ok(Self::of((0..len).map(copy).collect(), share))
+    }
+
+    /// Returns false if another thread has meanwhile begun a loan, or closed the descriptor.
+    pub(super) fn begin_loan(&self, loan: &Arc<Loan>) -> bool {
+        let mut table = self.slots.write();
+        let may_begin = table.loan.is_none() && table.has_file_of(loan);
+        if may_begin {
+            table.loan = Some(loan.clone());
+            self.has_loan.store(true, Ordering::SeqCst);
+        }
+        may_begin
+    }
+
+    pub(crate) fn has_loan(&self) -> bool {
+        self.has_loan.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn has_closed_loan(&self) -> bool {
+        self.slots.read().loan.as_ref().is_some_and(|loan| loan.is_closed())
+    }
+
+    /// Recalls the loan, if there is one, and closes its descriptor if the stub has.
+    pub(crate) fn end_loan(&self) {
+        if !self.has_loan() {
+            return;
+        }
+        let mut table = self.slots.write();
+        let closed = table.loan.take().filter(|it| it.recall().is_closed && table.has_file_of(it));
+        let closed = closed.map(|loan| table.replace(loan.fd.0 as usize, Slot::Free));
+        self.has_loan.store(false, Ordering::SeqCst);
+        drop(table);
+        closed.into_iter().for_each(|slot| self.release(slot));
     }
 }
 
 impl Drop for FdTable {
     fn drop(&mut self) {
-        std::mem::take(&mut self.0.get_mut().slots).into_iter().for_each(|slot| self.release(slot));
+        std::mem::take(&mut self.slots.get_mut().slots)
+            .into_iter()
+            .for_each(|slot| self.release(slot));
     }
 }
 
@@ -266,7 +325,7 @@ impl<const N: usize> Reserved<N> {
 
     pub fn install(mut self, files: [Arc<File>; N], flags: FdFlags) -> [Fd; N] {
         self.held = 0;
-        let mut table = self.table.0.write();
+        let mut table = self.table.slots.write();
         for ((fd, file), share) in self.numbers.into_iter().zip(files).zip(&mut self.shares) {
             share.take().map(|share| file.share.set(share));
             table.replace(fd.0 as usize, Slot::Open(Descriptor { file, flags }));
@@ -278,7 +337,7 @@ impl<const N: usize> Reserved<N> {
 impl<const N: usize> Drop for Reserved<N> {
     fn drop(&mut self) {
         for fd in &self.numbers[..self.held] {
-            self.table.0.write().replace(fd.0 as usize, Slot::Free);
+            self.table.slots.write().replace(fd.0 as usize, Slot::Free);
         }
     }
 }

@@ -11,10 +11,11 @@ use ravelin_abi::{Errno, PAGE_SIZE, Result};
 
 use super::inode::Claim;
 use super::io_signal::IoSignal;
+use super::loan::Loan;
 use super::{Attributes, Backing, FileId, FileOps, Inode, Location, Shape};
 use crate::CurrentTask;
 use crate::limits::{ResourceKind, Share};
-use crate::sync::{Mutex, rank};
+use crate::sync::{Mutex, MutexGuard, rank};
 use crate::wait::{WaitQueue, Watcher};
 
 /// An open file. Dropping the last `Arc` closes it, so do that with no lock held.
@@ -22,7 +23,7 @@ pub struct File {
     location: Location,
     flags: AtomicU32,
     shape: Shape,
-    pub(super) position: Mutex<u64, { rank::FILE_POSITION }>,
+    position: Mutex<Position, { rank::FILE_POSITION }>,
     ops: Box<dyn FileOps>,
     closing: OnceLock<WaitQueue>,
     pub(super) io_signal: OnceLock<Box<IoSignal>>,
@@ -31,6 +32,13 @@ pub struct File {
     /// The file counts as open from its first descriptor on, whatever holds it later.
     pub(super) share: OnceLock<Share>,
     _claim: Option<Claim>,
+}
+
+#[derive(Default)]
+pub(super) struct Position {
+    pub offset: u64,
+    /// While this is set, a stub may have moved the position.
+    pub loan: Option<Arc<Loan>>,
 }
 
 impl File {
@@ -57,7 +65,7 @@ impl File {
             location,
             flags: AtomicU32::new((flags - Self::FORGOTTEN).bits()),
             shape: ops.shape(),
-            position: Mutex::new(0),
+            position: Mutex::default(),
             ops,
             closing: OnceLock::new(),
             io_signal: Default::default(),
@@ -161,17 +169,25 @@ impl File {
         self.flags().contains(OpenFlags::NONBLOCK)
     }
 
+    pub(super) fn lock_position(&self) -> MutexGuard<'_, Position> {
+        let mut position = self.position.lock();
+        if let Some(loan) = position.loan.take() {
+            position.offset = loan.recall().position;
+        }
+        position
+    }
+
     pub fn position(&self) -> u64 {
         match self.shape {
             Shape::Shared => self.ops.seek(0, Whence::Current).unwrap_or(0),
-            _ => *self.position.lock(),
+            _ => self.lock_position().offset,
         }
     }
 
     pub(super) fn set_position(&self, position: u64) {
         match self.shape {
             Shape::Shared => _ = self.ops.seek(position as i64, Whence::Start),
-            _ => *self.position.lock() = position,
+            _ => self.lock_position().offset = position,
         }
     }
 
@@ -231,7 +247,7 @@ impl File {
             Shape::Endless => return Ok(0),
             _ => return self.ops.seek(offset, whence),
         }
-        let mut position = self.position.lock();
+        let position = &mut self.lock_position().offset;
         let from = |base: u64| (base as i64).checked_add(offset).filter(|&sum| sum >= 0);
         *position = match whence {
             Whence::Start => from(0).ok_or(Errno::EINVAL)? as u64,

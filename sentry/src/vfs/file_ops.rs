@@ -87,6 +87,11 @@ pub trait FileOps: Any + Send + Sync {
         false
     }
 
+    /// Whether a read may change the access time that the guest sees.
+    fn keeps_access_time(&self, file: &File) -> bool {
+        true
+    }
+
     /// The file's own lines in `fdinfo`.
     fn details(&self, reader: &CurrentTask) -> String {
         String::new()

@@ -4,17 +4,19 @@ use std::any::Any;
 use std::sync::atomic::{
     AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Ordering,
 };
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use ravelin_abi::fs::{DeviceId, FileType, Mode};
 use ravelin_abi::time::Timespec;
 use ravelin_abi::{Errno, Gid, Result, Uid};
 
 use super::events::Listeners;
+use super::loan::Loan;
 use super::locks::Locks;
 use super::mount::Writing;
 use super::{Change, InodeOps, Location};
 use crate::CurrentTask;
+use crate::sync::Mutex;
 
 /// A name in a directory, or the target of a symlink.
 pub type Name = Arc<[u8]>;
@@ -115,6 +117,8 @@ pub struct Inode {
     attached: OnceLock<Arc<dyn Any + Send + Sync>>,
     pub(super) locks: OnceLock<Box<Locks>>,
     pub(super) listeners: OnceLock<Box<Listeners>>,
+    /// The last loan of this file to a stub. Any earlier one has been recalled.
+    pub(super) loan: Mutex<Weak<Loan>>,
     pub(super) flags: AtomicU32,
     /// The number of open files. Counted only for a regular file.
     pub(super) opens: AtomicU32,
@@ -135,6 +139,7 @@ impl Inode {
             attached: OnceLock::new(),
             locks: OnceLock::new(),
             listeners: OnceLock::new(),
+            loan: Mutex::default(),
             flags: AtomicU32::new(0),
             opens: AtomicU32::new(0),
             is_deleted: AtomicBool::new(false),
@@ -187,7 +192,7 @@ impl Inode {
         self.ops.attributes(task)
     }
 
-    pub(super) fn is_being_written(&self) -> bool {
+    pub(crate) fn is_being_written(&self) -> bool {
         self.writers.load(Ordering::Acquire) > 0
     }
 
@@ -224,7 +229,9 @@ pub(super) struct Claim {
 
 impl Claim {
     pub fn write(place: &Location) -> Result<Self> {
-        Self::new(place.inode(), 1, Some(Writing::new(&place.mount)?))
+        let claim = Self::new(place.inode(), 1, Some(Writing::new(&place.mount)?))?;
+        place.inode().recall_loan();
+        Ok(claim)
     }
 
     pub fn run(inode: &Arc<Inode>) -> Result<Self> {

@@ -155,13 +155,16 @@ impl Inotify {
 
     /// Watches a file, or changes its watch. Returns the watch's number.
     pub fn add(&self, task: &CurrentTask, place: Location, mask: InotifyMask) -> Result<i32> {
-        let inode = place.inode().clone();
+        let inode = place.inode();
         if mask.contains(InotifyMask::ONLYDIR) && !inode.is_directory() {
             return Err(Errno::ENOTDIR);
         }
         inode.check_access(task, &task.credentials(), Access::READ)?;
-        place.follow_host(task);
-        let mut state = self.0.state.lock();
+        place.start_listening(task, || self.set_watch(task, &place, mask))
+    }
+
+    fn set_watch(&self, task: &CurrentTask, place: &Location, mask: InotifyMask) -> Result<i32> {
+        let (inode, mut state) = (place.inode(), self.0.state.lock());
         if let Some(number) = inode.listeners().iter().find_map(|it| self.0.number_in(it))
             && let Some(watch) = state.watches.get_mut(&number)
         {

@@ -47,6 +47,7 @@ impl File {
         if !inode.is_regular() {
             return Err(Errno::EINVAL);
         }
+        task.kernel().end_loans();
         let (locks, sender) = (inode.locks(task), self.owned_sender(task));
         let mut leases = locks.leases.lock();
         expire(task, &mut leases);

@@ -222,12 +222,15 @@ impl Waiters {
 
 impl Inode {
     pub(super) fn locks(self: &Arc<Self>, task: &CurrentTask) -> &Locks {
-        self.locks.get_or_init(|| {
+        let locks = self.locks.get_or_init(|| {
             task.kernel().vfs().locked_files.add(self.clone());
             let share = Some(task.quota(ResourceKind::Locks).share());
             let records = Mutex::new(Records { share, ..Records::default() });
             Box::new(Locks { records, ..Locks::default() })
-        })
+        });
+        // From now on, closing a descriptor of this file may release locks.
+        self.recall_loan();
+        locks
     }
 
     fn try_record(self: &Arc<Self>, task: &CurrentTask, wanted: Record) -> Result<()> {

@@ -65,6 +65,7 @@ impl Location {
         // An empty change copies an overlay's file up, so that the inode and its flags stay.
         inode.ops().change(task, inode, &Default::default())?;
         inode.flags.store(flags.bits(), Ordering::Relaxed);
+        inode.recall_loan();
         Ok(())
     }
 

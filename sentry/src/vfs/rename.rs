@@ -124,6 +124,7 @@ fn rename_locked(
     }
     victim.into_iter().for_each(Dentry::disown);
     task.audit(|it| it.renamed(task, (from, old.name), (to, new.name), exchange));
+    request.replaced.into_iter().chain([request.moved]).for_each(|it| it.recall_loan());
     if request.from.may_be_watched() {
         report_rename(task, &request);
     }

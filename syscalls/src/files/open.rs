@@ -55,7 +55,8 @@ fn open_with(task: &CurrentTask, at: Fd, path: UserStr, how: OpenRequest) -> Res
     let path = task.read_path(path)?;
     let reserved = task.files().reserve(task)?;
     let file = vfs::open_with(task, Path::at(at, &path), how)?;
-    let [fd] = reserved.install([file], how.flags.fd_flags());
+    let [fd] = reserved.install([file.clone()], how.flags.fd_flags());
+    task.lend_file(fd, &file);
     Ok(fd)
 }
 

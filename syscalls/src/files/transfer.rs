@@ -9,7 +9,10 @@ use crate::prelude::*;
 const PLAIN: TransferFlags = TransferFlags::empty();
 
 pub fn read(task: &CurrentTask, fd: Fd, buffer: GuestAddr, len: usize) -> Result<usize> {
-    task.files().get(fd)?.read(task, &mut UserBuffers::single(buffer, len)?, None, PLAIN)
+    let file = task.files().get(fd)?;
+    let count = file.read(task, &mut UserBuffers::single(buffer, len)?, None, PLAIN)?;
+    task.lend_file(fd, &file);
+    Ok(count)
 }
 
 pub fn write(task: &CurrentTask, fd: Fd, buffer: GuestAddr, len: usize) -> Result<usize> {

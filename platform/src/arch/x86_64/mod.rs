@@ -7,11 +7,12 @@ pub mod stub;
 pub mod vdso;
 
 use std::arch::asm;
-use std::arch::x86_64::{__cpuid, __cpuid_count, _mm_lfence, _rdtsc};
+use std::arch::x86_64::{__cpuid, __cpuid_count};
 use std::sync::LazyLock;
 
 pub use fp_state::FpState;
 use ravelin_abi::auxvec;
+pub use ravelin_shortcuts::arch::{cycles, rough_cycles};
 
 pub const CACHE_LINE: usize = 64;
 
@@ -38,21 +39,6 @@ pub fn check_mailbox_support() -> Result<(), String> {
 pub fn cycles_are_steady() -> bool {
     const INVARIANT_TSC: u32 = 1 << 8;
     __cpuid_count(0x8000_0007, 0).edx & INVARIANT_TSC != 0
-}
-
-/// The time-stamp counter, read after all earlier loads.
-pub fn cycles() -> u64 {
-    // SAFETY: every x86-64 processor has both instructions.
-    unsafe {
-        _mm_lfence();
-        _rdtsc()
-    }
-}
-
-/// Like [`cycles`], but cheaper, and not ordered with other instructions.
-pub fn rough_cycles() -> u64 {
-    // SAFETY: every x86-64 processor has the instruction.
-    unsafe { _rdtsc() }
 }
 
 /// Prefetches the cache line at `address` for writing.

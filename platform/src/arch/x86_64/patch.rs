@@ -9,9 +9,10 @@
 //! instruction. So they are safe against running threads and against jumps into the site. A site
 //! that cannot be decoded with certainty is not patched.
 
+use std::cmp::Ordering;
 use std::iter;
 
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
+use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, Register};
 use ravelin_abi::arch::SYSCALL;
 use ravelin_abi::{GuestAddr, GuestRange};
 
@@ -69,6 +70,13 @@ impl Edit {
 }
 
 impl Patch {
+    /// The same patch, for a copy of the code and its trampolines that starts `distance` further up.
+    pub fn moved(&self, distance: u64) -> Self {
+        let edits = self.edits.iter().map(|edit| Edit { at: edit.at + distance, ..edit.clone() });
+        let (trampoline, entry) = (self.trampoline + distance, self.entry + distance);
+        Self { trampoline, entry, edits: edits.collect(), code: self.code }
+    }
+
     /// Whether a thread at `ip` has left the patched site and has not yet reached the stub.
     pub fn is_under_way(&self, ip: GuestAddr) -> bool {
         GuestRange::at(self.trampoline, TRAMPOLINE_LEN).contains(ip)
@@ -96,6 +104,41 @@ pub fn plan(mut site: Site, trampoline: GuestAddr, entry: GuestAddr) -> Option<P
 }
 
 impl Site<'_> {
+    /// Checks, by the code alone, that there is a syscall at an address that a guest has only
+    /// claimed to have trapped at. It must be an instruction however the bytes before it are read,
+    /// and follow a load of its number. Sets that number, to `u32::MAX` unless it is a constant.
+    pub fn verify(mut self) -> Option<Self> {
+        /// The number and six arguments.
+        const MOST_LOADS: usize = 8;
+        const MOST_SYSCALLS: u32 = 1024;
+        let number_in = |decoding: &[Instruction]| {
+            let is_to_eax =
+                |it: &&Instruction| [Register::EAX, Register::RAX].contains(&it.op0_register());
+            let load = decoding.iter().rev().take(MOST_LOADS).find(is_to_eax)?;
+            match load.code() {
+                Code::Mov_r32_imm32 | Code::Mov_rm64_imm32 => {
+                    Some(load.immediate32()).filter(|&it| it < MOST_SYSCALLS)
+                }
+                Code::Xor_rm32_r32 if load.op1_register() == Register::EAX => Some(0),
+                Code::Mov_rm32_r32 | Code::Mov_rm64_r64 => Some(u32::MAX),
+                _ => None,
+            }
+        };
+        let mut numbers = Vec::new();
+        for back in CONTEXT - MAX_INSTRUCTION_LEN..CONTEXT {
+            let code = self.decode_from(self.address - back);
+            let decoding: Vec<_> = code.take_while(|it| it.ip() < self.address.0).collect();
+            // One that ends early has met an invalid instruction, and so is not the true one.
+            match decoding.last().map(|it| it.next_ip().cmp(&self.address.0)) {
+                Some(Ordering::Equal) => numbers.push(number_in(&decoding)?),
+                Some(Ordering::Greater) => return None,
+                Some(Ordering::Less) | None => {}
+            }
+        }
+        self.number = *numbers.first()?;
+        numbers.iter().all(|&number| number == self.number).then_some(self)
+    }
+
     fn undo_neighbours(&mut self) {
         for edit in self.neighbours.iter().flat_map(|patch| &patch.edits) {
             for (index, &byte) in edit.old.iter().enumerate() {

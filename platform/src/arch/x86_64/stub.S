@@ -1,8 +1,8 @@
-// The stub: the only code of Ravelin's that runs in a guest's host process.
+// The stub: Ravelin's code in a guest's host process.
 //
 // The stub decides nothing. It boots by running a script, and then carries out the Sentry's orders.
-// The guest can jump to any instruction here, so safety rests on the seccomp filter alone. The code
-// touches no vector register, and uses only one word of stack.
+// It offers each syscall from a patched site to the shortcuts, which are compiled Rust in the next
+// page. The guest can jump to any instruction here, so safety rests on the seccomp filter alone.
 
 .pushsection .rodata.ravelin_stub, "a"
 .macro label name
@@ -83,9 +83,12 @@ ravelin_stub_\name:
     .byte .L\register + .L\amount
 .endm
 
+.set .Lshortcuts, ravelin_stub_image + {SHORTCUTS}
+.set .Lcode_end, ravelin_stub_image + {CODE_LEN}
+
 .balign 64
 label image
-    // An ELF header, and the one segment: this page, the boot script and the vDSO.
+    // An ELF header, and the one segment: this page, the shortcuts, the boot script and the vDSO.
     .ascii "\177ELF\2\1\1"
     .zero 9
     .short 2, 62                        // ET_EXEC, EM_X86_64
@@ -172,6 +175,61 @@ label entry_without_gs
     save rax, .Lr11
     rdfsbase rax
     mov [rbx + {FS_BASE}], rax
+    cmp dword ptr [rbx + {ARE_SHORTCUTS_ENABLED}], 0
+    je .Lask_sentry
+
+// Compiled code may use the SSE registers, so they are saved at the top of the stack. Below them
+// goes a `ravelin_shortcuts::Call`, last field first.
+    sub rsp, 16 * 16
+    .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+    movaps [rsp + 16 * \n], xmm\n
+    .endr
+    lea rax, [rip + .Lhost_call]
+    push rax
+    movabs rax, {CLOCK}
+    push rax
+    movabs rax, {MAILBOX} + {WAITERS}
+    push rax
+    .irp offset, {WINDOW}, {LENT}
+    lea rax, [rbx + \offset]
+    push rax
+    .endr
+    .irp register, r9, r8, r10, rdx, rsi, rdi
+    push \register
+    .endr
+    push qword ptr [rbx + {REGISTERS} + .Lrax]
+    mov rdi, rsp
+    cld
+    call ravelin_stub_image + {SHORTCUTS}
+.Lafter_shortcut:
+    lea rsp, [rbx + {SLOT_LEN} - 16 * 16]
+    .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+    movaps xmm\n, [rsp + 16 * \n]
+    .endr
+    add rsp, 16 * 16
+    cmp rax, {DECLINED}
+    je .Lask_sentry
+    save rax, .Lrax
+    mov qword ptr [rbx + {FRAME}], 0
+    jmp .Lleave
+
+// The shortcuts' way to the host. An interrupt before the syscall has returned restarts this code
+// from the top, and so ends a wait.
+.Lhost_call:
+    mov r8, rcx
+.Lhost_call_restart:
+    cmp esi, {FUTEX_WAIT_PRIVATE}
+    jne 1f
+    mov rax, -{EINTR}
+    cmp dword ptr gs:[{INTERRUPT_SEEN}], 0
+    jne .Lhost_call_end
+1:  mov rax, r8
+    xor r10d, r10d
+    syscall
+.Lhost_call_end:
+    ret
+
+.Lask_sentry:
     lea rbp, [rbx + {REGISTERS}]
     mov r14d, {CALLED}
 
@@ -383,6 +441,8 @@ label first_report
     movabs rsp, {MAILBOX} + {SLOT_LEN}
 .Lstarted:
     lea rbx, [rsp - {SLOT_LEN}]
+    // A fault by a read maps all pages of the slot that exist, and one by a write only its own.
+    mov eax, [rbx]
 .Ldone:
     mov eax, {DONE}
     jmp .Lreport
@@ -427,7 +487,13 @@ label handler
     mov rax, [rbp + .Lrip]
     cmp edi, {INTERRUPT}
     je 1f
-    unless_within .Lprefetch_copy, .Lno_prefetch, 2f
+    unless_within .Lshortcuts, .Lcode_end, 3f
+    lea rax, [rip + .Lafter_shortcut]
+    mov [rbp + .Lrip], rax
+    mov [rbp + .Lrbx], rbx
+    mov qword ptr [rbp + .Lrax], {DECLINED}
+    jmp .Lsigreturn
+3:  unless_within .Lprefetch_copy, .Lno_prefetch, 2f
     mov [rbp + .Lrip], rcx
     jmp .Lsigreturn
 2:  unless_within .Lmay_fault, .Lfaulted, .Ltrapped
@@ -438,9 +504,13 @@ label handler
     jmp .Lsigreturn
     // An interrupt that hits the stub's own code is recorded, and reported before the guest
     // resumes.
-1:  unless_within ravelin_stub_image, ravelin_stub_image_end, .Ltrapped
+1:  unless_within ravelin_stub_image, .Lcode_end, .Ltrapped
     mov dword ptr [rbx + {INTERRUPT_SEEN}], 1
-    unless_within .Lleave, .Lleave_end, .Lsigreturn
+    unless_within .Lhost_call_restart, .Lhost_call_end, 2f
+    lea rax, [rip + .Lhost_call_restart]
+    mov [rbp + .Lrip], rax
+    jmp .Lsigreturn
+2:  unless_within .Lleave, .Lleave_end, .Lsigreturn
     lea rax, [rip + .Lleave]
     mov [rbp + .Lrip], rax
     mov [rbp + .Lrbx], rbx

@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 
 use ravelin_abi::GuestAddr;
 use ravelin_abi::arch::{Registers, UContext, flag};
+use ravelin_shortcuts::Lent;
 
 use crate::seccomp::protocol::{self, Header, Op, Report, turn};
 use crate::stub::{INTERRUPT_SIGNAL, fd, layout};
@@ -15,6 +16,9 @@ std::arch::global_asm!(
     LESS_BASE_HIGH_SWAPPED = const -((layout::BASE.0 >> 32) as i32).swap_bytes(),
     IMAGE_LEN = const layout::IMAGE_LEN,
     SCRIPT = const layout::SCRIPT.0,
+    SHORTCUTS = const layout::SHORTCUTS.0 - layout::BASE.0,
+    CODE_LEN = const layout::SCRIPT.0 - layout::BASE.0,
+    CLOCK = const layout::CLOCK.0,
     MAILBOX = const layout::MAILBOX.0,
     MAILBOX_LEN = const protocol::MAILBOX_LEN,
     MAILBOX_PROT = const protocol::MAP_MAILBOX.args[2],
@@ -31,6 +35,11 @@ std::arch::global_asm!(
     REPORTED_AT = const offset_of!(Header, reported_at),
     WOKE_AT = const offset_of!(Header, woke_at),
     DATA = const protocol::DATA,
+    LENT = const protocol::LENT,
+    ARE_SHORTCUTS_ENABLED = const protocol::LENT + offset_of!(Lent, is_enabled),
+    WAITERS = const protocol::WAITERS,
+    WINDOW = const protocol::WINDOW,
+    DECLINED = const ravelin_shortcuts::DECLINED as i64,
     SMALL_COPY = const protocol::SMALL_COPY,
     LOWEST_ADDRESS = const layout::GUEST_RANGE.start.0,
     RESULT = const offset_of!(Header, result),
@@ -58,11 +67,13 @@ std::arch::global_asm!(
     INTERRUPT = const INTERRUPT_SIGNAL.number(),
     SIGSYS = const libc::SIGSYS,
     EFAULT = const libc::EFAULT,
+    EINTR = const libc::EINTR,
     F_GETLK = const libc::F_GETLK,
     F_SETLKW = const libc::F_SETLKW,
     CLONE_VM = const libc::CLONE_VM,
     FUTEX_WAIT = const libc::FUTEX_WAIT,
     FUTEX_WAKE = const libc::FUTEX_WAKE,
+    FUTEX_WAIT_PRIVATE = const ravelin_shortcuts::futex::WAIT,
     PR_SET_SYSCALL_USER_DISPATCH = const ravelin_abi::prctl::PR_SET_SYSCALL_USER_DISPATCH,
     SYS_CLONE = const libc::SYS_clone,
     SYS_EXIT = const libc::SYS_exit,
@@ -79,7 +90,7 @@ unsafe extern "C" {
     safe static ravelin_stub_image_end: u8;
 }
 
-/// The stub's first page: an ELF header and all of its code.
+/// The stub's first page: an ELF header and all of its assembly code.
 pub fn code() -> &'static [u8] {
     super::between(&raw const ravelin_stub_image, &raw const ravelin_stub_image_end)
 }

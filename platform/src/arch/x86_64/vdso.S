@@ -1,4 +1,4 @@
-// The vDSO: a whole shared object of one page. The page after it is the clock (see `clock.rs`).
+// The vDSO: a whole shared object of one page. The page after it is the clock (see `ClockPage`).
 
 .pushsection .rodata.ravelin_vdso, "a"
 .balign 64

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use crate::clock::{ClockPage, RATE_SHIFT};
+use ravelin_shortcuts::clock::{ClockPage, RATE_SHIFT};
 
 const REALTIME_CLOCKS: u32 =
     1 << libc::CLOCK_REALTIME | 1 << libc::CLOCK_REALTIME_COARSE | 1 << libc::CLOCK_TAI;

@@ -35,6 +35,10 @@ impl FileOps for OpenFile {
         true
     }
 
+    fn keeps_access_time(&self, file: &File) -> bool {
+        Node::of(file.inode()).is_ok_and(|node| node.state.read().upper.is_some())
+    }
+
     fn read(&self, task: &CurrentTask, file: &File, at: u64, buffer: &mut [u8]) -> Result<usize> {
         let node = Node::of(file.inode())?;
         let state = node.state.read();

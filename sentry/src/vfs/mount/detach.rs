@@ -68,6 +68,7 @@ impl Edit<'_> {
 
 /// Unmounts what has its root at `place`, which must be the caller's only use of it.
 pub fn unmount(task: &CurrentTask, place: Location, flags: UnmountFlags) -> Result<()> {
+    task.kernel().end_loans();
     let place = place.topmost();
     let (mount, mut edit) = (&place.mount, edit(task));
     edit.check_own(task, mount)?;

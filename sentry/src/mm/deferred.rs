@@ -1,0 +1,94 @@
+//! Changes to the memory map that the stub makes on its way back to the guest, which saves a trip.
+//!
+//! The map records such a change at once. The Sentry hears of it again only if the host refuses,
+//! and then puts the map back and makes the syscall fail. Only an address space's sole thread can do
+//! this, since nothing keeps another thread's changes in order with it.
+
+use ravelin_abi::{GuestAddr, GuestRange, Result};
+use ravelin_platform::Change;
+
+use super::{Editor, Map, Mapping, Object};
+use crate::CurrentTask;
+
+type Pieces = Vec<(GuestRange, Mapping)>;
+
+/// How to put the map back.
+#[derive(Default)]
+pub(crate) struct Undo {
+    /// Each range that has changed, and what it held.
+    ranges: Vec<(GuestRange, Pieces)>,
+    /// The old program break, which is how `brk` fails.
+    heap_end: Option<GuestAddr>,
+}
+
+impl CurrentTask {
+    /// Like `edit_memory`, for a syscall that uses guest memory no more, and that fails if a change does.
+    pub(super) fn edit_memory_last<T>(&self, edit: impl FnOnce(&mut Editor) -> T) -> T {
+        let may_defer =
+            self.shortcuts().is_some() && self.is_unobserved() && !self.memory_has_other_users();
+        self.edit_memory(|editor| {
+            editor.may_defer = may_defer;
+            edit(editor)
+        })
+    }
+
+    /// Must follow a run of guest code, and precede any other use of the context after a syscall.
+    pub(crate) fn finish_deferred_change(&self) {
+        let Some(Undo { ranges, heap_end }) = self.deferred_change.take() else { return };
+        let Err(errno) = self.context().and_then(|mut it| it.finish_changes()) else { return };
+        self.edit_memory(|editor| {
+            for (range, pieces) in ranges.into_iter().rev() {
+                editor.patches.forget(range);
+                editor.record(range, |map| {
+                    map.remove(range);
+                    pieces.into_iter().for_each(|(part, mapping)| map.insert(part, mapping));
+                });
+            }
+            heap_end.inspect(|&end| editor.memory.map.write().heap_end = end);
+        });
+        self.registers_mut().set_result(heap_end.map_or(errno.to_register(), |end| end.0));
+    }
+}
+
+impl Editor<'_> {
+    /// Like [`Self::order`], but defers the change if it can.
+    pub(super) fn order_soon(&self, range: GuestRange, change: Change) -> Result<()> {
+        let (stays_open, is_one_mapping) = self.look(|map| {
+            (
+                outlives_change(map, range),
+                map.at(range.start).is_some_and(|(whole, _)| whole == range),
+            )
+        });
+        let needs_undo = match change {
+            _ if !self.may_defer => return self.order(change),
+            Change::Discard(_) => false,
+            Change::Protect(..) => true,
+            _ if stays_open => true,
+            // The host can refuse only to split a mapping.
+            Change::Unmap(_) if is_one_mapping => false,
+            _ => return self.order(change),
+        };
+        self.task.context()?.change_soon(&[change])?;
+        let mut undo = self.task.deferred_change.take().unwrap_or_default();
+        undo.ranges.extend(needs_undo.then(|| (range, self.look(|map| map.pieces(range)))));
+        self.task.deferred_change.set(Some(undo));
+        Ok(())
+    }
+
+    /// Makes the failure of a deferred change leave the program break at `end`.
+    pub(super) fn fall_back_to(&self, end: GuestAddr) {
+        let undo = self.task.deferred_change.take();
+        self.task.deferred_change.set(undo.map(|it| Undo { heap_end: Some(end), ..it }));
+    }
+}
+
+/// Whether the files that are mapped in `range` are mapped beside it too. If not, an [`Undo`] would
+/// keep one open.
+fn outlives_change(map: &Map, range: GuestRange) -> bool {
+    let neighbours = [range.start - 1, range.end].map(|address| map.at(address));
+    map.within(range).all(|(_, mapping)| match &mapping.object {
+        Object::Anonymous => true,
+        file @ Object::File(_) => neighbours.iter().flatten().any(|(_, it)| it.object == *file),
+        _ => false,
+    })
+}

@@ -1,0 +1,117 @@
+//! When a thread's stub may answer syscalls by itself. [`ravelin_shortcuts`] has the stub's side.
+//!
+//! The Sentry lends something only at a syscall from a patched site, since only such calls reach a
+//! shortcut. What it lends is kept with its subject: a file in `vfs::loan`, the signal mask in
+//! `signal::mask`, and futex waits in `futex::host`.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::sync::atomic::Ordering;
+
+use ravelin_abi::arch::Sysno;
+use ravelin_platform::{Shortcuts, Stop};
+use ravelin_shortcuts::ids;
+
+use super::{CurrentTask, Task};
+
+/// The syscalls that tell a guest nothing of what the host has done. Any other one might tell it that
+/// a file has been edited, and so ends the loan of a file.
+const UNINFORMATIVE: [Sysno; 8] = {
+    use Sysno::*;
+    [write, writev, brk, mmap, munmap, mprotect, madvise, fadvise64]
+};
+
+/// What only the thread itself uses.
+#[derive(Default)]
+pub(crate) struct LocalShortcuts {
+    handle: RefCell<Option<Shortcuts>>,
+    /// Whether the thread is in a syscall that came from a patched site.
+    is_patched_call: Cell<bool>,
+    /// Whether that syscall has lent a file.
+    pub has_lent_file: Cell<bool>,
+    pub read_ahead: Cell<crate::vfs::ReadAhead>,
+}
+
+impl Task {
+    pub(crate) fn shortcuts(&self) -> Option<Shortcuts> {
+        self.shortcuts.lock().clone()
+    }
+}
+
+impl CurrentTask {
+    /// `None` on a platform that has no shortcuts.
+    pub(crate) fn shortcuts(&self) -> Option<Ref<'_, Shortcuts>> {
+        Ref::filter_map(self.shortcuts.handle.borrow(), Option::as_ref).ok()
+    }
+
+    /// The thread's shortcuts, if the syscall that it is in may lend them something.
+    pub(crate) fn shortcuts_to_lend(&self) -> Option<Ref<'_, Shortcuts>> {
+        self.shortcuts().filter(|_| self.shortcuts.is_patched_call.get() && self.is_unobserved())
+    }
+
+    /// Whether the Sentry need not see each syscall of this thread, and its result.
+    pub(crate) fn is_unobserved(&self) -> bool {
+        !self.task().is_traced() && !self.task().is_filtered() && self.kernel().strace.is_none()
+    }
+
+    /// Takes back all that the stub has been lent. The Sentry's state is then whole.
+    pub(super) fn recall_all(&self) {
+        self.files().end_loan();
+        self.recall_signal_mask();
+    }
+
+    /// Must follow each change of the thread's context.
+    pub(super) fn adopt_shortcuts(&self) {
+        let shortcuts = self.context().ok().and_then(|it| it.shortcuts().cloned());
+        let _old = std::mem::replace(&mut *self.task().shortcuts.lock(), shortcuts.clone());
+        self.shortcuts.handle.replace(shortcuts);
+        self.shortcuts.read_ahead.take();
+    }
+
+    /// Must precede each run of guest code.
+    pub(super) fn prepare_shortcuts(&self) {
+        let Some(shortcuts) = self.shortcuts() else { return };
+        let is_enabled = self.is_unobserved().into();
+        // A store would take the cache line from the stub.
+        if shortcuts.is_enabled.load(Ordering::Relaxed) != is_enabled {
+            shortcuts.is_enabled.store(is_enabled, Ordering::Relaxed);
+        }
+        shortcuts.wait.forget_interruption();
+    }
+
+    /// Catches up with what the stub has done by itself, and has `serve` deal with `stop`.
+    pub(super) fn settle_around(&self, stop: Stop, serve: impl FnOnce()) {
+        let Some(shortcuts) = self.shortcuts() else { return serve() };
+        self.note_lent_signal_mask(&shortcuts);
+        self.kernel().statistics().inspect(|all| all.count_in_stub(shortcuts.take_counts()));
+        drop(shortcuts);
+
+        let number = self.registers().syscall_number();
+        let keeps_loan = matches!(stop, Stop::Syscall | Stop::PatchedSyscall)
+            && UNINFORMATIVE.iter().any(|&it| it as u32 == number);
+        self.shortcuts.is_patched_call.set(stop == Stop::PatchedSyscall);
+        self.end_loan_unless(keeps_loan);
+        serve();
+        // Another thread may have been lent a file meanwhile, and may soon hear what this one knows.
+        self.end_loan_unless(keeps_loan | self.shortcuts.has_lent_file.take());
+        if self.call.get() == number.into() && ids::CALLS.contains(&number.into()) {
+            self.lend_id(number);
+        }
+    }
+
+    /// Ends the loan from this thread's table, unless it `may_go_on` and the file is still open.
+    fn end_loan_unless(&self, may_go_on: bool) {
+        let files = &self.resources.borrow().files;
+        if files.has_loan() && (!may_go_on || files.has_closed_loan()) {
+            files.end_loan();
+        }
+    }
+
+    /// In any user namespace but the first, another process can still change what ids are shown as.
+    fn lend_id(&self, call: u32) {
+        if let Some(shortcuts) = self.shortcuts_to_lend()
+            && self.credentials().namespace.is_first()
+        {
+            shortcuts.ids.remember(call.into(), self.registers().result() as u32);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! x86-64.
+
+use core::arch::asm;
+use core::arch::x86_64::{_mm_lfence, _rdtsc};
+
+pub(crate) mod number {
+    pub const READ: u64 = 0;
+    pub const CLOSE: u64 = 3;
+    pub const FSTAT: u64 = 5;
+    pub const LSEEK: u64 = 8;
+    pub const SIGPROCMASK: u64 = 14;
+    pub const IOCTL: u64 = 16;
+    pub const PREAD: u64 = 17;
+    pub const SCHED_YIELD: u64 = 24;
+    pub const GETPID: u64 = 39;
+    pub const GETUID: u64 = 102;
+    pub const GETGID: u64 = 104;
+    pub const GETEUID: u64 = 107;
+    pub const GETEGID: u64 = 108;
+    pub const GETTID: u64 = 186;
+    pub const FUTEX: u64 = 202;
+    pub const FSTATAT: u64 = 262;
+    pub const STATX: u64 = 332;
+}
+
+/// The size of `struct stat`.
+pub const STAT_LEN: usize = 144;
+
+/// The time-stamp counter, read after all earlier loads.
+pub fn cycles() -> u64 {
+    // SAFETY: every x86-64 processor has both instructions.
+    unsafe {
+        _mm_lfence();
+        _rdtsc()
+    }
+}
+
+/// Like [`cycles`], but cheaper, and not ordered with other instructions.
+pub fn rough_cycles() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe { _rdtsc() }
+}
+
+/// Copies bytes that the compiler must assume nothing about. The copy may fault.
+///
+/// # Safety
+///
+/// No reference may point to the `len` bytes at `to`.
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller guarantees it.
+    unsafe {
+        asm!(
+            "rep movsb",
+            inout("rsi") from => _,
+            inout("rdi") to => _,
+            inout("rcx") len => _,
+            options(nostack, preserves_flags),
+        )
+    }
+}
+
+#[cfg(freestanding)]
+pub(crate) fn fault() -> ! {
+    // SAFETY: the instruction only raises an exception.
+    unsafe { asm!("ud2", options(noreturn, nostack)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use libc::*;
+
+    use super::number::*;
+
+    #[test]
+    fn the_numbers_are_those_of_linux() {
+        let pairs = [
+            (READ, SYS_read),
+            (CLOSE, SYS_close),
+            (FSTAT, SYS_fstat),
+            (LSEEK, SYS_lseek),
+            (SIGPROCMASK, SYS_rt_sigprocmask),
+            (IOCTL, SYS_ioctl),
+            (PREAD, SYS_pread64),
+            (SCHED_YIELD, SYS_sched_yield),
+            (GETPID, SYS_getpid),
+            (GETUID, SYS_getuid),
+            (GETGID, SYS_getgid),
+            (GETEUID, SYS_geteuid),
+            (GETEGID, SYS_getegid),
+            (GETTID, SYS_gettid),
+            (FUTEX, SYS_futex),
+            (FSTATAT, SYS_newfstatat),
+            (STATX, SYS_statx),
+        ];
+        assert_eq!(pairs.map(|it| it.0), pairs.map(|it| it.1 as u64));
+        assert_eq!(super::STAT_LEN, size_of::<stat>());
+    }
+}
