@@ -1,5 +1,6 @@
 //! Taking one sample: from a guest that times itself, or of a whole command from outside.
 
+use std::collections::BTreeSet;
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::Command;
@@ -9,8 +10,9 @@ use std::{fs, io};
 use tempfile::TempDir;
 
 use crate::meter::CpuMeter;
-use crate::report::Sample;
 use crate::run::Run;
+use crate::samples::Sample;
+use crate::stopwatch::Guests;
 use crate::target::Target;
 
 pub struct Bench {
@@ -20,11 +22,11 @@ pub struct Bench {
 }
 
 impl Bench {
-    /// Makes the programs and the inputs of these rows.
-    pub fn new<'a>(rows: impl Iterator<Item = &'a str>) -> io::Result<Self> {
+    /// Makes the programs and the inputs that `guest/prepare.sh` has for these names.
+    pub fn new(inputs: BTreeSet<&str>) -> io::Result<Self> {
         let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/compare/guest/prepare.sh");
-        match Command::new(script).args(rows).current_dir(&scratch).status()?.success() {
+        match Command::new(script).args(inputs).current_dir(&scratch).status()?.success() {
             true => Ok(Self { scratch, meter: CpuMeter::new() }),
             false => Err(io::Error::other("cannot prepare the rows")),
         }
@@ -34,31 +36,27 @@ impl Bench {
         self.scratch.path()
     }
 
-    /// Seconds from the start of `command` to its exit.
+    /// Seconds from the start of `command` to its exit. The processor time includes any teardown
+    /// that goes on after that.
     pub fn time(&self, command: Command) -> io::Result<Sample> {
+        let earlier = self.meter.processes();
         let (used, start) = (self.meter.read(), Instant::now());
         Run::start(command)?.finish()?;
-        Ok(Sample { value: start.elapsed().as_secs_f64(), cpu: self.meter.since(used) })
+        let value = start.elapsed().as_secs_f64();
+        self.meter.await_all_but(&earlier);
+        Ok(Sample { value, cpu: self.meter.since(used) })
     }
 
-    /// Seconds for each unit of work, of guests that start it at one moment: see `stopwatch.h`.
+    /// Seconds for each unit of work, of guests that time themselves.
     pub fn ask(&self, guests: Vec<Command>) -> io::Result<Sample> {
-        let mut runs: Vec<_> = guests.into_iter().map(Run::start).collect::<Result<_, _>>()?;
-        runs.iter_mut().try_for_each(|run| run.hear().map(drop))?;
+        let earlier = self.meter.processes();
+        let mut guests = Guests::start(guests)?;
         let used = self.meter.read();
-        runs.iter_mut().try_for_each(|run| run.tell(""))?;
-        let (mut seconds, mut units) = (0.0, 0.0);
-        for run in &mut runs {
-            let line = run.hear()?;
-            let numbers: Result<Vec<f64>, _> = line.split(' ').map(str::parse).collect();
-            let Ok(&[its_seconds, its_units]) = numbers.as_deref() else {
-                return Err(io::Error::other(format!("printed {line:?}")));
-            };
-            (seconds, units) = (seconds + its_seconds, units + its_units);
-        }
-        let cpu = self.meter.since(used).map(|used| used / units);
-        runs.iter_mut().try_for_each(|run| run.tell("").and_then(|()| run.finish()))?;
-        Ok(Sample { value: seconds / units, cpu })
+        let work = guests.work()?;
+        let cpu = self.meter.since(used);
+        guests.finish()?;
+        self.meter.await_all_but(&earlier);
+        Ok(Sample { value: work.seconds, cpu }.times(1.0 / work.units))
     }
 
     pub fn guest(&self, target: &Target, args: &[&str]) -> Command {

@@ -1,6 +1,7 @@
 //! Draws the ratios of tables as an SVG: a line for each row, and on it a dot for each target.
 
-use crate::report::{Sample, Table, three_digits};
+use crate::report::{Table, three_digits};
+use crate::samples::Sample;
 
 const WIDTH: f64 = 860.0;
 /// Where the titles end and the dots begin, and the room to their right.
@@ -8,7 +9,7 @@ const LEFT: f64 = 270.0;
 const RIGHT: f64 = 30.0;
 const LINE: f64 = 22.0;
 /// The axis is logarithmic, and has a mark at each of these powers of two.
-const POWERS: std::ops::RangeInclusive<i32> = -1..=8;
+const POWERS: std::ops::RangeInclusive<i32> = -4..=7;
 /// Okabe and Ito's, which the colour-blind can tell apart.
 const COLOURS: [&str; 5] = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00"];
 

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use crate::bench::Bench;
-use crate::report::Sample;
 use crate::run::Run;
+use crate::samples::Sample;
 use crate::target::Target;
 
 /// What [`measure`] gives, in its order.

@@ -1,15 +1,16 @@
 //! The command line, and the rows and columns that it chooses.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
 
-use crate::about;
 use crate::load::Load;
-use crate::rows::{GROUPS, Group};
+use crate::rows::{GROUPS, Group, Method, Row};
 use crate::run::Run;
 use crate::target::Target;
+use crate::{about, folder};
 
 const PLATFORMS: [&str; 3] = ["seccomp", "ptrace", "kvm"];
 
@@ -37,7 +38,7 @@ pub struct Options {
     /// Put the tables into this Markdown page, and the chart beside it
     #[arg(long, value_name = "PAGE")]
     pub update: Option<PathBuf>,
-    /// Run only these tables and rows
+    /// Run only these: each is a TABLE, a ROW of any table, or TABLE/ROW
     rows: Vec<String>,
     /// Passed by `cargo bench`, but not by `cargo test`
     #[arg(long, hide = true)]
@@ -47,9 +48,8 @@ pub struct Options {
 impl Options {
     /// Finds mistakes before they have cost a long run.
     pub fn check(&mut self) -> io::Result<()> {
-        let is_in = |group: &Group, name| {
-            group.name == name || group.rows.iter().any(|&(row, _)| row == name)
-        };
+        let is_in =
+            |group: &Group, name| group.rows.iter().any(|(row, _)| group.matches(row, name));
         let is_known = |name| GROUPS.iter().any(|group| is_in(group, name));
         if let Some(name) = self.rows.iter().find(|name| !is_known(name.as_str())) {
             return Err(io::Error::other(format!("no row is named {name}; --help lists them")));
@@ -61,10 +61,21 @@ impl Options {
         Ok(())
     }
 
-    /// The names and titles of the rows of `group` that were asked for.
-    pub fn rows(&self, group: &Group) -> Vec<(&'static str, &'static str)> {
-        let wants = |name| self.rows.is_empty() || self.rows.iter().any(|row| row == name);
-        group.rows.iter().copied().filter(|&(row, _)| wants(group.name) || wants(row)).collect()
+    /// The rows of `group` that were asked for.
+    pub fn rows(&self, group: &Group) -> Vec<Row> {
+        let wants = |row| self.rows.is_empty() || self.rows.iter().any(|it| group.matches(row, it));
+        group.rows.iter().copied().filter(|(row, _)| wants(row)).collect()
+    }
+
+    /// What `guest/prepare.sh` must make for those rows.
+    pub fn inputs(&self) -> BTreeSet<&'static str> {
+        let of_group = |group: &'static Group| {
+            self.rows(group).into_iter().map(|(name, _)| match group.method {
+                Method::Folder(_) => folder::PROJECT,
+                _ => name,
+            })
+        };
+        GROUPS.iter().flat_map(of_group).collect()
     }
 
     pub fn names_platforms(&self) -> bool {

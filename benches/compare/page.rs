@@ -7,7 +7,7 @@ use crate::chart;
 use crate::report::Table;
 
 /// The tables that the chart shows. It is drawn only if all of them were measured.
-const CHARTED: [&str; 3] = ["syscalls", "work", "more"];
+const CHARTED: [&str; 5] = ["syscalls", "work", "overlay", "rw", "parallel"];
 
 /// The chart goes beside the page, under the same name.
 pub fn update(page: &Path, tables: &[Table]) -> io::Result<()> {

@@ -1,75 +1,14 @@
 //! Measurements as Markdown tables, which are printed a row at a time.
+//!
+//! A cell says only that runs failed. The reasons go to standard error, after the table.
 
 use std::io;
 
+use crate::counters::Counts;
+use crate::samples::{Sample, Samples};
 use crate::target::Target;
 
-#[derive(Clone, Copy)]
-pub struct Sample {
-    pub value: f64,
-    /// The processor time that went with a value that is a time, in the same unit.
-    pub cpu: Option<f64>,
-}
-
-impl Sample {
-    pub fn times(self, factor: f64) -> Self {
-        Self { value: self.value * factor, cpu: self.cpu.map(|cpu| cpu * factor) }
-    }
-}
-
-impl From<f64> for Sample {
-    fn from(value: f64) -> Self {
-        Self { value, cpu: None }
-    }
-}
-
-/// What one target measured for one row.
-#[derive(Default)]
-pub struct Samples {
-    taken: Vec<Sample>,
-    failures: Vec<io::Error>,
-}
-
-impl Samples {
-    pub fn add(&mut self, sample: io::Result<Sample>) {
-        match sample {
-            Ok(sample) => self.taken.push(sample),
-            Err(error) => self.failures.push(error),
-        }
-    }
-
-    pub fn has_hung(&self) -> bool {
-        self.failures.iter().any(|error| error.kind() == io::ErrorKind::TimedOut)
-    }
-
-    /// The value that `share` of the others lie below.
-    fn quantile(&self, share: f64, of: impl Fn(&Sample) -> Option<f64>) -> Option<f64> {
-        let mut values: Vec<_> = self.taken.iter().filter_map(of).collect();
-        values.sort_by(f64::total_cmp);
-        let place = values.len().checked_sub(1)? as f64 * share;
-        let (below, above) = (values[place as usize], values[place.ceil() as usize]);
-        Some(below + (above - below) * place.fract())
-    }
-
-    fn median(&self) -> Option<Sample> {
-        let value = self.quantile(0.5, |it| Some(it.value))?;
-        Some(Sample { value, cpu: self.quantile(0.5, |it| it.cpu) })
-    }
-
-    fn ratio_to(&self, other: &Self) -> Option<Sample> {
-        let (own, other) = (self.median()?, other.median()?);
-        let cpu = own.cpu.zip(other.cpu).map(|(own, other)| own / other);
-        Some(Sample { value: own.value / other.value, cpu })
-    }
-
-    /// The median, and half the interquartile range as a share of it.
-    fn summary(&self) -> Option<String> {
-        let [low, median, high] =
-            [0.25, 0.5, 0.75].map(|at| self.quantile(at, |it| Some(it.value)));
-        let spread = (high? - low?) / 2.0 / median?;
-        Some(format!("{} ±{:.0}%", three_digits(median?), spread * 100.0))
-    }
-}
+const FAILED: &str = "failed";
 
 /// A table whose first target is the baseline of the ratios.
 pub struct Table {
@@ -80,15 +19,21 @@ pub struct Table {
     /// Each row's title, and each target's ratio.
     pub ratios: Vec<(&'static str, Vec<Option<Sample>>)>,
     pub markdown: String,
-    notes: Vec<String>,
+    failures: Vec<String>,
 }
 
 impl Table {
     pub fn new(name: String, title: String, targets: &[Target]) -> Self {
         let columns: Vec<_> = targets.iter().map(|target| target.name().to_owned()).collect();
-        let (ratios, markdown, notes) = Default::default();
-        let mut table =
-            Self { name, title: title.clone(), columns: columns.clone(), ratios, markdown, notes };
+        let (ratios, markdown, failures) = Default::default();
+        let mut table = Self {
+            name,
+            title: title.clone(),
+            columns: columns.clone(),
+            ratios,
+            markdown,
+            failures,
+        };
         table.line(&title, columns);
         table.line("---", targets.iter().map(|_| "---:".into()));
         table
@@ -101,8 +46,8 @@ impl Table {
                 0 => samples.median().and_then(|it| Some(format!("CPU {}", three_digits(it.cpu?)))),
                 _ => ratio.map(show_ratio),
             };
-            let summary = samples.summary().unwrap_or_else(|| "failed".into());
-            summary + &aside.map(|aside| format!(" ({aside})")).unwrap_or_default()
+            let aside = aside.map(|aside| format!(" ({aside})")).unwrap_or_default();
+            cell(show_median(samples).map(|median| median + &aside), samples)
         });
         self.line(title, cells);
         self.note_failures(title, all);
@@ -111,18 +56,17 @@ impl Table {
 
     /// A row whose ratios are those of each target to itself at a smaller size.
     pub fn growth(&mut self, title: &str, small: &[Samples], large: &[Samples]) {
-        let cells = small.iter().zip(large).map(|(small, large)| {
-            let (growth, from) = (large.ratio_to(small)?.value, small.median()?.value);
-            Some(format!(
-                "{} → {} ({}x)",
-                three_digits(from),
-                large.summary()?,
-                three_digits(growth)
-            ))
-        });
-        self.line(title, cells.map(|cell| cell.unwrap_or_else(|| "failed".into())));
+        let cells =
+            small.iter().zip(large).map(|(small, large)| cell(show_growth(small, large), large));
+        self.line(title, cells);
         self.note_failures(title, small);
         self.note_failures(title, large);
+    }
+
+    /// A row of medians without ratios, since the baseline's counts may be zero.
+    pub fn counts(&mut self, title: &str, all: &[Samples<Counts>]) {
+        self.line(title, all.iter().map(|samples| cell(show_counts(samples), samples)));
+        self.note_failures(title, all);
     }
 
     /// Rows of bare figures, which each target has measured once.
@@ -135,9 +79,14 @@ impl Table {
         for (index, name) in names.into_iter().enumerate() {
             let cells = all.iter().map(|figures| match figures {
                 Ok(figures) => figures[index].map(three_digits).unwrap_or_default(),
-                Err(error) => format!("failed ({error})"),
+                Err(_) => FAILED.into(),
             });
             self.line(&format!("{title}: {name}"), cells);
+        }
+        for (name, figures) in self.columns.iter().zip(all) {
+            if let Err(error) = figures {
+                self.failures.push(format!("{title}, {name}: failed ({error})"));
+            }
         }
     }
 
@@ -154,38 +103,72 @@ impl Table {
         (0..self.columns.len()).map(both).collect()
     }
 
-    pub fn finish(mut self) -> Self {
+    /// The highest of each target's ratios, unless one of its rows has none.
+    fn highest(&self) -> Vec<Option<Sample>> {
+        let highest = |column: usize| {
+            let mut ratios = self.ratios.iter().map(|(_, row)| row[column]);
+            ratios.try_fold(0.0, |highest, ratio| Some(ratio?.value.max(highest))).map(Sample::from)
+        };
+        (0..self.columns.len()).map(highest).collect()
+    }
+
+    /// Only a table of times gets a worst row.
+    pub fn finish(mut self, has_times: bool) -> Self {
         if self.ratios.len() > 1 {
-            let cells =
-                self.means().into_iter().map(|it| it.map_or("incomplete".into(), show_ratio));
-            self.line("**Geometric mean of the ratios**", cells);
-        }
-        if !self.notes.is_empty() {
-            self.add(format!("\n{}", self.notes.concat()));
+            self.summary("**Geometric mean of the ratios**", self.means());
+            if has_times {
+                self.summary("**Worst row**", self.highest());
+            }
         }
         println!();
+        self.failures.iter().for_each(|failure| eprintln!("compare: {failure}"));
         self
     }
 
-    fn note_failures(&mut self, title: &str, all: &[Samples]) {
-        for (name, Samples { taken, failures }) in self.columns.iter().zip(all) {
-            if let Some(error) = failures.first() {
-                let (failed, runs) = (failures.len(), failures.len() + taken.len());
-                self.notes
-                    .push(format!("- {title}, {name}: {failed} of {runs} runs failed ({error})\n"));
+    fn summary(&mut self, title: &str, ratios: Vec<Option<Sample>>) {
+        self.line(title, ratios.into_iter().map(|it| it.map_or("incomplete".into(), show_ratio)));
+    }
+
+    fn note_failures<T>(&mut self, title: &str, all: &[Samples<T>]) {
+        for (name, samples) in self.columns.iter().zip(all) {
+            if let Some(error) = samples.failures.first() {
+                let (failed, runs) = (samples.failures.len(), samples.runs());
+                self.failures
+                    .push(format!("{title}, {name}: {failed} of {runs} runs failed ({error})"));
             }
         }
     }
 
     fn line(&mut self, title: &str, cells: impl IntoIterator<Item = String>) {
         let cells: Vec<_> = cells.into_iter().collect();
-        self.add(format!("| {title} | {} |\n", cells.join(" | ")));
+        let line = format!("| {title} | {} |\n", cells.join(" | "));
+        print!("{line}");
+        self.markdown += &line;
     }
+}
 
-    fn add(&mut self, text: String) {
-        print!("{text}");
-        self.markdown += &text;
+/// Figures that leave out some runs say so.
+fn cell<T>(figures: Option<String>, samples: &Samples<T>) -> String {
+    match (figures, samples.failures.len()) {
+        (None, _) => FAILED.into(),
+        (Some(figures), 0) => figures,
+        (Some(figures), failed) => format!("{figures}, {failed} {FAILED}"),
     }
+}
+
+fn show_median(samples: &Samples) -> Option<String> {
+    Some(format!("{} ±{:.0}%", three_digits(samples.median()?.value), samples.spread()? * 100.0))
+}
+
+fn show_growth(small: &Samples, large: &Samples) -> Option<String> {
+    let [from, growth] = [small.median()?, large.ratio_to(small)?].map(|it| three_digits(it.value));
+    Some(format!("{from} → {} ({growth}x)", show_median(large)?))
+}
+
+fn show_counts(samples: &Samples<Counts>) -> Option<String> {
+    let switches = samples.quantile(0.5, |it| Some(it.switches))?;
+    let syscalls = samples.quantile(0.5, |it| Some(it.syscalls))?;
+    Some(format!("{} / {}", three_digits(switches), three_digits(syscalls)))
 }
 
 fn show_ratio(Sample { value, cpu }: Sample) -> String {

@@ -1,6 +1,10 @@
 //! All that is measured, table by table.
 
 use crate::load::Load;
+use crate::target::Writes;
+
+/// A name and a title.
+pub type Row = (&'static str, &'static str);
 
 pub struct Group {
     /// Selects all of its rows, and marks its place in a page.
@@ -8,16 +12,26 @@ pub struct Group {
     pub title: &'static str,
     pub method: Method,
     pub loads: &'static [Load],
-    /// Each row's name and title.
-    pub rows: &'static [(&'static str, &'static str)],
+    pub rows: &'static [Row],
+}
+
+impl Group {
+    /// Whether `pattern`, which is `TABLE`, `ROW` or `TABLE/ROW`, names this row.
+    pub fn matches(&self, row: &str, pattern: &str) -> bool {
+        pattern == self.name || pattern == row || pattern.split_once('/') == Some((self.name, row))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Method {
     /// By `guest/syscalls.c`, in microseconds.
     Syscalls,
+    /// The context switches and host syscalls of `guest/syscalls.c`.
+    Counts,
     /// By `guest/work.sh` or `guest/threads.c`, in milliseconds.
     Work,
+    /// By `guest/folder.sh`, in milliseconds.
+    Folder(Writes),
     /// By `guest/scale.c`, at a tenth of the size and at the whole.
     Scale,
     Throughput,
@@ -34,24 +48,41 @@ pub fn size(title: &str) -> usize {
     digits.fold(0, |number, digit| number * 10 + digit as usize)
 }
 
+const SYSCALLS: &[Row] = &[
+    ("read", "Read 1 byte of /dev/zero"),
+    ("pread", "pread 4 KiB of a host file"),
+    ("stat", "stat a host file five levels deep"),
+    ("open", "open and close it"),
+    ("pipe", "Pipe ping-pong between processes"),
+    ("tcp", "Loopback TCP ping-pong"),
+    ("mmap", "Map, touch and unmap 256 KiB"),
+    ("thread", "Create and join a thread"),
+    ("fork", "Fork and wait"),
+    ("exec", "Fork, exec true and wait"),
+];
+
+const FOLDER_JOBS: &[Row] = &[
+    ("git", "git add, commit and clone"),
+    ("tar", "tar piped to tar, four times"),
+    ("gcc", "gcc on 16 files, two jobs"),
+    ("sqlite", "300 SQLite commits"),
+    ("copy", "Copy and remove a tree, four times"),
+];
+
 pub const GROUPS: &[Group] = &[
     Group {
         name: "syscalls",
         title: "Syscalls, µs",
         method: Method::Syscalls,
         loads: &[Load::Idle, Load::Busy],
-        rows: &[
-            ("read", "Read 1 byte of /dev/zero"),
-            ("pread", "pread 4 KiB of a host file"),
-            ("stat", "stat a host file five levels deep"),
-            ("open", "open and close it"),
-            ("pipe", "Pipe ping-pong between processes"),
-            ("tcp", "Loopback TCP ping-pong"),
-            ("mmap", "Map, touch and unmap 256 KiB"),
-            ("thread", "Create and join a thread"),
-            ("fork", "Fork and wait"),
-            ("exec", "Fork, exec true and wait"),
-        ],
+        rows: SYSCALLS,
+    },
+    Group {
+        name: "counts",
+        title: "Context switches / host syscalls, for each operation",
+        method: Method::Counts,
+        loads: &[Load::Idle],
+        rows: SYSCALLS,
     },
     Group {
         name: "work",
@@ -70,6 +101,32 @@ pub const GROUPS: &[Group] = &[
         ],
     },
     Group {
+        name: "overlay",
+        title: "Copy-on-write, ms",
+        method: Method::Folder(Writes::CopyOnWrite),
+        loads: &[Load::Idle],
+        rows: FOLDER_JOBS,
+    },
+    Group {
+        name: "rw",
+        title: "Through --rw, ms",
+        method: Method::Folder(Writes::Through),
+        loads: &[Load::Idle],
+        rows: FOLDER_JOBS,
+    },
+    Group {
+        name: "parallel",
+        title: "Parallel work, ms",
+        method: Method::Work,
+        loads: &[Load::Idle, Load::Busy, Load::Crowd],
+        rows: &[
+            ("locks", "Five threads at one locked queue"),
+            ("go", "A Go service and its 16 clients"),
+            ("javac", "javac on eight files"),
+            ("regrtest", "CPython's tests, four workers"),
+        ],
+    },
+    Group {
         name: "more",
         title: "More work, ms",
         method: Method::Work,
@@ -79,7 +136,6 @@ pub const GROUPS: &[Group] = &[
             ("npm", "npm install of 30 local tarballs"),
             ("cargo", "cargo build of five crates"),
             ("nginx", "nginx under wrk, 10,000 requests"),
-            ("locks", "Five threads at one locked queue"),
             ("compute", "Pure computation"),
         ],
     },

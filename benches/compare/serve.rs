@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::bench::Bench;
-use crate::report::Sample;
 use crate::run::Run;
+use crate::samples::Sample;
 use crate::target::Target;
 
 const KEY: &str = "compare";

@@ -23,6 +23,14 @@ pub enum Target {
     Runsc(PathBuf),
 }
 
+/// Where a sandbox's writes to its current folder go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Writes {
+    CopyOnWrite,
+    /// To the host.
+    Through,
+}
+
 impl Target {
     pub fn name(&self) -> &str {
         match self {
@@ -36,6 +44,17 @@ impl Target {
 
     /// Runs `args` in `folder`. `options` are for Ravelin alone.
     pub fn command(&self, folder: &Path, options: &[String], args: &[&str]) -> Command {
+        self.command_with(Writes::CopyOnWrite, folder, options, args)
+    }
+
+    /// The same, with a choice of `writes` for Ravelin and gVisor.
+    pub fn command_with(
+        &self,
+        writes: Writes,
+        folder: &Path,
+        options: &[String],
+        args: &[&str],
+    ) -> Command {
         let mut command;
         match self {
             Self::Native | Self::Runc => command = Command::new("env"),
@@ -46,13 +65,24 @@ impl Target {
             }
             Self::Ravelin { program, platform, .. } => {
                 command = Command::new(program);
-                command.args(["do", "--platform", platform]).args(options).arg("--");
+                command.args(["do", "--platform", platform]);
+                if writes == Writes::Through {
+                    command.arg("--rw").arg(folder);
+                }
+                command.args(options).arg("--");
             }
             Self::Runsc(path) => {
                 command = Command::new(path);
                 command.arg("--root").arg(folder.join("runsc-state"));
                 command.args((!geteuid().is_root()).then_some("--rootless"));
-                command.args(["--network=none", "--ignore-cgroups", "do"]);
+                command.args(["--network=none", "--ignore-cgroups"]);
+                match writes {
+                    Writes::CopyOnWrite => command.arg("do"),
+                    // Unlike the root, a volume shows the host's edits, as `--rw` does.
+                    Writes::Through => command
+                        .args(["--overlay2=none", "do", "--force-overlay=false", "--volume"])
+                        .arg(folder),
+                };
             }
         }
         command.args(args).current_dir(folder).env_clear().env("PATH", PATH);

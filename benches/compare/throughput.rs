@@ -3,8 +3,8 @@
 use std::{io, iter};
 
 use crate::bench::{Bench, free_port};
-use crate::report::Sample;
 use crate::run::Run;
+use crate::samples::Sample;
 use crate::target::Target;
 
 const SECONDS: &str = "1";

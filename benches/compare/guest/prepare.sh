@@ -4,24 +4,56 @@
 set -euo pipefail
 here=$(dirname "$0")
 
-cp "$here/work.sh" .
+cp "$here"/{stopwatch,work}.sh .
 for program in syscalls threads scale; do
     cc -O2 -Wall -pthread -o "$program" "$here/$program.c"
 done
 mkdir -p a/b/c/d
 head -c 4096 /dev/zero >a/b/c/d/file
 
-prepare_gcc() {
-    mkdir c
+# Usage: write_c_files FOLDER
+write_c_files() {
+    mkdir "$1"
     for unit in {1..16}; do
-        printf '#include <%s.h>\n' stdio stdlib string unistd pthread >"c/unit$unit.c"
-        echo "int unit$unit(char *text) { return printf(\"%zu\", strlen(text)); }" >>"c/unit$unit.c"
+        printf '#include <%s.h>\n' stdio stdlib string unistd pthread >"$1/unit$unit.c"
+        echo "int unit$unit(char *text) { return printf(\"%zu\", strlen(text)); }" >>"$1/unit$unit.c"
     done
 }
 
-prepare_sqlite() {
-    echo 'create table rows(number);' >commits.sql
-    printf 'insert into rows values(%d);\n' {1..4000} >>commits.sql
+# Usage: print_commits COUNT
+print_commits() {
+    echo 'create table rows(number);'
+    seq -f 'insert into rows values(%g);' "$1"
+}
+
+prepare_gcc() { write_c_files c; }
+
+prepare_sqlite() { print_commits 4000 >commits.sql; }
+
+# All that folder.sh needs. It makes fewer commits, since each one waits for the disk.
+prepare_project() {
+    write_c_files project
+    print_commits 300 >project/commits.sql
+    cp -r /usr/include/linux project/tree
+    cp "$here"/{stopwatch,folder}.sh project
+}
+
+prepare_go() { go build -o store "$here/store.go"; }
+
+prepare_javac() {
+    mkdir java
+    for unit in {1..8}; do
+        cat >"java/Unit$unit.java" <<END
+import java.util.*;
+import java.util.stream.*;
+
+class Unit$unit {
+    Map<Integer, List<String>> byLength(List<String> words) {
+        return words.stream().map(String::trim).collect(Collectors.groupingBy(String::length));
+    }
+}
+END
+    done
 }
 
 # Thirty of the packages that come with npm, and that depend on no others.
@@ -52,6 +84,9 @@ prepare_cargo() {
     echo "fn main() { $(printf 'part%d::run(); ' {1..4})}" >rust/src/main.rs
 }
 
+# A program that is not installed fails only its own row.
 for name; do
-    if declare -F "prepare_$name" >/dev/null; then "prepare_$name"; fi
+    if declare -F "prepare_$name" >/dev/null; then
+        "prepare_$name" || echo "compare: cannot prepare $name" >&2
+    fi
 done

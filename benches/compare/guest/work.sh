@@ -1,8 +1,9 @@
 #!/bin/bash
-# Times one job of real programs, in the manner of stopwatch.h. Scratch files are in memory.
+# Times one job of real programs. Scratch files are in memory.
 # Usage: work.sh NAME PORT, in the folder that prepare.sh has filled.
 set -euo pipefail
-name=$1 port=$2 inputs=$PWD units=1 server=
+. ./stopwatch.sh
+name=$1 port=$2 inputs=$PWD server=
 
 scratch=$(mktemp -d /dev/shm/work-XXXXXX)
 trap '[ -z "$server" ] || kill "$server"; rm -rf "$scratch"' EXIT
@@ -77,10 +78,13 @@ time_nginx() {
         awk '/requests in/ { print $1 / 1e4 } /Non-2xx/ { exit 1 }')
 }
 
+time_go() { "$inputs/store"; }
+
+before_javac() { cp "$inputs"/java/* .; }
+time_javac() { javac Unit{1..8}.java; }
+
+# Without -B, a native run could leave compiled modules behind for the runs after it.
+time_regrtest() { python3 -B -m test -j4 test_csv test_fileio test_glob test_textwrap; }
+
 if declare -F "before_$name" >/dev/null; then "before_$name"; fi
-echo ready
-read -r
-start=${EPOCHREALTIME/./}
-"time_$name" </dev/null >/dev/null
-echo "$((${EPOCHREALTIME/./} - start))e-6 $units"
-read -r
+stopwatch "time_$name"

@@ -1,0 +1,34 @@
+#!/bin/bash
+# Times one job that reads and writes the current folder.
+# Usage: folder.sh NAME, in a copy of the project that prepare.sh has made.
+set -euo pipefail
+. ./stopwatch.sh
+export HOME=$PWD TMPDIR=$PWD LC_ALL=C
+
+time_git() {
+    git init -q -b main tree
+    git -C tree add .
+    git -C tree -c user.name=A -c user.email=a@example.org commit -qm All
+    git clone -q tree clone
+}
+
+time_tar() {
+    for copy in copy{1..4}; do
+        tar -c tree | tar -x --one-top-level="$copy"
+    done
+}
+
+time_gcc() { make -j2 unit{1..16}.o; }
+
+time_sqlite() { sqlite3 -bail rows.db <commits.sql; }
+
+time_copy() {
+    for _ in {1..4}; do
+        cp -r tree copy
+        rm -r copy
+    done
+}
+
+stopwatch "time_$1"
+# Shows the benchmark whether writes reach the host.
+touch finished
