@@ -130,6 +130,9 @@ int main(void) {
     signal(SIGPIPE, note_signal);
     signal(SIGXFSZ, note_signal);
 
+    // A sandbox may take shortcuts at a call site that is used often, so every call should come from one.
+    for (int i = 0; i < 32; i++) syscall(SYS_getppid);
+
     char *end;
     for (int index = 0; (end = strstr(input, "\n\n")); index++, input = end + 2) {
         // A copy, since a write to the input would make each fork slower than the last.

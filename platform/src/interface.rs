@@ -263,6 +263,9 @@ pub trait Context: Send {
     /// Polls `is_over` briefly, if the platform finds that cheaper than a sleep and a wake-up.
     fn spin_until(&mut self, _is_over: &dyn Fn() -> bool) {}
 
+    /// Tells the platform that the guest thread is unlikely to run again soon.
+    fn expect_long_stop(&mut self) {}
+
     /// Tells the platform that the Sentry's thread is about to sleep (`true`), or has woken up.
     fn set_sleeping(&mut self, _is_sleeping: bool) {}
 
@@ -270,8 +273,8 @@ pub trait Context: Send {
     fn change(&mut self, changes: &[Change<'_>]) -> Result<()>;
 
     /// Like [`Self::change`], but may defer the changes to the start of the next run, which stops at
-    /// once if one fails. The address space must have no other thread. Until the caller has called
-    /// [`Self::finish_changes`], it may only run the guest once.
+    /// once if one fails. They are not ordered with other threads' changes, and must
+    /// map no file if there are any. Until [`Self::finish_changes`], the caller may only run the guest once.
     fn change_soon(&mut self, changes: &[Change<'_>]) -> Result<()> {
         self.change(changes)
     }

@@ -57,12 +57,13 @@ pub struct Loan {
 }
 
 /// What the Sentry lends.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Terms {
     pub fd: i32,
     /// At most [`MAX_POSITION`].
     pub position: u64,
-    /// How many bytes from the position on are in the window.
+    /// The offset and the count of the bytes that are in the window.
+    pub start: u64,
     pub len: usize,
     /// Whether the file ends with those bytes.
     pub has_end: bool,
@@ -89,7 +90,7 @@ pub struct Usage {
 impl Loan {
     pub fn lend(&self, terms: Terms) {
         self.lent_at.store(arch::rough_cycles(), Relaxed);
-        self.start.store(terms.position, Relaxed);
+        self.start.store(terms.start, Relaxed);
         self.fd.store(terms.fd as u32, Relaxed);
         self.len.store(terms.len as u32, Relaxed);
         self.has_end.store(terms.has_end.into(), Relaxed);

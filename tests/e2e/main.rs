@@ -36,6 +36,7 @@ mod programs;
 mod publish;
 mod serve;
 mod servers;
+mod shortcuts;
 mod streams;
 mod takeover;
 mod terminal;

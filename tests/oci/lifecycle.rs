@@ -211,6 +211,16 @@ bundle_tests! {
         bundle.assert_clean("still");
     }
 
+    fn a_pause_makes_no_fork_fail(bundle: &mut Bundle) {
+        bundle.script("echo .; while /bin/true; do :; done").start("forks");
+        bundle.await_output("forks", ".\n");
+        for _ in 0..200 {
+            ["pause", "resume"].iter().for_each(|verb| _ = bundle.ravelin(&[verb, "forks"]).succeeds());
+        }
+        assert_eq!((bundle.status("forks").as_str(), bundle.read("forks.out").as_str()), ("running", ".\n"));
+        bundle.ravelin(&["delete", "--force", "forks"]).succeeds();
+    }
+
     fn hooks_run_in_order_with_the_state_as_input(bundle: &mut Bundle) {
         let log = bundle.site.make_folder("log");
         bundle.push("/mounts", json!({"destination": log, "source": log, "options": ["bind"]}));

@@ -235,8 +235,8 @@ impl Channel {
     }
 
     /// Polls `is_over` briefly. The event is something other than the stub's report.
-    pub fn spin_until(&self, is_over: impl Fn() -> bool) {
-        self.placement.budget_for_other_thread(&self.shared.processors).wait(self.slot(), is_over);
+    pub fn spin_until(&mut self, is_over: impl Fn() -> bool) {
+        self.placement.spin_for_other_thread(&self.shared.processors, &self.thread.slot, is_over);
     }
 
     pub fn has_orders(&self) -> bool {
@@ -246,8 +246,13 @@ impl Channel {
     /// Sets whether this thread counts among the threads that want a processor.
     pub fn set_busy(&mut self, busy: bool) {
         if self.placement.set_busy(&self.shared.processors, busy) && !busy {
-            self.slot().set_spin_budget(SpinBudget::NONE);
+            self.let_stub_sleep();
         }
+    }
+
+    /// Makes the stub sleep at once, instead of spinning or yielding until its next turn.
+    pub fn let_stub_sleep(&self) {
+        self.slot().set_spin_budget(SpinBudget::NONE);
     }
 
     /// Kills a stub whose report is invalid, and returns the error for a dead stub.

@@ -89,6 +89,9 @@ impl MailboxContext {
         let created = shared.supervisor.expect(&child, |token| {
             self.channel.push_with_permit(Order::clone(call, token), Permit::new(call, None));
             self.channel.flush()?;
+            if self.is_template {
+                self.channel.let_stub_sleep();
+            }
             channel.await_report(self.channel.spin_budget(), None).map_err(|_| Errno::EAGAIN)
         });
         // A template runs no guest code, so it hides no child. Searching would delay every

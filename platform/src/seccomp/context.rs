@@ -289,6 +289,10 @@ impl Context for MailboxContext {
         self.channel.spin_until(is_over);
     }
 
+    fn expect_long_stop(&mut self) {
+        self.channel.let_stub_sleep();
+    }
+
     fn set_sleeping(&mut self, is_sleeping: bool) {
         self.channel.drop_prefetched();
         if is_sleeping {

@@ -12,6 +12,7 @@
 mod channel;
 mod clone;
 mod context;
+mod fresh;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod listener;
@@ -30,7 +31,7 @@ use std::sync::Arc;
 use ravelin_abi::signal::{ActionFlags, SigAction, Signal};
 use ravelin_abi::{Errno, GuestAddr, Result};
 
-use self::context::MailboxContext;
+use self::fresh::FreshStubs;
 use self::listener::Listener;
 use self::mailbox::Recycled;
 use self::placement::Processors;
@@ -39,10 +40,8 @@ use self::supervisor::{Supervisor, Thread};
 use crate::stub::boot::{Script, no_shared_memory};
 use crate::stub::filter::Requests;
 use crate::stub::{
-    self, FAULT_SIGNALS, HostCall, HostProcess, INTERRUPT_SIGNAL, SpareCount, Templates, filter,
-    layout,
+    self, FAULT_SIGNALS, HostCall, HostProcess, INTERRUPT_SIGNAL, SpareCount, filter, layout,
 };
-use crate::sync::{Mutex, rank};
 use crate::{Context, Kind, Platform, ProcfsProxy, Timekeeper, arch};
 
 /// What all contexts share.
@@ -63,11 +62,8 @@ impl Shared {
 }
 
 struct Seccomp {
-    shared: Arc<Shared>,
     clock: Timekeeper,
-    template_thread: Arc<Thread>,
-    /// Set, and the supervisor's threads started, when the first address space is created.
-    templates: Mutex<Option<Arc<Templates<MailboxContext>>>, { rank::FIRST_TEMPLATE }>,
+    fresh: FreshStubs,
 }
 
 pub fn start(procfs: Arc<dyn ProcfsProxy>) -> Result<Arc<dyn Platform>, String> {
@@ -111,23 +107,8 @@ fn boot(
     let listener = Listener::new(template.listener.ok_or(Errno::EBADF)?);
     let supervisor = Supervisor::new(listener, &thread, template.pid, template.group);
     let shared = Shared::new(supervisor, procfs, template.liveness_pipe);
-    let templates = Mutex::new(None);
-    Ok(Seccomp { shared, clock: template.clock, template_thread: thread, templates })
-}
-
-impl Seccomp {
-    fn fresh_stub(&self) -> Result<MailboxContext> {
-        let templates = match &mut *self.templates.lock() {
-            Some(templates) => templates.clone(),
-            none => {
-                self.shared.supervisor.start()?;
-                let thread = self.template_thread.clone();
-                let first = MailboxContext::template(self.shared.clone(), thread)?;
-                none.insert(Templates::new(first)).clone()
-            }
-        };
-        templates.fork(MailboxContext::fork_stub)
-    }
+    let fresh = FreshStubs::new(shared, thread);
+    Ok(Seccomp { clock: template.clock, fresh })
 }
 
 impl Platform for Seccomp {
@@ -136,7 +117,7 @@ impl Platform for Seccomp {
     }
 
     fn create(&self) -> Result<Box<dyn Context>> {
-        Ok(Box::new(self.fresh_stub()?))
+        Ok(Box::new(self.fresh.take()?))
     }
 
     fn clock(&self) -> &Timekeeper {

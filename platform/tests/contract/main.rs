@@ -38,16 +38,17 @@ const FOR_EVER: [u8; 2] = [0xeb, 0xfe];
 /// `1: lock incq (%rdi); jmp 1b`
 const COUNT: [u8; 6] = [0xf0, 0x48, 0xff, 0x07, 0xeb, 0xfa];
 
-/// One page of each region that some platform keeps next to its guest: the stub's code and boot
+/// One page of each region that some platform keeps next to its guest: the stub's code, shortcuts and boot
 /// script, scratch space, the mailbox, a vCPU's state, the shim's three parts, and page tables.
-const PLATFORMS_OWN: [GuestAddr; 9] = {
+const PLATFORMS_OWN: [GuestAddr; 10] = {
     const fn at(offset: u64) -> GuestAddr {
         GuestAddr(GUEST_RANGE.end.0 + offset)
     }
     [
         at(0),
         at(0x1000),
-        at(0x4000),
+        at(0x2000),
+        at(0x5000),
         at(0x1_0000),
         at(1 << 31),
         SHIM,

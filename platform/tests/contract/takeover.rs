@@ -20,6 +20,7 @@ use super::*;
 
 const STUB: GuestAddr = GUEST_RANGE.end;
 const MAILBOX: GuestAddr = GuestAddr(STUB.0 + 0x1_0000);
+const PRIVATE: i32 = libc::FUTEX_PRIVATE_FLAG;
 const X32: u64 = 0x4000_0000;
 
 fn on_both(check: impl Fn(&dyn Platform)) {
@@ -67,9 +68,12 @@ fn a_stub_makes_no_host_call_that_was_not_ordered() {
         (libc::SYS_getpid, [0; 3]),
         (libc::SYS_close, [0; 3]),
         (libc::SYS_ioctl, [2, 0xae80, 0]),
-        // A futex operation that is allowed only on the mailbox, and one that is never allowed.
+        // A futex operation that is allowed only on the mailbox, and some that are never allowed.
         (libc::SYS_futex, [DATA.0, libc::FUTEX_WAKE as u64, 1]),
         (libc::SYS_futex, [MAILBOX.0, libc::FUTEX_REQUEUE as u64, 1]),
+        (libc::SYS_futex, [DATA.0, (libc::FUTEX_REQUEUE | PRIVATE) as u64, 1]),
+        (libc::SYS_futex, [DATA.0, (libc::FUTEX_TRYLOCK_PI | PRIVATE) as u64, 0]),
+        (libc::SYS_futex, [DATA.0, (libc::FUTEX_WAIT_BITSET | PRIVATE) as u64, 1]),
         (libc::SYS_sched_yield | X32 as i64, [0; 3]),
     ];
     on_both(|platform| {
@@ -81,6 +85,51 @@ fn a_stub_makes_no_host_call_that_was_not_ordered() {
             }
         }
     });
+}
+
+#[test]
+fn a_stub_cannot_set_itself_a_timer() {
+    let platform = platform(Kind::Seccomp).unwrap();
+    for site in find(&*platform, &SYSCALL) {
+        for (word, flag) in [(MAILBOX, 0), (DATA, PRIVATE)] {
+            let args = [word.0, (libc::FUTEX_WAIT | flag) as u64, 7, DATA.0, 0, 0];
+            let mut guest = Guest::new(&*platform, &SYSCALL);
+            assert!(is_stopped(&mut guest, site, libc::SYS_futex as u64, args), "at {site}");
+        }
+    }
+}
+
+#[test]
+fn a_new_stub_finds_nothing_that_an_old_one_left_in_its_mailbox() {
+    let platform = platform(Kind::Seccomp).unwrap();
+    let places = [0x4f00, 0x8000, 0xc000, 1 << 16, 1 << 29].map(|offset| MAILBOX.0 + offset);
+    for _ in 0..30 {
+        let context = platform.create().unwrap();
+        let memory = stub_memory(&*context);
+        for place in places {
+            let mut byte = [0];
+            memory.read_exact_at(&mut byte, place).unwrap();
+            assert_eq!(byte, [0], "at {place:#x}");
+            memory.write_all_at(&[7], place).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_mailbox_that_a_hidden_child_may_map_is_not_used_again() {
+    let platform = platform(Kind::Seccomp).unwrap();
+    let mailbox_of = |context: &dyn Context| {
+        let maps = fs::read_to_string(format!("/proc/{}/maps", host_id(context).0)).unwrap();
+        let line = maps.lines().find(|it| it.contains("ravelin-mailbox")).unwrap();
+        line.split_whitespace().nth(4).unwrap().to_owned()
+    };
+    let mut guest = guest_that_hides_children(&*platform);
+    let tainted = mailbox_of(&*guest.context);
+    assert!(guest.context.fork().is_err());
+    drop(guest);
+    let later = Vec::from_iter((0..100).map(|_| mailbox_of(&*platform.create().unwrap())));
+    assert!(!later.contains(&tainted));
+    assert!(later.iter().skip(1).any(|it| later.iter().filter(|&other| other == it).count() > 1));
 }
 
 #[test]
@@ -132,8 +181,9 @@ fn scribbling_on_a_mailbox_harms_only_its_own_stub() {
     ];
     let platform = platform(Kind::Seccomp).unwrap();
     let mut neighbour = Guest::new(&*platform, SYSCALL_LOOP);
-    // The parts of a slot: the report, the frame's address, the registers, the orders, and all.
-    let parts = [(4, 3), (0x30, 7), (0x40, 0xff), (0x100, 0x3ff), (0, 0x3f), (0, 0xffff)];
+    // The parts of a slot: the report, the frame's address, the registers, the orders, the loans, and all.
+    let parts =
+        [(4, 3), (0x30, 7), (0x40, 0xff), (0x100, 0x3ff), (0x600, 0xff), (0, 0x3f), (0, 0xffff)];
     for (seed, (offset, mask)) in (1..).zip(parts.repeat(3)) {
         let mut victim = Guest::new(&*platform, &[SYSCALL_LOOP, &scribble.concat()].concat());
         let mut writer = victim.spawn();

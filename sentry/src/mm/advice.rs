@@ -69,6 +69,15 @@ impl CurrentTask {
     pub fn advise(&self, start: GuestAddr, len: u64, advice: Advice) -> Result<()> {
         let range = page_range(start, len, Errno::EINVAL)?;
         self.edit_memory_last(|editor| {
+            // A thread's stack and its guard are two mappings, and one host call will do for both.
+            let allowed = || {
+                editor.look(|map| {
+                    map.prefix(range.intersect(GUEST_RANGE), |it| advice.check(it).is_ok())
+                })
+            };
+            if matches!(advice, Advice::Discard { .. }) && !range.is_empty() && allowed() == range {
+                return editor.discard(range);
+            }
             for (part, mapping) in editor.look(|map| map.pieces(range.intersect(GUEST_RANGE))) {
                 if let Advice::Populate(_) = advice {
                     // Unlike other advice, this stops at the first hole.

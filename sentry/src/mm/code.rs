@@ -125,7 +125,7 @@ impl Code {
         Some(code)
     }
 
-    /// `None` if the file itself is mapped.
+    /// `None` if the file itself is mapped, or if the patches have been taken.
     pub fn trampolines(&self) -> Option<GuestRange> {
         let start = self.copy.as_ref().and(self.range.start.0.checked_sub(TRAMPOLINES_DISTANCE))?;
         Some(GuestRange::at(GuestAddr(start), TRAMPOLINES_LEN))
@@ -138,11 +138,25 @@ impl Code {
         Some([(trampolines, source(self.range.len())), (self.range, source(0))])
     }
 
-    /// Each site that is patched in the copy.
-    pub(super) fn patches(&self) -> impl Iterator<Item = (GuestAddr, Patch)> {
-        let (distance, all) =
-            (self.range.start - PLANNED_AT, self.copy.iter().flat_map(|it| &it.patches));
-        all.map(move |(site, patch)| (*site + distance, patch.moved(distance)))
+    /// Whether `range` has any of the code or of its trampolines.
+    pub(super) fn touches(&self, range: GuestRange) -> bool {
+        self.trampolines().into_iter().chain([self.range]).any(|it| it.overlaps(range))
+    }
+
+    /// Hands each patch of the copy, with its site, over to the caller.
+    pub(super) fn take_patches(&mut self) -> impl Iterator<Item = (GuestAddr, Patch)> {
+        let distance = self.range.start - PLANNED_AT;
+        let patches = self.copy.take().map(|copy| copy.patches.clone()).unwrap_or_default();
+        patches.into_iter().map(move |(site, patch)| (site + distance, patch.moved(distance)))
+    }
+
+    /// The entry of the copy's patch that a thread at `ip` is inside.
+    pub(super) fn entry_behind(&self, ip: GuestAddr) -> Option<GuestAddr> {
+        let copy = self.copy.as_ref().filter(|_| self.touches(GuestRange::at(ip, 1)))?;
+        let distance = self.range.start - PLANNED_AT;
+        let (_, patch) =
+            copy.patches.iter().find(|(_, patch)| patch.is_under_way(ip - distance))?;
+        Some(patch.entry + distance)
     }
 
     pub(super) fn note_traps(&self, site: GuestAddr, count: u64) {

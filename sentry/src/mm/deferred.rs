@@ -1,8 +1,8 @@
 //! Changes to the memory map that the stub makes on its way back to the guest, which saves a trip.
 //!
 //! The map records such a change at once. The Sentry hears of it again only if the host refuses,
-//! and then puts the map back and makes the syscall fail. Only an address space's sole thread can do
-//! this, since nothing keeps another thread's changes in order with it.
+//! and then puts the map back and makes the syscall fail. Nothing keeps another thread's changes in
+//! order with it, so a thread that is not alone in its address space defers only discards.
 
 use ravelin_abi::{GuestAddr, GuestRange, Result};
 use ravelin_platform::Change;
@@ -24,8 +24,7 @@ pub(crate) struct Undo {
 impl CurrentTask {
     /// Like `edit_memory`, for a syscall that uses guest memory no more, and that fails if a change does.
     pub(super) fn edit_memory_last<T>(&self, edit: impl FnOnce(&mut Editor) -> T) -> T {
-        let may_defer =
-            self.shortcuts().is_some() && self.is_unobserved() && !self.memory_has_other_users();
+        let may_defer = self.shortcuts().is_some() && self.is_unobserved();
         self.edit_memory(|editor| {
             editor.may_defer = may_defer;
             edit(editor)
@@ -53,19 +52,15 @@ impl CurrentTask {
 impl Editor<'_> {
     /// Like [`Self::order`], but defers the change if it can.
     pub(super) fn order_soon(&self, range: GuestRange, change: Change) -> Result<()> {
-        let (stays_open, is_one_mapping) = self.look(|map| {
-            (
-                outlives_change(map, range),
-                map.at(range.start).is_some_and(|(whole, _)| whole == range),
-            )
-        });
+        let is_whole = |map: &Map| map.at(range.start).is_some_and(|(whole, _)| whole == range);
         let needs_undo = match change {
             _ if !self.may_defer => return self.order(change),
             Change::Discard(_) => false,
+            _ if self.task.memory_has_other_users() => return self.order(change),
             Change::Protect(..) => true,
-            _ if stays_open => true,
+            _ if self.look(|map| outlives_change(map, range)) => true,
             // The host can refuse only to split a mapping.
-            Change::Unmap(_) if is_one_mapping => false,
+            Change::Unmap(_) if self.look(is_whole) => false,
             _ => return self.order(change),
         };
         self.task.context()?.change_soon(&[change])?;

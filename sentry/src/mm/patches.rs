@@ -67,12 +67,18 @@ impl Patches {
         !self.is_closed && self.sites.len() < MOST_SITES
     }
 
-    /// Records code that has just been mapped, with the patches that it has already.
+    /// Records code that has just been mapped.
     pub(super) fn add(&mut self, code: Code) {
-        if self.code.len() < MOST_SITES {
-            self.code.push(code.clone());
+        self.code.push(code);
+    }
+
+    /// Adds to `sites` the patches that came with the code that has anything in `range`. Most
+    /// processes never need this.
+    fn adopt(&mut self, range: GuestRange) {
+        for code in self.code.iter_mut().filter(|code| code.touches(range)) {
+            self.sites
+                .extend(code.take_patches().map(|(site, patch)| (site, Some(Arc::new(patch)))));
         }
-        self.sites.extend(code.patches().map(|(site, patch)| (site, Some(Arc::new(patch)))));
     }
 
     /// Forgets what is known of the code in `range`, which has no patches any more.
@@ -86,12 +92,16 @@ impl Patches {
         self.sites.iter().filter_map(|(&site, patch)| Some((site, patch.as_ref()?)))
     }
 
-    fn under_way_at(&self, ip: GuestAddr) -> Option<Arc<Patch>> {
-        self.all().map(|(_, patch)| patch).find(|patch| patch.is_under_way(ip)).cloned()
+    /// The entry of the patch that a thread at `ip` is inside.
+    fn entry_behind(&self, ip: GuestAddr) -> Option<GuestAddr> {
+        let own =
+            self.all().find(|(_, patch)| patch.is_under_way(ip)).map(|(_, patch)| patch.entry);
+        own.or_else(|| self.code.iter().find_map(|code| code.entry_behind(ip)))
     }
 
     /// Puts the guest's own code back in `bytes`, which were read at `start`.
-    pub(super) fn hide_in(&self, start: GuestAddr, bytes: &mut [u8]) {
+    pub(super) fn hide_in(&mut self, start: GuestAddr, bytes: &mut [u8]) {
+        self.adopt(GuestRange::at(start, bytes.len() as u64));
         for edit in self.all().flat_map(|(_, patch)| &patch.edits) {
             for (index, &old) in (0..).zip(&edit.old) {
                 if let Some(byte) = bytes.get_mut((edit.at + index - start) as usize) {
@@ -104,6 +114,7 @@ impl Patches {
     /// Undoes the patches that a debugger is about to overwrite, with forced writes like its own.
     pub(super) fn unpatch_for_write(&mut self, range: GuestRange, space: &dyn AddressSpace) {
         self.is_closed = true;
+        self.adopt(range);
         let is_in_the_way = |patch: &Patch| patch.edits.iter().any(|it| range.overlaps(it.range()));
         let retired = self.sites.extract_if(.., |_, it| it.as_deref().is_some_and(is_in_the_way));
         for patch in retired.filter_map(|(_, patch)| patch) {
@@ -158,8 +169,8 @@ impl CurrentTask {
     /// Moves a thread that is inside a patch back to the guest's code, where a handler can unwind.
     pub(crate) fn back_out_of_patch(&self) {
         let ip = self.registers().ip();
-        if let Some(patch) = self.edit_memory(|editor| editor.patches.under_way_at(ip)) {
-            self.registers_mut().set_ip(patch.entry);
+        if let Some(entry) = self.edit_memory(|editor| editor.patches.entry_behind(ip)) {
+            self.registers_mut().set_ip(entry);
         }
     }
 }
@@ -176,6 +187,7 @@ impl Editor<'_> {
         let page = self.find_room(address)?;
         let trampoline = self.patches.room[page].start;
 
+        self.patches.adopt(around);
         let nearby = self.patches.sites.range(address - 2 * CONTEXT..address + 2 * CONTEXT);
         let neighbours: &Vec<_> = &nearby.filter_map(|(_, patch)| patch.as_deref()).collect();
         let site = Site { address, number, text, text_start: around.start, neighbours };
@@ -228,6 +240,7 @@ impl Editor<'_> {
 
     /// Undoes every patch that has anything in `range`.
     pub(super) fn retire_patches(&mut self, range: GuestRange) {
+        self.patches.adopt(range);
         let touches = |patch: &Patch| {
             range.contains(patch.trampoline)
                 || patch.edits.iter().any(|edit| range.overlaps(edit.range()))
@@ -252,9 +265,9 @@ impl Editor<'_> {
     /// A thread that faults inside a patch is being single-stepped, so the patch is undone.
     pub(super) fn resolve_step_into_patch(&mut self) -> bool {
         let ip = self.task.registers().ip();
-        self.patches.under_way_at(ip).is_some_and(|patch| {
-            self.retire_patches(GuestRange::at(patch.entry, 1));
-            self.task.registers_mut().set_ip(patch.entry);
+        self.patches.entry_behind(ip).is_some_and(|entry| {
+            self.retire_patches(GuestRange::at(entry, 1));
+            self.task.registers_mut().set_ip(entry);
             true
         })
     }

@@ -31,7 +31,7 @@ impl Memory {
 
     /// Reads whatever is mapped. Code reads as if it had never been patched.
     pub fn read_forced(&self, from: GuestAddr, buffer: &mut [u8]) -> usize {
-        let patches = self.changing.lock();
+        let mut patches = self.changing.lock();
         let len = as_far_as_possible(from, buffer.len(), |done, end| {
             self.space()?.force_read(from + done as u64, &mut buffer[done..end])
         });

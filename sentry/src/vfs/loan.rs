@@ -128,8 +128,9 @@ impl Kernel {
 }
 
 impl CurrentTask {
-    /// Lends `file`, which the guest has just opened or read as `fd`, if that is safe.
-    pub fn lend_file(&self, fd: Fd, file: &Arc<File>) {
+    /// Lends `file`, which the guest has just opened or read as `fd`, if that is safe. After a
+    /// `pread`, `read_end` is the offset at which that ended.
+    pub fn lend_file(&self, fd: Fd, file: &Arc<File>, read_end: Option<u64>) {
         let flags = file.flags();
         let is_plain = file.shape() == Shape::Seekable
             && file.ops().is_stored()
@@ -151,23 +152,19 @@ impl CurrentTask {
         position.loan = Some(loan.clone());
         let other = std::mem::replace(&mut *inode.loan.lock(), Arc::downgrade(&loan));
         other.upgrade().inspect(|other| _ = other.recall());
+        let start = read_end.unwrap_or(position.offset);
+        let bare = Terms { fd: fd.0, position: position.offset, start, ..Terms::default() };
         // Checked again, since only a change from here on recalls the loan.
         if inode.may_be_lent()
-            && let Ok(terms) = self.fill_window(&shortcuts, file, fd, position.offset)
+            && let Ok(terms) = self.fill_window(&shortcuts, file, bare)
         {
             loan.hand_over(&shortcuts, terms);
             self.shortcuts.has_lent_file.set(true);
         }
     }
 
-    fn fill_window(
-        &self,
-        shortcuts: &Shortcuts,
-        file: &File,
-        fd: Fd,
-        position: u64,
-    ) -> Result<Terms> {
-        let bare = Terms { fd: fd.0, position, len: 0, has_end: false, has_status: false };
+    /// Adds to `bare` the file's status and bytes, if those are useful and can be had unnoticed.
+    fn fill_window(&self, shortcuts: &Shortcuts, file: &File, bare: Terms) -> Result<Terms> {
         let read_ahead = self.shortcuts.read_ahead.get();
         if read_ahead.window == 0 {
             return Ok(bare);
@@ -182,13 +179,13 @@ impl CurrentTask {
         let with_status = Terms { has_status: true, ..bare };
         // A host file of size zero may be a pseudo-file, for which a read waits or consumes data.
         let shows_a_read = file.ops().keeps_access_time(file) && file.records_access(&attributes);
-        let rest = attributes.size.saturating_sub(position);
+        let rest = attributes.size.saturating_sub(bare.start);
         let wanted = read_ahead.len_for(rest);
         if attributes.size == 0 || shows_a_read || wanted == 0 {
             return Ok(with_status);
         }
         with_scratch(wanted, |buffer| {
-            let len = file.ops().read(self, file, position, buffer)?;
+            let len = file.ops().read(self, file, bare.start, buffer)?;
             shortcuts.set_data(&buffer[..len]);
             Ok(Terms { len, has_end: len < wanted && len as u64 == rest, ..with_status })
         })

@@ -56,7 +56,7 @@ fn open_with(task: &CurrentTask, at: Fd, path: UserStr, how: OpenRequest) -> Res
     let reserved = task.files().reserve(task)?;
     let file = vfs::open_with(task, Path::at(at, &path), how)?;
     let [fd] = reserved.install([file.clone()], how.flags.fd_flags());
-    task.lend_file(fd, &file);
+    task.lend_file(fd, &file, None);
     Ok(fd)
 }
 

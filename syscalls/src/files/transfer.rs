@@ -11,7 +11,7 @@ const PLAIN: TransferFlags = TransferFlags::empty();
 pub fn read(task: &CurrentTask, fd: Fd, buffer: GuestAddr, len: usize) -> Result<usize> {
     let file = task.files().get(fd)?;
     let count = file.read(task, &mut UserBuffers::single(buffer, len)?, None, PLAIN)?;
-    task.lend_file(fd, &file);
+    task.lend_file(fd, &file, None);
     Ok(count)
 }
 
@@ -26,8 +26,10 @@ pub fn pread64(
     len: usize,
     offset: i64,
 ) -> Result<usize> {
-    let offset = Some(unsigned(offset)?);
-    task.files().get(fd)?.read(task, &mut UserBuffers::single(buffer, len)?, offset, PLAIN)
+    let (offset, file) = (unsigned(offset)?, task.files().get(fd)?);
+    let count = file.read(task, &mut UserBuffers::single(buffer, len)?, Some(offset), PLAIN)?;
+    task.lend_file(fd, &file, Some(offset + count as u64));
+    Ok(count)
 }
 
 pub fn pwrite64(

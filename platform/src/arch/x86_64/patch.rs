@@ -71,10 +71,9 @@ impl Edit {
 
 impl Patch {
     /// The same patch, for a copy of the code and its trampolines that starts `distance` further up.
-    pub fn moved(&self, distance: u64) -> Self {
-        let edits = self.edits.iter().map(|edit| Edit { at: edit.at + distance, ..edit.clone() });
-        let (trampoline, entry) = (self.trampoline + distance, self.entry + distance);
-        Self { trampoline, entry, edits: edits.collect(), code: self.code }
+    pub fn moved(mut self, distance: u64) -> Self {
+        self.edits.iter_mut().for_each(|edit| edit.at = edit.at + distance);
+        Self { trampoline: self.trampoline + distance, entry: self.entry + distance, ..self }
     }
 
     /// Whether a thread at `ip` has left the patched site and has not yet reached the stub.
@@ -304,6 +303,30 @@ mod tests {
         assert_eq!(plan_for(&FILLER, &[0x90; 12], &[]), None);
         let function_after_return = [&FILLER.repeat(5)[..], &[0x90, 0xc3], &[0x90; 16]].concat();
         assert_eq!(plan_for(&FILLER, &function_after_return, &[]), None);
+    }
+
+    /// The number that [`Site::verify`] finds for the bytes of `syscall` that follow `before`.
+    fn verified(before: &[u8]) -> Option<u32> {
+        let text = [&FILLER.repeat(100), before, &SYSCALL, &[0xc3]].concat();
+        let address = START + (text.len() - 3) as u64;
+        Some(
+            Site { address, number: 39, text, text_start: START, neighbours: &[] }.verify()?.number,
+        )
+    }
+
+    #[test]
+    fn a_claimed_site_gets_its_number_from_the_code() {
+        assert_eq!(verified(&[MOV_EAX, 15, 0, 0, 0]), Some(15));
+        assert_eq!(verified(&[0x31, 0xc0, 0x31, 0xc9]), Some(0));
+        // mov %edx,%eax
+        assert_eq!(verified(&[0x89, 0xd0]), Some(u32::MAX));
+    }
+
+    #[test]
+    fn a_claimed_site_inside_an_instruction_or_among_data_is_refused() {
+        // mov $39,%eax; mov $0x050f0000,%ecx
+        assert_eq!(verified(&[MOV_EAX, 39, 0, 0, 0, 0xb9, 0, 0]), None);
+        assert_eq!(verified(&FILLER), None);
     }
 
     #[test]

@@ -21,6 +21,7 @@ mod spin_budget;
 pub use self::processors::Processors;
 use self::processors::{CURRENT_THREAD, current_cpu};
 pub use self::spin_budget::SpinBudget;
+use super::mailbox::Slot;
 use crate::{HostPid, arch};
 
 /// Times are in cycles. A turn is late if it waits this long to be taken: a few hundred
@@ -41,6 +42,9 @@ const BEFORE_MOVING_APART: u64 = 2 * LATE;
 /// Late turns are blamed on a CPU hog if at most this many turns lie between them.
 const FEW_TURNS: u32 = 3;
 
+/// The most waits for another thread that begin with a sleep, because spinning has been in vain.
+const MOST_SKIPPED_SPINS: u32 = 16;
+
 /// The placement state of one pair.
 pub struct Placement {
     /// The mean time that both sides work from one turn to the next.
@@ -52,6 +56,9 @@ pub struct Placement {
     /// When the pair was first found to be on the wrong processors.
     misplaced_since: Option<u64>,
     is_busy: bool,
+    /// How many of the next waits for another thread begin with a sleep, and how many will after the
+    /// next spin that is in vain.
+    spins_to_skip: (u32, u32),
     /// The processor that the pair is counted on. `None` if the pair is syscall-bound or blocked.
     occupied_cpu: Option<usize>,
 }
@@ -73,6 +80,7 @@ impl Placement {
             turns_since_late: u32::MAX,
             misplaced_since: None,
             is_busy: false,
+            spins_to_skip: (1, 1),
             occupied_cpu: None,
         }
     }
@@ -147,9 +155,22 @@ impl Placement {
         self.without_yields_if_hogged(all, wanted)
     }
 
-    /// The spin budget for a wait on another guest thread, which often answers at once.
-    pub fn budget_for_other_thread(&self, all: &Processors) -> SpinBudget {
-        self.without_yields_if_hogged(all, SpinBudget::YIELD_ONLY)
+    /// Polls `is_over`, which another guest thread makes true, if such threads have lately answered
+    /// at once. Each yield in vain costs two context switches, since the stub yields too.
+    pub fn spin_for_other_thread(
+        &mut self,
+        all: &Processors,
+        slot: &Slot,
+        is_over: impl Fn() -> bool,
+    ) {
+        let (now, next) = self.spins_to_skip;
+        self.spins_to_skip = match now {
+            1.. => (now - 1, next),
+            0 if self.without_yields_if_hogged(all, SpinBudget::YIELD_ONLY).wait(slot, is_over) => {
+                (0, 0)
+            }
+            0 => (next, (2 * next + 1).min(MOST_SKIPPED_SPINS)),
+        };
     }
 
     fn without_yields_if_hogged(&self, all: &Processors, wanted: SpinBudget) -> SpinBudget {
