@@ -2,6 +2,7 @@
 #include "shortcuts.h"
 
 #include <sched.h>
+#include <sys/file.h>
 #include <sys/inotify.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
@@ -247,6 +248,19 @@ TEST(a_watch_hears_of_later_reads_and_closes_only) {
     CHECK(got[0].mask == IN_ACCESS && got[1].mask == IN_CLOSE_NOWRITE);
     ++*own_step;
     CHECK_EXITS(later, 0);
+}
+
+TEST(a_closed_descriptor_keeps_no_later_flock_alive) {
+    prepare("file", "text");
+    int fd = hot_open("file");
+    atomic_int *step = shared_counter();
+    pid_t child = IN_CHILD(hot_read(fd, 1), hot_close(fd), step_until(step, 2));
+    await_count(step, 1);
+    CHECK_OK(flock(fd, LOCK_EX));
+    close(fd);
+    CHECK_OK(flock(hot_open("file"), LOCK_EX | LOCK_NB));
+    ++*step;
+    CHECK_EXITS(child, 0);
 }
 
 TEST(a_close_releases_record_locks_at_once) {

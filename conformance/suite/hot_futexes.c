@@ -61,6 +61,26 @@ TEST(every_kind_of_wake_counts_its_waiter) {
     }
 }
 
+static void *wait_again_and_again(void *woken) {
+    while (word == 0) *(atomic_int *)woken += hot_wait(FUTEX_WAIT, NULL) == 0;
+    return NULL;
+}
+
+TEST(a_wake_that_changes_no_word_is_counted_exactly) {
+    atomic_int woken = 0;
+    int counted = 0;
+    pthread_t thread = start_thread(wait_again_and_again, &woken);
+    for (long delay = 1500; delay < 5000; delay += 10) {
+        spin_for(delay);
+        counted += wake(&word);
+        await_count(&woken, counted);
+    }
+    word = 1;
+    counted += wake(&word);
+    join_thread(thread);
+    CHECK_EQ(woken, counted);
+}
+
 TEST(a_requeued_waiter_stays_on_its_new_futex) {
     FOR_EACH_DELAY {
         pthread_t thread = start_waiter(delay);

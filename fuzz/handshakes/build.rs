@@ -20,7 +20,9 @@ fn main() {
     let body = wait[wait.find("\n/// ").expect("wait.rs has items")..]
         .replace("std::sync::atomic::", "loom::sync::atomic::");
     let sleep = &body[body.rfind("    /// Returns when woken").expect("a task sleeps")..];
-    write("wait.rs", body.replace(&item(sleep, "    ", "/// "), ""));
+    // The model has no clock to poll by.
+    let poll = item(&body, "    ", "/// Waits for a condition that notifies no queue and");
+    write("wait.rs", body.replace(&item(sleep, "    ", "/// "), "").replace(&poll, ""));
 }
 
 fn methods(owner: &str, source: &str, names: &[&str]) -> String {

@@ -274,7 +274,7 @@ pub trait Context: Send {
 
     /// Like [`Self::change`], but may defer the changes to the start of the next run, which stops at
     /// once if one fails. They are not ordered with other threads' changes, and must
-    /// map no file if there are any. Until [`Self::finish_changes`], the caller may only run the guest once.
+    /// map no file if the stub has other threads. Until [`Self::finish_changes`], the caller may only run the guest once.
     fn change_soon(&mut self, changes: &[Change<'_>]) -> Result<()> {
         self.change(changes)
     }

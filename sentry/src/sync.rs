@@ -64,6 +64,8 @@ pub mod rank {
         FD_TABLE,
         /// Held while waiters are woken. Nests as deep as epoll instances do.
         WAIT_QUEUE,
+        /// Held while the loan of an inode is recalled.
+        INODE_LOAN,
         /// Only the ranks after this one are taken while such a lock is held.
         LEAF,
         /// A pid namespace's numbers, which are looked up wherever an id is shown.

@@ -10,7 +10,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 use crate::number::{CLOSE, FSTAT, FSTATAT, IOCTL, LSEEK, PREAD, READ, STATX};
 use crate::{Call, arch, guest};
 
-/// For how many cycles the stub answers from a loan: a few milliseconds. This bounds how long a
+/// For how many cycles the stub answers from a loan's window: a few milliseconds. This bounds how long a
 /// thread that makes no other syscall can miss an edit that the host has made since the loan.
 const LIFETIME: u64 = 1 << 23;
 
@@ -151,7 +151,7 @@ impl Loan {
             }
             // This is `isatty`.
             IOCTL if arg1 == TCGETS => Some(-ENOTTY as u64),
-            CLOSE => commit(state ^ IS_OPEN ^ IS_CLOSED).and(Some(0)),
+            CLOSE => commit(state & !IS_OPEN | IS_CLOSED).and(Some(0)),
             _ => None,
         }
     }

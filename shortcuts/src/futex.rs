@@ -6,7 +6,8 @@
 //!
 //! Only short waits stay on the host. The Sentry looks at a thread once in each [`PERIOD`], and
 //! interrupts a wait that it has seen before. The stub then declines the call, and the Sentry
-//! serves it afresh. So the Sentry alone keeps timeouts, and knows which threads are asleep.
+//! serves it afresh. So the Sentry alone keeps timeouts, and knows which threads are asleep. A
+//! thread that is between the two queues is counted as moving, and a wake-up waits for it.
 
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
@@ -28,13 +29,15 @@ const WAIT_BITSET_REALTIME: u32 = WAIT_BITSET | CLOCK_REALTIME;
 const WAKE_BITSET: u32 = PRIVATE | 10;
 const EAGAIN: i64 = 11;
 
-/// How many threads of an address space wait on its private futexes, by a hash of the address.
+/// How many threads of an address space wait on its private futexes, by a hash of the address. A
+/// thread is added to each of a bucket's counts before it is taken from the one above.
 #[repr(C)]
-pub struct Waiters([Bucket; 256]);
+pub struct Waiters([Bucket; 128]);
 
 #[repr(C)]
 pub struct Bucket {
     pub on_host: AtomicU16,
+    pub moving: AtomicU16,
     pub in_sentry: AtomicU16,
 }
 
@@ -42,7 +45,7 @@ impl Waiters {
     pub fn bucket(&self, address: u64) -> &Bucket {
         /// 2⁶⁴ divided by the golden ratio.
         const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
-        &self.0[(address.wrapping_mul(SCATTER) >> 56) as usize]
+        &self.0[(address.wrapping_mul(SCATTER) >> 57) as usize]
     }
 }
 
@@ -52,10 +55,12 @@ impl Waiters {
 pub struct Wait {
     is_allowed: AtomicU32,
     /// Goes up at the start and at the end of each wait, so it is odd during one.
-    edges: AtomicU32,
+    sequence: AtomicU32,
     address: AtomicU64,
     /// The monotonic time at which an interrupted wait with a timeout began, or zero.
     interrupted_since: AtomicU64,
+    /// How many threads the stub woke before it declined the rest of a wake-up.
+    already_woken: AtomicU32,
 }
 
 /// What the Sentry has seen of a thread's waits.
@@ -76,17 +81,17 @@ impl Wait {
     /// Whether the thread is in the same wait as at the last call, and must be interrupted. A thread
     /// that has waited for so long, or not at all, must make its next wait in the Sentry.
     pub fn is_overdue(&self, watch: &mut Watch) -> bool {
-        let edges = self.edges.load(SeqCst);
-        let is_unchanged = watch.0.replace(edges) == Some(edges);
+        let sequence = self.sequence.load(SeqCst);
+        let is_unchanged = watch.0.replace(sequence) == Some(sequence);
         if is_unchanged {
             self.is_allowed.store(0, SeqCst);
         }
-        is_unchanged && edges % 2 == 1
+        is_unchanged && sequence % 2 == 1
     }
 
     /// The futex on which the thread is waiting.
     pub fn address(&self) -> Option<u64> {
-        (self.edges.load(SeqCst) % 2 == 1).then(|| self.address.load(Relaxed))
+        (self.sequence.load(SeqCst) % 2 == 1).then(|| self.address.load(Relaxed))
     }
 
     /// When the syscall began at which the thread has stopped, if it has waited on the host already.
@@ -94,9 +99,16 @@ impl Wait {
         Some(Duration::from_nanos(self.interrupted_since.load(Relaxed))).filter(|it| !it.is_zero())
     }
 
-    pub fn forget_interruption(&self) {
-        if self.interrupted_since().is_some() {
+    /// How many threads the wake-up at which the thread has stopped has woken on the host already.
+    pub fn already_woken(&self) -> usize {
+        self.already_woken.load(Relaxed) as usize
+    }
+
+    /// Must precede each run.
+    pub fn forget_last_call(&self) {
+        if self.interrupted_since().is_some() || self.already_woken() > 0 {
             self.interrupted_since.store(0, Relaxed);
+            self.already_woken.store(0, Relaxed);
         }
     }
 }
@@ -128,15 +140,21 @@ fn check_timeout(call: &Call, operation: u32, timeout: u64) -> Option<u64> {
 }
 
 fn wake(call: &Call, address: u64, count: i32) -> Option<u64> {
-    let bucket = call.waiters.bucket(address);
+    let (bucket, count) = (call.waiters.bucket(address), count.max(1) as u64);
     fence(SeqCst);
+    // Those in the Sentry have mostly waited for longer, so they come first.
     if bucket.in_sentry.load(SeqCst) != 0 {
         return None;
     }
-    if bucket.on_host.load(SeqCst) == 0 {
-        return Some(0);
+    let woken = match bucket.on_host.load(SeqCst) {
+        0 => 0,
+        _ => u64::try_from((call.host_call)(address, WAKE.into(), count, FUTEX)).ok()?,
+    };
+    if woken == count || (bucket.moving.load(SeqCst) == 0 && bucket.in_sentry.load(SeqCst) == 0) {
+        return Some(woken);
     }
-    u64::try_from((call.host_call)(address, WAKE.into(), count.max(1) as u64, FUTEX)).ok()
+    call.lent.wait.already_woken.store(woken as u32, Relaxed);
+    None
 }
 
 fn wait(call: &Call, address: u64, expected: u32, now: u64) -> Option<u64> {
@@ -145,13 +163,13 @@ fn wait(call: &Call, address: u64, expected: u32, now: u64) -> Option<u64> {
         return Some(-EAGAIN as u64);
     }
     own.address.store(address, Relaxed);
-    own.edges.fetch_add(1, SeqCst);
+    own.sequence.fetch_add(1, SeqCst);
     bucket.on_host.fetch_add(1, SeqCst);
     // Checked after the wait has been announced, since the Sentry stops watching in the other order.
     let result = (own.is_allowed.load(SeqCst) != 0)
         .then(|| (call.host_call)(address, WAIT.into(), expected.into(), FUTEX));
     bucket.on_host.fetch_sub(1, SeqCst);
-    own.edges.fetch_add(1, SeqCst);
+    own.sequence.fetch_add(1, SeqCst);
     if result? == 0 || result? == -EAGAIN {
         return Some(result? as u64);
     }

@@ -1,9 +1,8 @@
 //! Shortcuts: the syscalls that a stub answers by itself, without a trip to the Sentry.
 //!
 //! A stub answers only from what the Sentry has lent it, in memory that the two share. It declines
-//! whatever is unusual, and the Sentry then serves the call as it would any other. So a shortcut
-//! never produces an error of its own, and the Sentry can take each one back at any time, with one
-//! atomic operation or an interrupt.
+//! whatever is unusual, and the Sentry then serves the call as it would any other. The Sentry
+//! can take each loan back at any time, with one atomic operation or an interrupt.
 //!
 //! | Module | Answers |
 //! | --- | --- |

@@ -62,6 +62,18 @@ sandbox_tests! {
         }
     }
 
+    fn a_write_is_seen_at_once_through_another_way_to_the_file(site: &Site) {
+        let script = "use POSIX; for my $size (1..50) {
+                my $fd = POSIX::open($ARGV[0]); POSIX::write(1, 'x', 1);
+                POSIX::read($fd, my $text, 99) == $size or die qq(stale at $size); POSIX::close($fd);
+            }";
+        site.write("folder/file", "");
+        let command = ["sh", "-c", "exec perl -e \"$0\" /other/file >folder/file", script];
+        site.sandbox(&["--rw", "folder", "--ro", "folder:/other"], &command).succeeds();
+        let output = std::fs::File::create(site.work.join("folder/file")).unwrap();
+        site.sandbox(&[], &["perl", "-e", script, "folder/file"]).stdout(output).succeeds();
+    }
+
     fn a_guest_that_only_polls_a_file_sees_a_host_edit(site: &Site) {
         let file = site.write("file", "a");
         let script = "use POSIX; $| = 1; my ($fd, $text) = POSIX::open('file');

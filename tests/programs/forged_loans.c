@@ -18,7 +18,7 @@ static unsigned *const LENT = (void *)0x7ff000010600, *const WAITERS = (void *)0
 static void scribble(void) {
     const unsigned VALUES[] = {0, 1, 2, 3, -1, 1U << 31, random()};
     LENT[random() % 48] = VALUES[random() % 7];
-    WAITERS[random() % 256] = VALUES[random() % 7];
+    WAITERS[random() % 192] = VALUES[random() % 7];
 }
 
 static void call(int fd) {

@@ -125,7 +125,7 @@ impl Slot {
     /// As `Channel::await_report`.
     fn await_report(&self) {
         if !self.poll(SpinBudget) {
-            self.sleep(|| {});
+            assert!(self.sleep(TICK));
         }
     }
 

@@ -13,6 +13,7 @@ use super::placement::{Placement, SpinBudget, Timing};
 use super::protocol::{
     DATA, DATA_END, Header, MAX_ORDERS, ORDERS, Order, Report, SMALL_COPY, turn,
 };
+use super::shortcuts::MovingWaiter;
 use super::supervisor::{Permit, Thread};
 use crate::stub::{HostCall, Interrupter};
 use crate::{HostPid, Interrupt, arch};
@@ -33,6 +34,9 @@ pub struct Channel {
     prefetched: GuestRange,
     has_permits: bool,
     placement: Placement,
+    /// Set from when a futex wait is taken back until the thread is in the Sentry's queue, or has
+    /// gone on to something else.
+    pub moving_waiter: Option<MovingWaiter>,
 }
 
 impl Channel {
@@ -41,9 +45,18 @@ impl Channel {
     const DATA_ALIGN: usize = 64;
 
     pub fn new(shared: Arc<Shared>, thread: Arc<Thread>) -> Self {
-        let (orders, prefetched, has_permits) = Default::default();
+        let (orders, prefetched, has_permits, moving_waiter) = Default::default();
         let placement = Placement::new();
-        Self { shared, thread, orders, data_end: DATA, prefetched, has_permits, placement }
+        Self {
+            shared,
+            thread,
+            orders,
+            data_end: DATA,
+            prefetched,
+            has_permits,
+            placement,
+            moving_waiter,
+        }
     }
 
     pub fn slot(&self) -> &Slot {
@@ -174,18 +187,17 @@ impl Channel {
     /// Waits for the Sentry's turn. Callers may hold locks, since [`DEADLINE`] bounds the wait
     /// unless guest code runs.
     pub fn await_report(
-        &self,
+        &mut self,
         spin_budget: SpinBudget,
         guest: Option<&Interrupter>,
     ) -> Result<Report> {
-        let slot = self.slot();
-        if !slot.poll(spin_budget) {
+        if !self.slot().poll(spin_budget) {
             self.sleep(guest);
-            slot.set_spin_budget(spin_budget);
+            self.slot().set_spin_budget(spin_budget);
         } else if spin_budget.is_spinning() {
-            slot.prefetch_usual_lines();
+            self.slot().prefetch_usual_lines();
         }
-        if slot.mailbox().is_closed() {
+        if self.slot().mailbox().is_closed() {
             return Err(Errno::ESRCH);
         }
         match self.slot().get(offset_of!(Header, report)) {
@@ -195,8 +207,8 @@ impl Channel {
     }
 
     /// Sleeps until the Sentry's turn. Meanwhile, takes back any long futex wait of the guest's.
-    fn sleep(&self, guest: Option<&Interrupter>) {
-        let (wait, mut watch) = (&self.slot().lent().wait, Watch::default());
+    fn sleep(&mut self, guest: Option<&Interrupter>) {
+        let (wait, mut watch) = (&self.thread.slot.lent().wait, Watch::default());
         let mut waited = Duration::ZERO;
         loop {
             let watched = guest.filter(|_| wait.needs_watching());
@@ -210,7 +222,11 @@ impl Channel {
             if waited >= DEADLINE {
                 self.kill_with_reason("its stub does not answer".into());
             }
-            watched.filter(|_| wait.is_overdue(&mut watch)).inspect(|guest| guest.interrupt());
+            if let Some(guest) = watched.filter(|_| wait.is_overdue(&mut watch)) {
+                self.moving_waiter =
+                    MovingWaiter::new(&self.thread.slot).or(self.moving_waiter.take());
+                guest.interrupt();
+            }
         }
     }
 

@@ -82,7 +82,7 @@ impl MailboxContext {
         // the signal mask, and a signal would restart the `clone`.
         self.save_fp()?;
         let shared = self.channel.shared.clone();
-        let channel = Channel::new(shared.clone(), child.clone());
+        let mut channel = Channel::new(shared.clone(), child.clone());
         child.slot.set_spin_budget(self.channel.spin_budget());
         // Flush first. A deferred write may fail, which must not be mistaken for a failed `clone`.
         self.channel.flush()?;

@@ -84,7 +84,7 @@ impl MailboxContext {
     /// Takes over the template, once it has booted.
     pub fn template(shared: Arc<Shared>, thread: Arc<Thread>) -> Result<Self> {
         let space = Space { process: thread.stub.process.clone(), platform: StubState::default() };
-        let channel = Channel::new(shared, thread);
+        let mut channel = Channel::new(shared, thread);
         channel.await_report(channel.spin_budget(), None)?;
         Self::new(channel, Arc::new(space)).map(Self::into_template)
     }
@@ -153,6 +153,7 @@ impl MailboxContext {
     /// Must precede each run. Returns false if an interrupt is pending, and the run must end at
     /// once.
     pub fn begin_run(&mut self) -> bool {
+        self.channel.moving_waiter = None;
         self.channel.set_busy(true);
         self.interrupter.may_run()
     }
@@ -286,6 +287,7 @@ impl Context for MailboxContext {
     }
 
     fn spin_until(&mut self, is_over: &dyn Fn() -> bool) {
+        self.channel.moving_waiter = None;
         self.channel.spin_until(is_over);
     }
 
@@ -330,6 +332,7 @@ impl Context for MailboxContext {
     }
 
     fn wake_on_host(&mut self, futex: GuestAddr, count: usize) -> usize {
+        self.channel.moving_waiter = None;
         let may_have_waiters = self.shortcuts.waiters_on(futex).on_host.load(Ordering::SeqCst) > 0;
         if !may_have_waiters || count == 0 || self.channel.reserve(0).is_err() {
             return 0;

@@ -2,6 +2,7 @@
 
 use std::mem::offset_of;
 use std::ops::Deref;
+use std::sync::atomic::Ordering::SeqCst;
 
 use ravelin_abi::GuestAddr;
 use ravelin_abi::fs::{Stat, Statx};
@@ -37,6 +38,24 @@ impl Shortcuts {
     /// The counts of the threads in this address space that may be waiting on a private futex.
     pub fn waiters_on(&self, futex: GuestAddr) -> &Bucket {
         self.0.mailbox().waiters().bucket(futex.0)
+    }
+}
+
+/// A thread whose futex wait is on its way from the host to the Sentry.
+pub(super) struct MovingWaiter(Slot, u64);
+
+impl MovingWaiter {
+    /// `None` if the thread of `slot` is not waiting on the host.
+    pub fn new(slot: &Slot) -> Option<Self> {
+        let futex = slot.lent().wait.address()?;
+        slot.mailbox().waiters().bucket(futex).moving.fetch_add(1, SeqCst);
+        Some(Self(slot.clone(), futex))
+    }
+}
+
+impl Drop for MovingWaiter {
+    fn drop(&mut self) {
+        self.0.mailbox().waiters().bucket(self.1).moving.fetch_sub(1, SeqCst);
     }
 }
 

@@ -60,9 +60,23 @@ impl CurrentTask {
         outcome
     }
 
-    pub(super) fn wake_on_host(&self, key: Key, count: usize) -> usize {
-        let both = key.private_address().zip(self.context().ok());
-        both.map_or(0, |(futex, mut context)| context.wake_on_host(futex, count))
+    /// How many threads the stub has woken for the `FUTEX_WAKE` that this thread is asking for.
+    pub(super) fn woken_by_stub(&self) -> usize {
+        self.shortcuts().map_or(0, |it| it.wait.already_woken())
+    }
+
+    /// Wakes up to `count` threads that wait on the host, or that did so a moment ago. Those have
+    /// all bits.
+    pub(super) fn wake_on_host(&self, key: Key, bits: u32, count: usize) -> usize {
+        let Some((futex, shortcuts)) = key.private_address().zip(self.shortcuts()) else {
+            return 0;
+        };
+        let woken = self.context().map_or(0, |mut it| it.wake_on_host(futex, count));
+        if woken == count {
+            return woken;
+        }
+        self.poll_until(|| shortcuts.waiters_on(futex).moving.load(Ordering::SeqCst) == 0);
+        woken + self.kernel().futexes.wake(key, bits, count - woken)
     }
 
     /// Brings the threads that wait for `key` on the host into the Sentry's queue. The host could

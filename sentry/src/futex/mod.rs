@@ -123,13 +123,13 @@ impl CurrentTask {
 
     /// Wakes up to `count` of the waiters that have one of `bits`, and says how many there were.
     pub fn futex_wake(&self, futex: Futex, bits: u32, count: usize) -> Result<usize> {
-        Ok(self.wake(self.key(futex)?, bits, count))
+        let woken = if futex.is_private { self.woken_by_stub().min(count) } else { 0 };
+        Ok(woken + self.wake(self.key(futex)?, bits, count - woken))
     }
 
-    /// A thread that waits on the host has all bits.
     fn wake(&self, key: Key, bits: u32, count: usize) -> usize {
         let woken = self.kernel().futexes.wake(key, bits, count);
-        woken + self.wake_on_host(key, count - woken)
+        woken + self.wake_on_host(key, bits, count - woken)
     }
 
     /// Wakes `counts.0` waiters and moves `counts.1` more, if the word is as `expected`.

@@ -68,7 +68,7 @@ impl CurrentTask {
     /// Acts on what is mapped of the range, and then fails if that was not all of it.
     pub fn advise(&self, start: GuestAddr, len: u64, advice: Advice) -> Result<()> {
         let range = page_range(start, len, Errno::EINVAL)?;
-        self.edit_memory_last(|editor| {
+        self.edit_memory_deferring(|editor| {
             // A thread's stack and its guard are two mappings, and one host call will do for both.
             let allowed = || {
                 editor.look(|map| {

@@ -4,6 +4,7 @@
 //! and then puts the map back and makes the syscall fail. Nothing keeps another thread's changes in
 //! order with it, so a thread that is not alone in its address space defers only discards.
 
+use ravelin_abi::arch::Sysno;
 use ravelin_abi::{GuestAddr, GuestRange, Result};
 use ravelin_platform::Change;
 
@@ -11,6 +12,13 @@ use super::{Editor, Map, Mapping, Object};
 use crate::CurrentTask;
 
 type Pieces = Vec<(GuestRange, Mapping)>;
+
+#[derive(PartialEq)]
+enum Timing {
+    Now,
+    Deferred,
+    DeferredWithUndo,
+}
 
 /// How to put the map back.
 #[derive(Default)]
@@ -22,9 +30,13 @@ pub(crate) struct Undo {
 }
 
 impl CurrentTask {
-    /// Like `edit_memory`, for a syscall that uses guest memory no more, and that fails if a change does.
-    pub(super) fn edit_memory_last<T>(&self, edit: impl FnOnce(&mut Editor) -> T) -> T {
-        let may_defer = self.shortcuts().is_some() && self.is_unobserved();
+    /// Like `edit_memory`, but defers changes if the syscall is one that ends with them.
+    pub(super) fn edit_memory_deferring<T>(&self, edit: impl FnOnce(&mut Editor) -> T) -> T {
+        use Sysno::{brk, madvise, mmap, mprotect, munmap};
+        let may_defer =
+            [brk, madvise, mmap, mprotect, munmap].iter().any(|&it| it as i64 == self.call.get())
+                && self.shortcuts().is_some()
+                && self.is_unobserved();
         self.edit_memory(|editor| {
             editor.may_defer = may_defer;
             edit(editor)
@@ -52,26 +64,34 @@ impl CurrentTask {
 impl Editor<'_> {
     /// Like [`Self::order`], but defers the change if it can.
     pub(super) fn order_soon(&self, range: GuestRange, change: Change) -> Result<()> {
-        let is_whole = |map: &Map| map.at(range.start).is_some_and(|(whole, _)| whole == range);
-        let needs_undo = match change {
-            _ if !self.may_defer => return self.order(change),
-            Change::Discard(_) => false,
-            _ if self.task.memory_has_other_users() => return self.order(change),
-            Change::Protect(..) => true,
-            _ if self.look(|map| outlives_change(map, range)) => true,
-            // The host can refuse only to split a mapping.
-            Change::Unmap(_) if self.look(is_whole) => false,
-            _ => return self.order(change),
-        };
+        let timing = if self.may_defer { self.timing(range, change) } else { Timing::Now };
+        if timing == Timing::Now {
+            return self.order(change);
+        }
         self.task.context()?.change_soon(&[change])?;
         let mut undo = self.task.deferred_change.take().unwrap_or_default();
-        undo.ranges.extend(needs_undo.then(|| (range, self.look(|map| map.pieces(range)))));
+        if timing == Timing::DeferredWithUndo {
+            undo.ranges.push((range, self.look(|map| map.pieces(range))));
+        }
         self.task.deferred_change.set(Some(undo));
         Ok(())
     }
 
+    fn timing(&self, range: GuestRange, change: Change) -> Timing {
+        // The host refuses an unmapping only at its limit on mappings, and its count is near ours.
+        let cannot_fail = |map: &Map| map.count() < self.most_mappings() / 2;
+        match change {
+            Change::Discard(_) => Timing::Deferred,
+            _ if self.task.memory_has_other_users() => Timing::Now,
+            Change::Protect(..) => Timing::DeferredWithUndo,
+            _ if self.look(|map| files_stay_mapped(map, range)) => Timing::DeferredWithUndo,
+            Change::Unmap(_) if self.look(cannot_fail) => Timing::Deferred,
+            _ => Timing::Now,
+        }
+    }
+
     /// Makes the failure of a deferred change leave the program break at `end`.
-    pub(super) fn fall_back_to(&self, end: GuestAddr) {
+    pub(super) fn set_heap_end_on_failure(&self, end: GuestAddr) {
         let undo = self.task.deferred_change.take();
         self.task.deferred_change.set(undo.map(|it| Undo { heap_end: Some(end), ..it }));
     }
@@ -79,7 +99,7 @@ impl Editor<'_> {
 
 /// Whether the files that are mapped in `range` are mapped beside it too. If not, an [`Undo`] would
 /// keep one open.
-fn outlives_change(map: &Map, range: GuestRange) -> bool {
+fn files_stay_mapped(map: &Map, range: GuestRange) -> bool {
     let neighbours = [range.start - 1, range.end].map(|address| map.at(address));
     map.within(range).all(|(_, mapping)| match &mapping.object {
         Object::Anonymous => true,

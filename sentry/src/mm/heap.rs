@@ -10,9 +10,9 @@ use crate::CurrentTask;
 impl CurrentTask {
     /// Gives the break, which stays where it was if it cannot be moved to `end`.
     pub fn set_heap_end(&self, end: GuestAddr) -> GuestAddr {
-        self.edit_memory_last(|editor| {
+        self.edit_memory_deferring(|editor| {
             if editor.resize_heap(end).is_ok() {
-                editor.fall_back_to(editor.memory.heap_end());
+                editor.set_heap_end_on_failure(editor.memory.heap_end());
                 editor.memory.map.write().heap_end = end;
             }
             editor.memory.heap_end()

@@ -23,14 +23,24 @@ pub struct Map {
     pub future_marks: Marks,
     /// False if the map never had a System V segment, which spares the search for any.
     may_have_segments: bool,
+    /// False if the map never had a shared mapping that could be written.
+    pub has_shared_writable: bool,
 }
 
 impl Map {
     pub fn new() -> Self {
         let (top, heap_end, future_marks) = (GUEST_RANGE.end, GuestAddr::NULL, Marks::empty());
         let (mappings, crowded) = (RangeMap::new(), (top, 0));
-        let mut map =
-            Self { mappings, top, crowded, heap_end, future_marks, may_have_segments: false };
+        let (may_have_segments, has_shared_writable) = (false, false);
+        let mut map = Self {
+            mappings,
+            top,
+            crowded,
+            heap_end,
+            future_marks,
+            may_have_segments,
+            has_shared_writable,
+        };
         map.insert(VDSO, Mapping::of(Object::Vdso, Prot::READ_EXEC, Prot::READ_EXEC));
         map
     }
@@ -120,6 +130,7 @@ impl Map {
     pub fn insert(&mut self, range: GuestRange, mapping: Mapping) {
         if !range.is_empty() {
             self.may_have_segments |= matches!(mapping.object, Object::Segment(_));
+            self.has_shared_writable |= mapping.is_shared() && mapping.rights.contains(Prot::WRITE);
             self.mappings.insert(range.start..range.end, mapping);
         }
     }

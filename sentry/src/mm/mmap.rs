@@ -108,7 +108,7 @@ impl CurrentTask {
             return Err(Errno::EINVAL);
         }
         let len = request.len.checked_next_multiple_of(PAGE_SIZE).ok_or(Errno::ENOMEM)?;
-        self.edit_memory_last(|editor| {
+        self.edit_memory_deferring(|editor| {
             let range = editor.place(request.address, len, request.flags)?;
             let (mapping, host) = request.resolve(self, len)?;
             let offset = if matches!(mapping.object, Object::File(_)) { request.offset } else { 0 };
@@ -133,7 +133,7 @@ impl CurrentTask {
         if range.is_empty() || range.end > USER_END {
             return Err(Errno::EINVAL);
         }
-        self.edit_memory_last(|editor| editor.unmap(range))
+        self.edit_memory_deferring(|editor| editor.unmap(range))
     }
 
     /// mseal(2).
@@ -148,7 +148,7 @@ impl CurrentTask {
     /// With `grows_down`, the change reaches to the start of the stack that `start` is in.
     pub fn protect(&self, start: GuestAddr, len: u64, prot: Prot, grows_down: bool) -> Result<()> {
         let mut range = page_range(start, len, Errno::ENOMEM)?;
-        self.edit_memory_last(|editor| {
+        self.edit_memory_deferring(|editor| {
             if grows_down && !range.is_empty() {
                 let (stack, mapping) = editor.memory.mapping_at(start).ok_or(Errno::ENOMEM)?;
                 let is_stack = mapping.marks.contains(Marks::STACK);
@@ -243,6 +243,7 @@ impl Editor<'_> {
         if !range.is_empty() && !self.look(|map| map.is_free(range)) {
             self.check_split(range)?;
             self.check_unsealed(range)?;
+            self.patches.drop_code_within(range);
             self.retire_patches(range);
             self.order_soon(range, Change::Unmap(range))?;
             self.task.note_attachments(range, false);
@@ -286,7 +287,7 @@ impl Editor<'_> {
         if is_sealed { Err(Errno::EPERM) } else { Ok(()) }
     }
 
-    fn most_mappings(&self) -> usize {
+    pub(super) fn most_mappings(&self) -> usize {
         self.task.kernel().tunables().max_map_count.get() as usize
     }
 

@@ -139,6 +139,11 @@ impl Memory {
         self.map.read().heap_end
     }
 
+    /// Whether this address space may be able to write memory that others see.
+    pub(crate) fn shares_writable_memory(&self) -> bool {
+        self.map.read().has_shared_writable
+    }
+
     /// In order of address.
     pub fn mappings(&self) -> Vec<(GuestRange, Mapping)> {
         self.map.read().all().map(|(range, mapping)| (range, mapping.clone())).collect()

@@ -81,6 +81,11 @@ impl Patches {
         }
     }
 
+    /// Forgets the code that goes when `range` is unmapped, whose own patches need no undoing.
+    pub(super) fn drop_code_within(&mut self, range: GuestRange) {
+        self.code.retain(|code| !range.covers(code.range));
+    }
+
     /// Forgets what is known of the code in `range`, which has no patches any more.
     pub(super) fn forget(&mut self, range: GuestRange) {
         self.sites.retain(|&site, _| !range.contains(site));
@@ -136,8 +141,8 @@ impl CurrentTask {
         }
         self.edit_memory(|editor| {
             let Patches { sites, code, .. } = &*editor.patches;
-            // The count covers the traps so far, and the patch costs as much again.
-            let cost = 2 * u64::from(count) - 1;
+            // A site that gets a patch has cost its traps, and the patch costs about as much again.
+            let cost = if count == 1 { 1 } else { 2 * u64::from(TRAPS_BEFORE_PATCH) };
             code.iter()
                 .filter(|it| it.range.contains(site))
                 .for_each(|it| it.note_traps(site, cost));

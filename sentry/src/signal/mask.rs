@@ -62,7 +62,9 @@ impl CurrentTask {
     }
 
     pub(crate) fn recall_signal_mask(&self) {
-        self.process().signals.lock().recall_mask(self.task());
+        if self.task().signals.is_mask_lent.load(Ordering::SeqCst) {
+            self.process().signals.lock().recall_mask(self.task());
+        }
     }
 
     pub(crate) fn recheck_signals(&self) {

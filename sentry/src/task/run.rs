@@ -35,7 +35,7 @@ impl CurrentTask {
             };
             self.finish_deferred_change();
             self.call.set(-1);
-            self.settle_around(stop, || self.serve_stop(stop));
+            self.serve_with_shortcuts(stop, || self.serve_stop(stop));
         }
     }
 

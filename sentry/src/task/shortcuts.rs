@@ -7,18 +7,12 @@
 use std::cell::{Cell, Ref, RefCell};
 use std::sync::atomic::Ordering;
 
+use ravelin_abi::Fd;
 use ravelin_abi::arch::Sysno;
 use ravelin_platform::{Shortcuts, Stop};
 use ravelin_shortcuts::ids;
 
 use super::{CurrentTask, Task};
-
-/// The syscalls that tell a guest nothing of what the host has done. Any other one might tell it that
-/// a file has been edited, and so ends the loan of a file.
-const UNINFORMATIVE: [Sysno; 8] = {
-    use Sysno::*;
-    [write, writev, brk, mmap, munmap, mprotect, madvise, fadvise64]
-};
 
 /// What only the thread itself uses.
 #[derive(Default)]
@@ -53,7 +47,7 @@ impl CurrentTask {
         !self.task().is_traced() && !self.task().is_filtered() && self.kernel().strace.is_none()
     }
 
-    /// Takes back all that the stub has been lent. The Sentry's state is then whole.
+    /// Takes back all that the stub could change. The Sentry's state is then whole.
     pub(super) fn recall_all(&self) {
         self.files().end_loan();
         self.recall_signal_mask();
@@ -75,33 +69,52 @@ impl CurrentTask {
         if shortcuts.is_enabled.load(Ordering::Relaxed) != is_enabled {
             shortcuts.is_enabled.store(is_enabled, Ordering::Relaxed);
         }
-        shortcuts.wait.forget_interruption();
+        // The guest can set that flag too.
+        if is_enabled == 0 {
+            self.recall_all();
+        }
+        shortcuts.wait.forget_last_call();
     }
 
     /// Catches up with what the stub has done by itself, and has `serve` deal with `stop`.
-    pub(super) fn settle_around(&self, stop: Stop, serve: impl FnOnce()) {
+    pub(super) fn serve_with_shortcuts(&self, stop: Stop, serve: impl FnOnce()) {
         let Some(shortcuts) = self.shortcuts() else { return serve() };
         self.note_lent_signal_mask(&shortcuts);
         self.kernel().statistics().inspect(|all| all.count_in_stub(shortcuts.take_counts()));
         drop(shortcuts);
 
-        let number = self.registers().syscall_number();
-        let keeps_loan = matches!(stop, Stop::Syscall | Stop::PatchedSyscall)
-            && UNINFORMATIVE.iter().any(|&it| it as u32 == number);
+        let is_syscall = matches!(stop, Stop::Syscall | Stop::PatchedSyscall);
+        let (number, [fd, ..]) =
+            (self.registers().syscall_number(), self.registers().syscall_args());
+        let is_harmless = || is_syscall && self.cannot_outdate_loan(number, Fd(fd as i32));
         self.shortcuts.is_patched_call.set(stop == Stop::PatchedSyscall);
-        self.end_loan_unless(keeps_loan);
+        self.end_loan_unless(is_harmless);
         serve();
         // Another thread may have been lent a file meanwhile, and may soon hear what this one knows.
-        self.end_loan_unless(keeps_loan | self.shortcuts.has_lent_file.take());
+        let has_lent_file = self.shortcuts.has_lent_file.take();
+        self.end_loan_unless(|| has_lent_file || is_harmless());
         if self.call.get() == number.into() && ids::CALLS.contains(&number.into()) {
             self.lend_id(number);
         }
     }
 
+    /// Whether a syscall can neither change a host file, which another mount may show as the lent
+    /// file, nor tell the guest that somebody else has. `fd` is its first argument.
+    fn cannot_outdate_loan(&self, number: u32, fd: Fd) -> bool {
+        match Sysno::new(number as usize) {
+            Some(Sysno::write | Sysno::writev) => {
+                self.files().get(fd).is_ok_and(|it| it.can_wait())
+            }
+            Some(Sysno::mmap) => !self.memory().shares_writable_memory(),
+            Some(Sysno::brk | Sysno::munmap | Sysno::mprotect | Sysno::fadvise64) => true,
+            _ => false,
+        }
+    }
+
     /// Ends the loan from this thread's table, unless it `may_go_on` and the file is still open.
-    fn end_loan_unless(&self, may_go_on: bool) {
+    fn end_loan_unless(&self, may_go_on: impl FnOnce() -> bool) {
         let files = &self.resources.borrow().files;
-        if files.has_loan() && (!may_go_on || files.has_closed_loan()) {
+        if files.has_loan() && (files.has_closed_loan() || !may_go_on()) {
             files.end_loan();
         }
     }

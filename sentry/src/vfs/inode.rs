@@ -16,7 +16,7 @@ use super::locks::Locks;
 use super::mount::Writing;
 use super::{Change, InodeOps, Location};
 use crate::CurrentTask;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, rank};
 
 /// A name in a directory, or the target of a symlink.
 pub type Name = Arc<[u8]>;
@@ -29,7 +29,7 @@ pub struct FileSystem {
     pub magic: u32,
     pub device: DeviceId,
     /// Whether it shows host files, which change behind the VFS's back.
-    follows_host: bool,
+    pub(super) follows_host: bool,
     last_number: AtomicU64,
     /// How many inotify and dnotify listeners its files have.
     pub(super) listeners: AtomicUsize,
@@ -118,7 +118,7 @@ pub struct Inode {
     pub(super) locks: OnceLock<Box<Locks>>,
     pub(super) listeners: OnceLock<Box<Listeners>>,
     /// The last loan of this file to a stub. Any earlier one has been recalled.
-    pub(super) loan: Mutex<Weak<Loan>>,
+    pub(super) loan: Mutex<Weak<Loan>, { rank::INODE_LOAN }>,
     pub(super) flags: AtomicU32,
     /// The number of open files. Counted only for a regular file.
     pub(super) opens: AtomicU32,

@@ -8,7 +8,7 @@
 //! | The table | Any of its threads makes a syscall that might tell it of an edit on the host |
 //! | The open file | Its position is used |
 //! | The inode | It is opened for writing, locked, read, or changed in any way |
-//! | The kernel | A watch, a lease or an unmount is about to depend on who has files open |
+//! | The kernel | A watch, a lock, a lease or an unmount is about to depend on who has files open |
 //!
 //! A recall never waits for the stub. If the stub has closed the descriptor, the table hides it at
 //! once, and releases the file at the next syscall of any of its threads.
@@ -111,12 +111,28 @@ impl ReadAhead {
 
 impl Inode {
     pub(super) fn recall_loan(&self) {
-        let loan = self.loan.lock().upgrade();
-        loan.inspect(|loan| _ = loan.recall());
+        self.loan.lock().upgrade().inspect(|loan| _ = loan.recall());
+    }
+
+    fn replace_loan(&self, new: Weak<Loan>) {
+        let mut loan = self.loan.lock();
+        loan.upgrade().inspect(|old| _ = old.recall());
+        *loan = new;
     }
 
     fn may_be_lent(&self) -> bool {
         !self.is_being_written() && !self.may_be_watched() && self.locks.get().is_none()
+    }
+}
+
+impl File {
+    /// Must precede a lock that lasts until the file's last close, which a stub may have made.
+    pub(super) fn prepare_to_lock(&self, task: &CurrentTask) {
+        let is_first_lock = self.inode().locks.get().is_none();
+        self.inode().locks(task);
+        if is_first_lock && !self.flags().can_write() {
+            task.kernel().end_loans();
+        }
     }
 }
 
@@ -150,8 +166,7 @@ impl CurrentTask {
             return;
         }
         position.loan = Some(loan.clone());
-        let other = std::mem::replace(&mut *inode.loan.lock(), Arc::downgrade(&loan));
-        other.upgrade().inspect(|other| _ = other.recall());
+        inode.replace_loan(Arc::downgrade(&loan));
         let start = read_end.unwrap_or(position.offset);
         let bare = Terms { fd: fd.0, position: position.offset, start, ..Terms::default() };
         // Checked again, since only a change from here on recalls the loan.
@@ -166,7 +181,10 @@ impl CurrentTask {
     /// Adds to `bare` the file's status and bytes, if those are useful and can be had unnoticed.
     fn fill_window(&self, shortcuts: &Shortcuts, file: &File, bare: Terms) -> Result<Terms> {
         let read_ahead = self.shortcuts.read_ahead.get();
-        if read_ahead.window == 0 {
+        // Shared memory can change a host file, or bring news of a change, without any syscall.
+        let may_be_outdated =
+            file.inode().fs().follows_host && self.memory().shares_writable_memory();
+        if read_ahead.window == 0 || may_be_outdated {
             return Ok(bare);
         }
         let attributes = file.attributes(self)?.shown_to(self);

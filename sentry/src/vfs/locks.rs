@@ -268,6 +268,7 @@ impl Inode {
 impl File {
     /// Takes a lock on the whole file, or gives it up.
     pub fn flock(&self, task: &CurrentTask, kind: Option<LockKind>, wait: bool) -> Result<()> {
+        self.prepare_to_lock(task);
         let (locks, owner) = (self.inode().locks(task), self.into());
         let mut whole = locks.whole.lock();
         if whole.held.iter().any(|held| held.owner == owner && Some(held.kind) == kind) {
@@ -332,6 +333,7 @@ impl File {
         request: Flock,
         wait: bool,
     ) -> Result<()> {
+        self.prepare_to_lock(task);
         let (inode, locks) = (self.inode(), self.inode().locks(task));
         let range = self.record(task, owner, &request)?;
         let result = match LockKind::decode(request.kind.into())? {

@@ -67,32 +67,30 @@ pub(crate) fn fault() -> ! {
 
 #[cfg(test)]
 mod tests {
-    use libc::*;
-
     use super::number::*;
 
     #[test]
     fn the_numbers_are_those_of_linux() {
         let pairs = [
-            (READ, SYS_read),
-            (CLOSE, SYS_close),
-            (FSTAT, SYS_fstat),
-            (LSEEK, SYS_lseek),
-            (SIGPROCMASK, SYS_rt_sigprocmask),
-            (IOCTL, SYS_ioctl),
-            (PREAD, SYS_pread64),
-            (SCHED_YIELD, SYS_sched_yield),
-            (GETPID, SYS_getpid),
-            (GETUID, SYS_getuid),
-            (GETGID, SYS_getgid),
-            (GETEUID, SYS_geteuid),
-            (GETEGID, SYS_getegid),
-            (GETTID, SYS_gettid),
-            (FUTEX, SYS_futex),
-            (FSTATAT, SYS_newfstatat),
-            (STATX, SYS_statx),
+            (READ, libc::SYS_read),
+            (CLOSE, libc::SYS_close),
+            (FSTAT, libc::SYS_fstat),
+            (LSEEK, libc::SYS_lseek),
+            (SIGPROCMASK, libc::SYS_rt_sigprocmask),
+            (IOCTL, libc::SYS_ioctl),
+            (PREAD, libc::SYS_pread64),
+            (SCHED_YIELD, libc::SYS_sched_yield),
+            (GETPID, libc::SYS_getpid),
+            (GETUID, libc::SYS_getuid),
+            (GETGID, libc::SYS_getgid),
+            (GETEUID, libc::SYS_geteuid),
+            (GETEGID, libc::SYS_getegid),
+            (GETTID, libc::SYS_gettid),
+            (FUTEX, libc::SYS_futex),
+            (FSTATAT, libc::SYS_newfstatat),
+            (STATX, libc::SYS_statx),
         ];
         assert_eq!(pairs.map(|it| it.0), pairs.map(|it| it.1 as u64));
-        assert_eq!(super::STAT_LEN, size_of::<stat>());
+        assert_eq!(super::STAT_LEN, size_of::<libc::stat>());
     }
 }

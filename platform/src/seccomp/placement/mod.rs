@@ -56,9 +56,10 @@ pub struct Placement {
     /// When the pair was first found to be on the wrong processors.
     misplaced_since: Option<u64>,
     is_busy: bool,
-    /// How many of the next waits for another thread begin with a sleep, and how many will after the
-    /// next spin that is in vain.
-    spins_to_skip: (u32, u32),
+    /// How many of the next waits for another thread begin with a sleep.
+    spins_to_skip: u32,
+    /// What `spins_to_skip` becomes after the next spin that is in vain.
+    backoff: u32,
     /// The processor that the pair is counted on. `None` if the pair is syscall-bound or blocked.
     occupied_cpu: Option<usize>,
 }
@@ -80,7 +81,8 @@ impl Placement {
             turns_since_late: u32::MAX,
             misplaced_since: None,
             is_busy: false,
-            spins_to_skip: (1, 1),
+            spins_to_skip: 1,
+            backoff: 1,
             occupied_cpu: None,
         }
     }
@@ -163,14 +165,14 @@ impl Placement {
         slot: &Slot,
         is_over: impl Fn() -> bool,
     ) {
-        let (now, next) = self.spins_to_skip;
-        self.spins_to_skip = match now {
-            1.. => (now - 1, next),
-            0 if self.without_yields_if_hogged(all, SpinBudget::YIELD_ONLY).wait(slot, is_over) => {
-                (0, 0)
-            }
-            0 => (next, (2 * next + 1).min(MOST_SKIPPED_SPINS)),
-        };
+        if self.spins_to_skip > 0 {
+            self.spins_to_skip -= 1;
+        } else if self.without_yields_if_hogged(all, SpinBudget::YIELD_ONLY).wait(slot, is_over) {
+            self.backoff = 0;
+        } else {
+            self.spins_to_skip = self.backoff;
+            self.backoff = (2 * self.backoff + 1).min(MOST_SKIPPED_SPINS);
+        }
     }
 
     fn without_yields_if_hogged(&self, all: &Processors, wanted: SpinBudget) -> SpinBudget {
