@@ -1,5 +1,5 @@
-//! The Sentry's end of the socket to the gofer. A request makes no host syscall but `write` and
-//! `recvmsg`.
+//! The Sentry's end of the connection to the gofer. A request makes no host syscall but `write`, and
+//! `recvmsg` or `read`.
 //!
 //! Each method is one round trip. Most take a handle and a name. The name is one component in the
 //! handle's directory or, where the method allows it, empty for the handle's own file.
@@ -9,18 +9,18 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use ravelin_abi::{Errno, Result};
-use rustix::io::retry_on_intr;
 use serde::de::DeserializeOwned;
 
 use crate::dnotify::Signals;
+use crate::link::Link;
 use crate::protocol::{
-    At, Found, Id, MAX_FDS, MAX_MESSAGE, MAX_WALK, MAX_XATTR, Message, Request, WatchOptions,
+    At, Found, FoundDirectory, Id, MAX_FDS, MAX_WALK, MAX_XATTR, Message, Request, WatchOptions,
 };
-use crate::scm_rights;
 use crate::sync::{Mutex, assert_may_sleep, rank};
-use crate::watch::{Change, Sources, Watch};
+use crate::watch::{Change, Pending, Sources, Watch};
 use crate::{
-    Access, Attributes, Creation, Listed, Listing, Lock, LockKind, NewNode, Rename, Stat, StatFs,
+    Access, Attributes, Creation, Listed, Listing, Lock, LockKind, NewNode, Prefetch, Rename, Stat,
+    StatFs,
 };
 
 /// The most dropped handles that one message reports.
@@ -31,9 +31,8 @@ const MAX_RELEASED: usize = 4096;
 pub struct Client(Arc<Connection>);
 
 struct Connection {
-    socket: OwnedFd,
     /// Held from sending a request until its reply has been decoded.
-    buffer: Mutex<Box<[u8]>, { rank::CONNECTION }>,
+    link: Mutex<Link, { rank::CONNECTION }>,
     released: Arc<Mutex<Vec<Id>>>,
     sources: Sources,
     owner: (u32, u32),
@@ -78,6 +77,8 @@ pub struct Entered {
     pub watch: Option<Watch>,
     /// The whole listing, if it was requested, fits in one reply, and `watch` is set.
     pub entries: Option<Vec<Listed>>,
+    /// The files of the listing that were opened for reading.
+    pub opened: Vec<Opened>,
 }
 
 /// An open regular file.
@@ -101,8 +102,7 @@ impl Client {
     /// `owner` is the host user and group that the gofer runs as.
     pub fn new(socket: OwnedFd, owner: (u32, u32)) -> Self {
         Self(Arc::new(Connection {
-            socket,
-            buffer: Mutex::new(vec![0; MAX_MESSAGE].into()),
+            link: Mutex::new(Link::new(socket)),
             released: Arc::default(),
             sources: Sources::default(),
             owner,
@@ -140,14 +140,10 @@ impl Client {
         entries.pop().ok_or(error.unwrap_or(Errno::EIO))
     }
 
-    /// Looks up a directory, watches it if possible, and lists it if `lists` is set.
-    pub fn enter(&self, parent: &Handle, name: &[u8], lists: bool) -> Result<Entered> {
-        let request =
-            Request::Enter { at: parent.at(name), lists, options: self.watch_options(false) };
-        let (found, watch, entries): (_, Option<Watch>, Option<_>) = self.call(request)?;
-        let Entry { stat, handle, .. } = self.entry(found);
-        let watch = watch.and_then(|watch| self.begin(watch).ok());
-        Ok(Entered { handle: handle.ok_or(Errno::EIO)?, stat, watch, entries: watch.and(entries) })
+    /// Looks up a directory, and watches it if possible.
+    pub fn enter(&self, parent: &Handle, name: &[u8], prefetch: Prefetch) -> Result<Entered> {
+        let options = self.watch_options(false);
+        self.entered(Request::Enter { at: parent.at(name), prefetch, options })
     }
 
     /// The name may be empty.
@@ -175,6 +171,12 @@ impl Client {
         self.opened(Request::Open { at: handle.at(name), access, truncate })
     }
 
+    /// As [`open`](Self::open) for reading, but cheaper, since the result has no handle.
+    pub fn open_to_read(&self, handle: &Handle, name: &[u8]) -> Result<Opened> {
+        let (stat, mut fds) = self.exchange(Request::OpenToRead(handle.at(name)))?;
+        Ok(Opened::without_handle((stat, fds.pop().ok_or(Errno::ENFILE)?)))
+    }
+
     /// Opens the first few of these regular files for reading, and leaves out any that fail.
     pub fn open_several<'a>(
         &self,
@@ -183,9 +185,8 @@ impl Client {
     ) -> Vec<Opened> {
         let request =
             Request::OpenSeveral { directory: directory.id, names: names.take(MAX_FDS).collect() };
-        let (found, fds): (Vec<Found>, _) = self.exchange(request).unwrap_or_default();
-        let mut fds = fds.into_iter();
-        found.into_iter().filter_map(|found| self.unpack_opened(found, fds.next()).ok()).collect()
+        let (stats, fds): (Vec<Stat>, _) = self.exchange(request).unwrap_or_default();
+        stats.into_iter().zip(fds).map(Opened::without_handle).collect()
     }
 
     /// Creates and opens a regular file, or fails with `EEXIST`. An empty name creates an unnamed
@@ -198,6 +199,12 @@ impl Client {
         new: Creation,
     ) -> Result<Opened> {
         self.opened(Request::Create { at: directory.at(name), access, new })
+    }
+
+    /// Creates a directory and enters it. It is watched and listed only if the watch would outlast
+    /// the guest's own changes in it.
+    pub fn make_directory(&self, parent: &Handle, name: &[u8], new: Creation) -> Result<Entered> {
+        self.entered(Request::MakeDirectory { at: parent.at(name), new })
     }
 
     /// Creates any type of file but a regular one.
@@ -300,34 +307,42 @@ impl Client {
 
     /// A `memfd` that allows sealing. The name is only a label.
     pub fn memory(&self, name: &[u8]) -> Result<Scratch> {
-        self.scratch(Request::Memory { name })
+        self.several_memories(name, 1)?.pop().ok_or(Errno::ENFILE)
+    }
+
+    /// Up to `count` files like that of [`memory`](Self::memory), and at most 16.
+    pub fn several_memories(&self, name: &[u8], count: usize) -> Result<Vec<Scratch>> {
+        self.scratch(Request::Memory { name, count })
     }
 
     /// An unlinked file on a host disk, for data that should not stay in RAM.
     pub fn spill(&self) -> Result<Scratch> {
-        self.scratch(Request::Spill)
+        self.scratch(Request::Spill)?.pop().ok_or(Errno::ENFILE)
     }
 
     /// Makes [`changes`](Self::changes) report on this directory and its entries, until the handle
     /// is dropped or watched again. Handles of one directory may get the same [`Watch`]. If the
-    /// caller `needs_events`, the gofer tries harder to use inotify.
+    /// caller `needs_events`, the gofer tries harder to use inotify. Also returns the directory's
+    /// status, as it was after the watch began.
     ///
     /// Fails if the host cannot report every change. The caller must then revalidate what it
     /// caches.
-    pub fn watch(&self, directory: &Handle, needs_events: bool) -> Result<Watch> {
-        self.begin(self.call(Request::Watch(directory.id, self.watch_options(needs_events)))?)
+    pub fn watch(&self, directory: &Handle, needs_events: bool) -> Result<(Watch, Stat)> {
+        let options = self.watch_options(needs_events);
+        let (watch, stat) = self.call(Request::Watch(directory.id, options))?;
+        Ok((self.begin(watch)?, stat))
     }
 
-    /// Whether [`changes`](Self::changes) would return anything. This costs one host syscall, or
-    /// none before the first watch.
-    pub fn has_changes(&self) -> bool {
-        self.0.sources.has_changes()
+    /// Where there are [`changes`](Self::changes) to take. This costs one host syscall, or none
+    /// before the first watch.
+    pub fn pending(&self) -> Pending {
+        self.0.sources.pending()
     }
 
-    /// Takes all pending changes in watched directories, whether the host or the guest made them.
+    /// Takes the `pending` changes in watched directories, whether the host or the guest made them.
     /// Makes no round trip, and never blocks.
-    pub fn changes(&self) -> Vec<Change> {
-        self.0.sources.changes()
+    pub fn changes(&self, pending: Pending) -> Vec<Change> {
+        self.0.sources.changes(pending)
     }
 
     /// The descriptor that becomes readable when there are events, once any watch uses inotify.
@@ -357,20 +372,26 @@ impl Client {
         Entry { stat, handle: handle.map(|id| self.handle(id, needs_prompt_release)), target }
     }
 
+    fn entered(&self, request: Request) -> Result<Entered> {
+        let (FoundDirectory { handle, stat, watch, entries, opened }, fds) =
+            self.exchange(request)?;
+        let stats = opened.iter().map_while(|&index| Some(entries.as_ref()?.get(index)?.stat));
+        let opened = stats.zip(fds).map(Opened::without_handle).collect();
+        let (handle, watch) =
+            (self.handle(handle, false), watch.and_then(|it| self.begin(it).ok()));
+        Ok(Entered { handle, stat, watch, entries: watch.and(entries), opened })
+    }
+
     fn opened(&self, request: Request) -> Result<Opened> {
         let (found, mut fds) = self.exchange(request)?;
-        self.unpack_opened(found, fds.pop())
-    }
-
-    fn unpack_opened(&self, found: Found, fd: Option<OwnedFd>) -> Result<Opened> {
         let Entry { stat, handle, .. } = self.entry(found);
-        Ok(Opened { fd: fd.ok_or(Errno::ENFILE)?, stat, handle })
+        Ok(Opened { fd: fds.pop().ok_or(Errno::ENFILE)?, stat, handle })
     }
 
-    fn scratch(&self, request: Request) -> Result<Scratch> {
-        let ((), fds) = self.exchange(request)?;
-        let [read_write, read_only] = fds.try_into().map_err(|_| Errno::ENFILE)?;
-        Ok(Scratch { read_write, read_only })
+    fn scratch(&self, request: Request) -> Result<Vec<Scratch>> {
+        let mut fds = self.exchange::<()>(request)?.1.into_iter();
+        let next = || Some(Scratch { read_write: fds.next()?, read_only: fds.next()? });
+        Ok(std::iter::from_fn(next).collect())
     }
 
     fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
@@ -380,21 +401,22 @@ impl Client {
     /// Descriptors are missing from the result if the Sentry has no room for them.
     fn exchange<T: DeserializeOwned>(&self, request: Request) -> Result<(T, Vec<OwnedFd>)> {
         assert_may_sleep();
-        let Connection { socket, released, .. } = &*self.0;
-        let buffer = &mut **self.0.buffer.lock();
+        let (mut link, released) = (self.0.link.lock(), &self.0.released);
         let message = {
             let mut released = released.lock();
             let keep = released.len().saturating_sub(MAX_RELEASED);
             Message { released: released.split_off(keep), request }
         };
-        let Ok(bytes) = postcard::to_slice(&message, buffer) else {
+        link.exchange(&message).unwrap_or_else(|| {
             released.lock().extend(message.released);
-            return Err(Errno::ENAMETOOLONG);
-        };
-        retry_on_intr(|| rustix::io::write(socket, bytes)).map_err(|_| Errno::EIO)?;
-        let (len, fds) = scm_rights::receive(socket, buffer).map_err(|_| Errno::EIO)?;
-        let reply: Result<T, i32> = postcard::from_bytes(&buffer[..len]).map_err(|_| Errno::EIO)?;
-        Ok((reply.map_err(Errno::from_raw)?, fds))
+            Err(Errno::ENAMETOOLONG)
+        })
+    }
+}
+
+impl Opened {
+    fn without_handle((stat, fd): (Stat, OwnedFd)) -> Self {
+        Self { fd, stat, handle: None }
     }
 }
 

@@ -12,10 +12,13 @@ pub mod dnotify;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod journal;
+mod link;
 pub mod net;
 pub mod paths;
 mod patterns;
+mod pipes;
 mod policy;
+mod poller;
 mod protocol;
 mod rename_helper;
 mod scm_rights;
@@ -29,13 +32,13 @@ pub use journal::Journal;
 pub use patterns::Patterns;
 pub use policy::{FileOwner, Grant, Policy, Rights};
 pub use protocol::{
-    Access, Attributes, Creation, Listed, Listing, Lock, LockKind, NewNode, Rename, Stat, StatFs,
-    Time,
+    Access, Attributes, Creation, Listed, Listing, Lock, LockKind, NewNode, Prefetch, Rename, Stat,
+    StatFs, Time,
 };
 pub use rename_helper::RenameHelper;
 pub use server::xattrs::is_shown as is_xattr_shown;
 pub use server::{Server, Visibility};
-pub use watch::{Change, Watch};
+pub use watch::{Change, Pending, Watch};
 
 /// The error of the C library call that has just failed.
 fn last_errno() -> rustix::io::Errno {

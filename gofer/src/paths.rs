@@ -22,6 +22,18 @@ pub fn normalize(path: &Path) -> PathBuf {
     })
 }
 
+/// Takes out repeated and trailing slashes, and `.`, so that paths can be compared as bytes.
+pub(crate) fn tidy(path: &Path) -> PathBuf {
+    path.components().collect()
+}
+
+/// As [`Path::starts_with`], but several times as fast. Both paths must be absolute and [`tidy`].
+pub(crate) fn is_within(path: &Path, top: &Path) -> bool {
+    let top = top.as_os_str().as_bytes();
+    let rest = path.as_os_str().as_bytes().strip_prefix(top);
+    rest.is_some_and(|rest| matches!(rest, [] | [b'/', ..]) || top == b"/")
+}
+
 /// Resolves an absolute path. Returns each symlink that is followed, and then the final path, which
 /// need not exist.
 pub fn symlink_chain(path: &Path) -> Vec<PathBuf> {
@@ -52,4 +64,12 @@ fn every_symlink_on_the_way_is_found() {
     let way = ["a", "b", "real/file", "absent"].map(|name| root.join(name));
     assert_eq!(symlink_chain(&root.join("a/file")), way);
     assert!(symlink_chain(&root.join("o")).iter().all(|path| *path == root.join("o")));
+}
+
+#[test]
+fn tidy_paths_are_compared_by_whole_components() {
+    let paths = ["/", "/a", "/a/", "/ab", "/a/b", "//a/./b//", "/b"].map(Path::new);
+    for (path, top) in paths.iter().flat_map(|path| paths.map(|top| (path, top))) {
+        assert_eq!(is_within(&tidy(path), &tidy(top)), path.starts_with(top), "{path:?} {top:?}");
+    }
 }

@@ -1,11 +1,16 @@
 //! The messages between the Sentry and the gofer.
 //!
-//! The socket keeps message boundaries. Each [`Message`] gets one reply, a `Result<T, i32>` whose
-//! `T` depends on the request, with up to [`MAX_FDS`] descriptors attached.
+//! They travel on a socket that keeps message boundaries, or on [pipes](crate::pipes). Each
+//! [`Message`] gets one reply, a `Result<T, i32>` whose `T` depends on the request, with up to
+//! [`MAX_FDS`] descriptors attached.
+
+use std::sync::Arc;
 
 use ravelin_abi::raw;
 use ravelin_abi::time::Timespec;
 use serde::{Deserialize, Serialize};
+
+use crate::Watch;
 
 /// The longest message in either direction.
 pub const MAX_MESSAGE: usize = 64 * 1024;
@@ -36,7 +41,8 @@ pub struct At<'a> {
 }
 
 /// The methods of [`Client`](crate::Client) document each request. `Release` only carries
-/// [`Message::released`].
+/// [`Message::released`]. `MakePipes` gives the Sentry's ends of the [pipes](crate::pipes), and after
+/// `UsePipes` the gofer takes requests only from them.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(bound(deserialize = "'de: 'a"))]
 pub enum Request<'a> {
@@ -61,14 +67,34 @@ pub enum Request<'a> {
     ConflictingLock(Id, Lock),
     Sync(Id),
     SyncAll(Id),
-    Memory { name: &'a [u8] },
+    Memory { name: &'a [u8], count: usize },
     Spill,
     Notifier,
     TestSignal,
     Watch(Id, WatchOptions),
     OpenSeveral { directory: Id, names: Vec<&'a [u8]> },
-    Enter { at: At<'a>, lists: bool, options: WatchOptions },
+    Enter { at: At<'a>, prefetch: Prefetch, options: WatchOptions },
+    OpenToRead(At<'a>),
+    MakeDirectory { at: At<'a>, new: Creation },
+    MakePipes,
+    UsePipes,
     Release,
+}
+
+impl Request<'_> {
+    /// Whether the reply may bring descriptors, or is often too long for a pipe to take at once.
+    pub fn needs_socket(&self) -> bool {
+        use Request::*;
+        matches!(self, Open { .. } | OpenToRead(_) | OpenSeveral { .. } | Create { .. })
+            || matches!(self, Enter { .. } | List { .. })
+            || matches!(self, Memory { .. } | Spill | Notifier | MakePipes)
+    }
+
+    pub fn changes_names(&self) -> bool {
+        use Request::*;
+        matches!(self, Create { .. } | Make { .. } | MakeDirectory { .. })
+            || matches!(self, Link { .. } | Remove { .. } | Rename { .. })
+    }
 }
 
 /// An [`Entry`](crate::Entry) on the wire.
@@ -87,7 +113,28 @@ impl Found {
     }
 }
 
-/// What kind of [`Watch`](crate::Watch) the Sentry can use.
+/// What to fetch of a directory when it is entered, if it can be watched.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Prefetch {
+    Nothing,
+    /// The listing, and read-only descriptors of up to this many of its first regular files.
+    Listing {
+        files: usize,
+    },
+}
+
+/// An [`Entered`](crate::Entered) on the wire.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FoundDirectory {
+    pub handle: Id,
+    pub stat: Stat,
+    pub watch: Option<Watch>,
+    pub entries: Option<Vec<Listed>>,
+    /// For each descriptor of the reply, the index of its entry.
+    pub opened: Vec<usize>,
+}
+
+/// What kind of [`Watch`] the Sentry can use.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct WatchOptions {
     /// Whether the guest itself has an inotify watch on the directory.
@@ -185,10 +232,26 @@ pub struct Listing {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Listed {
-    pub name: Vec<u8>,
+    #[serde(with = "shared_bytes")]
+    pub name: Arc<[u8]>,
     pub stat: Stat,
     /// Where a symlink points.
     pub target: Option<Vec<u8>>,
+}
+
+/// Decodes a name straight into the form in which the Sentry keeps it.
+mod shared_bytes {
+    use std::sync::Arc;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], output: S) -> Result<S::Ok, S::Error> {
+        output.serialize_bytes(bytes)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Arc<[u8]>, D::Error> {
+        <&[u8]>::deserialize(input).map(Arc::from)
+    }
 }
 
 /// The access mode of a descriptor.

@@ -9,12 +9,12 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
-use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, RenameFlags};
+use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{self, RecvFlags, SendFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::server::{current_path, path_of};
+use crate::server::fd_links::{current_path, link_of};
 use crate::{Policy, Rights, scm_rights};
 
 /// Room for two names.
@@ -78,7 +78,8 @@ impl Operation<'_> {
                 fs::renameat_with(source, from, folder, to, RenameFlags::from_bits_retain(flags))
             }
             Self::Link { to } => {
-                fs::linkat(CWD, path_of(source), folder, to, AtFlags::SYMLINK_FOLLOW)
+                let (links, link) = link_of(source);
+                fs::linkat(links, link, folder, to, AtFlags::SYMLINK_FOLLOW)
             }
         }
     }

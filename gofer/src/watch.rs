@@ -6,15 +6,18 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 
 use ravelin_abi::Result;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{ReadFlags, Reader};
 use serde::{Deserialize, Serialize};
 
 use crate::dnotify::Signals;
+use crate::poller::Poller;
 use crate::server::held_names;
 
 /// The most changes that are taken at once, so that a busy host cannot keep a reader for ever.
 const MAX_CHANGES: usize = 16 * 1024;
+
+/// How many bytes of events are read at once.
+const BUFFER: usize = 4096;
 
 /// A watched host directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -44,12 +47,26 @@ pub enum Change {
     SignalsLost,
 }
 
+/// Which kinds of watch have something to report.
+#[derive(Clone, Copy, Debug)]
+pub struct Pending {
+    events: bool,
+    signals: bool,
+}
+
+impl Pending {
+    pub fn is_any(self) -> bool {
+        self.events || self.signals
+    }
+}
+
 /// Where changes come from.
 #[derive(Default)]
 pub(crate) struct Sources {
     pub inotify: OnceLock<Option<OwnedFd>>,
     pub signals: OnceLock<Signals>,
     signals_arrive: OnceLock<bool>,
+    poller: Poller<2>,
 }
 
 impl Sources {
@@ -68,28 +85,32 @@ impl Sources {
         self.signals.get().filter(|_| self.signals_arrive.get() == Some(&true))
     }
 
-    pub fn has_changes(&self) -> bool {
-        let readable = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
-        let is_ready = |fds: &mut [PollFd]| poll(fds, Some(&Timespec::default())) != Ok(0);
-        match (self.inotify().map(AsFd::as_fd), self.signals().map(AsFd::as_fd)) {
-            (Some(events), Some(signals)) => is_ready(&mut [events, signals].map(readable)),
-            (Some(only), None) | (None, Some(only)) => is_ready(&mut [readable(only)]),
-            (None, None) => false,
-        }
+    pub fn pending(&self) -> Pending {
+        let files = [self.inotify().map(AsFd::as_fd), self.signals().map(AsFd::as_fd)];
+        let [events, signals] = self.poller.readable(files);
+        Pending { events, signals }
     }
 
-    pub fn changes(&self) -> Vec<Change> {
-        let mut changes = self.inotify().map(drain).unwrap_or_default();
-        changes.extend(self.signals().into_iter().flat_map(Signals::drain));
+    pub fn changes(&self, pending: Pending) -> Vec<Change> {
+        let mut changes = self.inotify().filter(|_| pending.events).map(drain).unwrap_or_default();
+        let signals = self.signals().filter(|_| pending.signals);
+        changes.extend(signals.into_iter().flat_map(Signals::drain));
         changes
     }
 }
 
+/// An event's name is padded to a multiple of the size of its header.
+fn max_event_size(name_len: usize) -> usize {
+    2 * size_of::<libc::inotify_event>() + name_len
+}
+
 fn drain(notifier: &OwnedFd) -> Vec<Change> {
-    let mut buffer = [MaybeUninit::uninit(); 4096];
+    let mut buffer = [MaybeUninit::uninit(); BUFFER];
     let mut reader = Reader::new(notifier, &mut buffer);
-    let mut changes = Vec::new();
+    let (mut changes, mut filled) = (Vec::new(), 0);
     while let Ok(event) = reader.next() {
+        let stored = event.file_name().map_or(&[][..], |name| name.to_bytes());
+        filled += max_event_size(stored.len());
         let (watch, mask) = (Watch::Inotify(event.wd()), event.events());
         if mask.contains(ReadFlags::QUEUE_OVERFLOW) {
             changes.push(Change::Overflow);
@@ -98,13 +119,19 @@ fn drain(notifier: &OwnedFd) -> Vec<Change> {
         } else {
             // Report a held file under both names, since the name that the guest sees depends on
             // the grant.
-            let stored = event.file_name().map_or(&[][..], |name| name.to_bytes());
             let (mask, cookie) = (mask.bits(), event.cookie());
             for name in held_names::shown(stored).into_iter().chain([stored]) {
                 changes.push(Change::Event { watch, name: name.into(), mask, cookie });
             }
         }
-        if changes.len() >= MAX_CHANGES && reader.is_buffer_empty() {
+        if !reader.is_buffer_empty() {
+            continue;
+        }
+        // A read that has left room for the longest event, and for alignment, has emptied the queue.
+        if std::mem::take(&mut filled) + 2 * max_event_size(libc::NAME_MAX as usize) <= BUFFER {
+            break;
+        }
+        if changes.len() >= MAX_CHANGES {
             changes.push(Change::Overflow);
             break;
         }

@@ -72,24 +72,35 @@ fn names(client: &Client, directory: &Handle) -> Vec<String> {
     let (mut names, mut cookie) = (Vec::new(), Some(0));
     while let Some(at) = cookie {
         let listing = client.list(directory, at).unwrap();
-        names.extend(listing.entries.into_iter().map(|it| String::from_utf8(it.name).unwrap()));
+        names.extend(
+            listing.entries.into_iter().map(|it| String::from_utf8(it.name.to_vec()).unwrap()),
+        );
         cookie = listing.next;
     }
     names.sort();
     names
 }
 
-/// Reads a file through both `open` and `open_several`.
-fn read_twice(client: &Client, at: &Handle, name: &str) -> (Result<String, Errno>, Option<String>) {
-    let text = |opened: Opened| std::io::read_to_string(File::from(opened.fd)).unwrap();
-    let ahead = client.open_several(at, [name.as_bytes()].into_iter()).pop();
-    (client.open(at, name.as_bytes(), Access::Read, false).map(text), ahead.map(text))
+/// Reads a file through both `open` and `open_to_read`.
+fn read_twice(client: &Client, at: &Handle, name: &str) -> [Result<String, Errno>; 2] {
+    let open = client.open(at, name.as_bytes(), Access::Read, false);
+    [open, client.open_to_read(at, name.as_bytes())].map(|opened| opened.map(text))
+}
+
+fn text(opened: Opened) -> String {
+    std::io::read_to_string(File::from(opened.fd)).unwrap()
 }
 
 fn read(client: &Client, directory: &Handle, name: &str) -> Result<String, Errno> {
-    let (text, ahead) = read_twice(client, directory, name);
-    assert_eq!(ahead, text.clone().ok(), "{name}");
-    text
+    let [first, second] = read_twice(client, directory, name);
+    assert_eq!(first, second, "{name}");
+    let ahead = client.open_several(directory, [name.as_bytes()].into_iter()).pop().map(text);
+    assert_eq!(ahead, first.clone().ok().filter(|_| !name.is_empty()), "{name}");
+    first
+}
+
+fn changes(client: &Client) -> Vec<Change> {
+    client.changes(client.pending())
 }
 
 fn plain(mode: u32) -> Creation {
@@ -176,8 +187,7 @@ fn a_name_that_the_host_keeps_swapping_with_a_symlink_leads_nowhere_else() {
         });
         let leaks = (0..5000).any(|_| {
             let _ = client.set_attributes(&root, b"file", with_mode(0o600));
-            let (text, ahead) = read_twice(&client, &root, "file");
-            text.into_iter().chain(ahead).any(|text| text != "file")
+            read_twice(&client, &root, "file").into_iter().flatten().any(|text| text != "file")
         });
         is_over.store(true, Ordering::Relaxed);
         assert!(!leaks);
@@ -220,6 +230,7 @@ fn a_read_only_grant_refuses_every_change() {
         fails(client.open(&root, b"file", Access::Read, true), Errno::EROFS);
         fails(client.create(&root, b"new", Access::Read, plain(0o644)), Errno::EROFS);
         fails(client.make(&root, b"new", NewNode::Directory, plain(0o755)), Errno::EROFS);
+        fails(client.make_directory(&root, b"new", plain(0o755)), Errno::EROFS);
         fails(client.link(&root, b"file", &root, b"new"), Errno::EROFS);
         fails(client.unlink(&root, b"file"), Errno::EROFS);
         fails(client.rename(&root, b"file", &root, b"new", Rename::Replace), Errno::EROFS);
@@ -258,7 +269,11 @@ fn a_hidden_path_is_absent_under_every_name_and_cannot_be_moved_or_made() {
     assert_eq!(names(&client, &root), ["a", "file"]);
     for name in [&b"secret"[..], b"alias", b"later"] {
         fails(client.stat(&root, name), Errno::ENOENT);
-        fails(client.enter(&root, name, true), Errno::ENOENT);
+        fails(client.lookup(&root, name), Errno::ENOENT);
+        fails(client.create(&root, name, Access::Write, plain(0o644)), Errno::EACCES);
+        fails(client.make_directory(&root, name, plain(0o755)), Errno::EACCES);
+        fails(client.link(&root, b"file", &root, name), Errno::EACCES);
+        fails(client.enter(&root, name, Prefetch::Nothing), Errno::ENOENT);
         fails(read(&client, &root, str::from_utf8(name).unwrap()), Errno::ENOENT);
         fails(client.unlink(&root, name), Errno::ENOENT);
         fails(client.link(&root, name, &root, b"new"), Errno::ENOENT);
@@ -439,20 +454,19 @@ fn a_watch_reports_host_changes_until_its_last_handle_is_dropped() {
     let host = Host::new();
     let (client, root) = host.serve(Rights::Read);
     let (first, second) = (enter(&client, &root, "a"), enter(&client, &root, "a"));
-    let watch = client.watch(&first, true).unwrap();
-    assert_eq!(client.watch(&second, true).unwrap(), watch);
+    let (watch, _) = client.watch(&first, true).unwrap();
+    assert_eq!(client.watch(&second, true).unwrap().0, watch);
     drop(first);
     client.stat(&root, b"").unwrap();
-    assert!(!client.has_changes());
+    assert!(!client.pending().is_any());
 
     symlink("b", host.path("a/new")).unwrap();
-    assert!(client.has_changes());
     let mask = rustix::fs::inotify::ReadFlags::CREATE.bits();
-    assert_eq!(client.changes(), [Change::Event { watch, name: b"new".into(), mask, cookie: 0 }]);
+    assert_eq!(changes(&client), [Change::Event { watch, name: b"new".into(), mask, cookie: 0 }]);
 
     drop(second);
     client.stat(&root, b"").unwrap();
-    assert_eq!(client.changes(), [Change::Ended(watch)]);
+    assert_eq!(changes(&client), [Change::Ended(watch)]);
 }
 
 #[test]
@@ -463,12 +477,74 @@ fn an_entered_directory_is_listed_only_if_it_can_be_watched() {
     let (client, root) = host.serve(Rights::Public);
     let found = |name| {
         client
-            .enter(&root, name, true)
+            .enter(&root, name, Prefetch::Listing { files: 0 })
             .map(|it| (it.watch.is_some(), it.entries.map(|it| it.len())))
     };
     assert_eq!(found(b"a"), Ok((true, Some(1))));
     assert_eq!(found(b"secret"), Ok((false, None)));
     assert_eq!([found(b"link"), found(b"file")], [Err(Errno::ENOENT); 2]);
+}
+
+#[test]
+fn entering_opens_the_first_regular_files_that_are_shown() {
+    let host = Host::new();
+    for name in ["a/one", "a/two", "a/private"] {
+        fs::write(host.path(name), name).unwrap();
+        host.chmod(name, if name == "a/private" { 0o600 } else { 0o644 });
+    }
+    symlink("private", host.path("a/link")).unwrap();
+    rustix::fs::mknodat(CWD, host.path("a/fifo"), FileType::Fifo, Mode::ROTH, 0).unwrap();
+    let (client, root) = host.serve(Rights::Public);
+    for files in [1, usize::MAX] {
+        let entered = client.enter(&root, b"a", Prefetch::Listing { files }).unwrap();
+        assert_eq!(entered.entries.unwrap().len(), 5);
+        // A host before Linux 7.2 opens none.
+        assert!([0, files.min(2)].contains(&entered.opened.len()));
+        for opened in entered.opened {
+            let (number, name) = (opened.stat.ino, text(opened));
+            assert!(name != "a/private" && fs::metadata(host.path(&name)).unwrap().ino() == number);
+        }
+    }
+}
+
+#[test]
+fn a_new_directory_is_watched_once_the_guest_has_changed_many_names() {
+    let host = Host::new();
+    let (client, root) = host.serve(Rights::Write);
+    let make =
+        |name: usize| client.make_directory(&root, name.to_string().as_bytes(), plain(0o755));
+    assert!((0..32).all(|name| make(name).unwrap().watch.is_none()));
+    let made = make(32).unwrap();
+    assert!(made.entries.unwrap().is_empty());
+    fails(make(32), Errno::EEXIST);
+
+    // More events than one read takes, with names of every length.
+    (1..=255).for_each(|len| symlink("b", host.path("32").join("x".repeat(len))).unwrap());
+    let is_of_it =
+        |it: &Change| matches!(it, Change::Event { watch, .. } if made.watch == Some(*watch));
+    assert_eq!(changes(&client).into_iter().filter(is_of_it).count(), 255);
+}
+
+#[test]
+fn every_kind_of_message_passes_once_a_busy_client_uses_pipes() {
+    let host = Host::new();
+    let (client, root) =
+        attach(Policy { spill: Some(host.path("")), ..host.policy(Rights::Write) });
+    // Enough handles for the message that releases them to overfill a pipe.
+    drop(Vec::from_iter((0..3000).map(|_| enter(&client, &root, "a"))));
+
+    assert_eq!(read(&client, &root, "file").unwrap(), "file");
+    fails(read(&client, &root, "missing"), Errno::ENOENT);
+    assert_eq!(names(&client, &root), ["a", "file", "secret"]);
+    client.create(&root, b"new", Access::Write, plain(0o644)).unwrap();
+    assert!(client.enter(&root, b"a", Prefetch::Listing { files: 1 }).unwrap().watch.is_some());
+    assert_eq!(client.several_memories(b"label", 99).unwrap().len(), 16);
+    client.spill().unwrap();
+    let long = [b'x'; 4095];
+    let made = client.make(&root, b"link", NewNode::Symlink(&long), plain(0)).unwrap();
+    assert_eq!(made.target.unwrap(), long);
+    fails(client.lookup(&root, &[b'x'; 100_000]), Errno::ENAMETOOLONG);
+    assert!(client.lookup(&root, b"file").is_ok());
 }
 
 #[test]
@@ -539,6 +615,9 @@ fn the_hosts_own_autorun_file_is_never_handed_over_for_writing() {
     assert_eq!(fs::read_to_string(host.path(".envrc")).unwrap(), "host");
     assert_eq!(names(&client, &root), [".envrc", "a", "file", "secret"]);
     assert_eq!(read(&client, &root, "..envrc.ravelin-held"), Err(Errno::ENOENT));
+
+    fs::write(host.path(".bashrc"), "host").unwrap();
+    fails(client.create(&root, b".bashrc", Access::Write, plain(0o644)), Errno::EEXIST);
 }
 
 #[test]

@@ -113,6 +113,59 @@ sandbox_tests! {
         assert_eq!(shell.run("{ ls 5/inner 6/inner; stat -c '%s %a' 7/inner/file; }"), "5/inner: file new 6/inner: 6 640");
     }
 
+    fn a_folder_that_the_guest_has_made_and_filled_follows_the_host(site: &Site) {
+        let mut shell = Shell::new(site, &["--rw", "."]);
+        // Enough changes for new folders to come with a watch.
+        shell.run("{ mkdir $(seq 100) made; echo own > made/own; chmod 600 made/own; }");
+        follow_edits(site, &mut shell, &site.work.join("99"));
+        let own = site.work.join("made/own");
+        fs::set_permissions(&own, Permissions::from_mode(0o640)).unwrap();
+        assert_eq!(shell.run("stat -c '%a %s' made/own"), "640 4");
+        shell.run("{ echo more >> made/own; chmod 600 made/own; }");
+        fs::rename(site.write("other", "host"), &own).unwrap();
+        assert_eq!(shell.run("{ ln made/own made/twin; cat made/twin; }"), "host");
+        shell.0.succeeds();
+    }
+
+    fn a_file_that_was_only_written_keeps_its_permissions_until_the_host_changes_them(site: &Site) {
+        let mut shell = Shell::new(site, &["--rw", "."]);
+        shell.run("{ mkdir $(seq 100) made; echo own > made/own; }");
+        assert_eq!(shell.run("{ test -x made/own || echo plain; }"), "plain");
+        fs::write(site.work.join("made/own"), "longer").unwrap();
+        assert_eq!(shell.run("{ test -x made/own || echo plain; }"), "plain");
+        fs::set_permissions(site.work.join("made/own"), Permissions::from_mode(0o755)).unwrap();
+        assert_eq!(shell.run("{ test -x made/own && stat -c %s made/own; }"), "6");
+        shell.0.succeeds();
+    }
+
+    fn a_folder_that_is_listed_after_many_lookups_follows_the_host(site: &Site) {
+        let [probed, kept] = [site.make_folder("probed"), site.write("probed/kept", "old")];
+        let mut shell = Shell::new(site, &[]);
+        let probe = "for name in $(seq 300) kept; do test -e probed/$name && cat probed/$name; done";
+        assert_eq!(shell.run(probe), "old");
+        site.write(probed.join("299"), "new");
+        fs::remove_file(kept).unwrap();
+        assert_eq!(shell.run(probe), "new");
+        shell.0.succeeds();
+    }
+
+    fn files_that_are_opened_ahead_in_any_order_have_their_own_contents(site: &Site) {
+        let names = (0..300).map(|number| format!("{}/{number:03}", number / 100));
+        let all = String::from_iter(names.inspect(|name| _ = site.write(format!("tree/{name}"), name)));
+        let by_listing = "tar -c tree | tar -x -C /tmp; cat /tmp/tree/*/*";
+        for script in ["cat tree/*/*", "cp -r tree /tmp; cat /tmp/tree/*/*", by_listing] {
+            assert_eq!(site.sandbox(&[], &["sh", "-c", script]).succeeds(), all, "{script}");
+        }
+    }
+
+    fn many_small_files_that_are_mapped_stay_apart(site: &Site) {
+        let script = "import mmap, tempfile
+files = [tempfile.TemporaryFile(buffering=0, dir='/tmp') for _ in range(100)]
+for number, file in enumerate(files): file.write(bytes([number]))
+print([it[0] for it in [mmap.mmap(file.fileno(), 1) for file in files]] == list(range(100)))";
+        assert_eq!(site.sandbox(&[], &["python3", "-c", script]).succeeds(), "True\n");
+    }
+
     fn syscall_cases_pass_on_the_overlay_and_on_a_host_mount(site: &Site) is slow {
         for (index, program) in CASES.iter().enumerate() {
             let copy = site.work.join(index.to_string());

@@ -1,5 +1,9 @@
 //! The places that are recognized by name. docs/reference/held-back.md lists them for users.
 
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::LazyLock;
+
 use super::{Format, Place};
 
 pub(super) const GIT_HOOK: Place = opaque("a git hook");
@@ -147,6 +151,36 @@ pub const HOOKS: [&str; 28] = [
     "update",
 ];
 
+/// Each suffix in [`KNOWN`], with its place.
+pub(super) fn all() -> impl Iterator<Item = (&'static Path, Place)> {
+    KNOWN.iter().flat_map(|(place, ends)| ends.iter().map(|end| (Path::new(*end), *place)))
+}
+
+/// The few of [`all`] that `path` may end with. Every write to a host folder tries each of its
+/// parent folders, so the suffixes are grouped by their last two bytes.
+pub(super) fn ending_like(path: &Path) -> &'static [(&'static Path, Place)] {
+    const GROUPS: usize = 256;
+    fn group(path: &Path) -> usize {
+        let last = path.as_os_str().as_bytes().last_chunk().copied().unwrap_or([0; 2]);
+        let [first, second] = last.map(|byte| usize::from(byte.to_ascii_lowercase()));
+        (first * 31 + second) % GROUPS
+    }
+    static BY_GROUP: LazyLock<Vec<Vec<(&Path, Place)>>> = LazyLock::new(|| {
+        let mut groups = vec![Vec::new(); GROUPS];
+        all().for_each(|known| groups[group(known.0)].push(known));
+        groups
+    });
+    &BY_GROUP[group(path)]
+}
+
 const fn opaque(what: &'static str) -> Place {
     Place { what, format: Format::Opaque }
+}
+
+#[test]
+fn every_suffix_is_in_the_group_of_the_paths_that_end_with_it() {
+    for known in all() {
+        let path = Path::new("/p").join(known.0.as_os_str().to_ascii_uppercase());
+        assert!(ending_like(&path).contains(&known), "{path:?}");
+    }
 }

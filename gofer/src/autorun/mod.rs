@@ -24,7 +24,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 pub use self::known::HOOKS;
-use self::known::{CHECKOUTS, GIT_HOOK, GIT_SETTINGS, KNOWN};
+use self::known::{CHECKOUTS, GIT_HOOK, GIT_SETTINGS};
 use crate::Stat;
 
 /// A folder is a git folder, whatever its path, if it has both of these entries. Git also needs a
@@ -93,9 +93,10 @@ impl Places {
             |top| self.named.iter().any(|it| path.starts_with(it) && it.starts_with(top));
         let is_checkout = |it: &&Path| CHECKOUTS.iter().any(|end| ends_with(it, end.as_ref()));
         let tops = path.ancestors().take_while(|it| !is_checkout(it));
-        let places = tops.filter(|top| !is_named(*top)).filter_map(|top| {
+        let places = tops.filter_map(|top| {
             let place = self.at(top).or_else(|| in_git_folder(top, path, &is_git_folder))?;
-            Some(if top == path { place } else { Place { format: Format::Opaque, ..place } })
+            let format = if top == path { place.format } else { Format::Opaque };
+            (!is_named(top)).then_some(Place { format, ..place })
         });
         // The outermost place wins: a shell may run every file in a folder, whatever its name.
         let place = places.last()?;
@@ -138,13 +139,16 @@ impl Places {
     }
 
     fn at(&self, path: &Path) -> Option<Place> {
-        self.all().find(|(end, _)| ends_with(path, end)).map(|(_, place)| place)
+        let mut candidates = known::ending_like(path).iter().copied().chain(self.found());
+        candidates.find(|(end, _)| ends_with(path, end)).map(|(_, place)| place)
     }
 
     fn all(&self) -> impl Iterator<Item = (&Path, Place)> {
-        let known =
-            KNOWN.iter().flat_map(|(place, ends)| ends.iter().map(|it| (it.as_ref(), *place)));
-        known.chain(self.found.iter().map(|(end, place)| (end.as_path(), *place)))
+        known::all().map(|(end, place)| (end as &Path, place)).chain(self.found())
+    }
+
+    fn found(&self) -> impl Iterator<Item = (&Path, Place)> {
+        self.found.iter().map(|(end, place)| (end.as_path(), *place))
     }
 }
 

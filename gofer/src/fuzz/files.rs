@@ -98,7 +98,8 @@ fn seeds() -> Vec<Vec<u8>> {
             Request::Walk { from: it.handle, names: vec![it.name, b"file"] },
             Request::Open { at: it, access: Access::Read, truncate: false },
             Request::Notifier,
-            Request::Enter { at: it, lists: true, options },
+            Request::Enter { at: it, prefetch: Prefetch::Listing { files: 8 }, options },
+            Request::OpenToRead(it),
             Request::OpenSeveral { directory: it.handle, names: vec![it.name, b"file"] },
             Request::Open { at: it, access: Access::ReadWrite, truncate: true },
             Request::SetAttributes(it, attributes),
@@ -109,6 +110,8 @@ fn seeds() -> Vec<Vec<u8>> {
             Request::Remove { at: it, directory: false },
             Request::Create { at: it, access: Access::Write, new },
             Request::Make { at: at(4, "new"), node: NewNode::Symlink(b"../link"), new },
+            Request::MakeDirectory { at: it, new },
+            Request::Memory { name: b"label", count: 99 },
             Request::List { directory: 4, cookie: 0 },
         ]
     };

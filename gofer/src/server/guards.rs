@@ -3,6 +3,8 @@
 //! Each is matched by its path, which covers a file that the host creates or replaces later, and by
 //! its inode, which covers its other hard links. The parent folders of such a path cannot be
 //! renamed, or the next sandbox with the same policy would find the file unguarded.
+//!
+//! Every path that is asked about must be [`tidy`].
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
@@ -16,6 +18,7 @@ use rustix::io::{Errno, Result};
 use super::hard_links::{HardLinks, Search};
 use super::held_names;
 use super::resolve::LOCATE;
+use crate::paths::{is_within, tidy};
 use crate::{Grant, Patterns, Rights, Stat};
 
 pub struct Guards {
@@ -119,12 +122,13 @@ impl Guards {
 
     /// Whether an entry of this directory may be hidden.
     pub fn hides_within(&self, directory: &Path) -> bool {
-        self.hidden.paths.iter().any(|guard| guard.path.parent() == Some(directory))
+        let is_entry = |path: &Path| is_within(path, directory) && path.parent() == Some(directory);
+        self.hidden.paths.iter().any(|guard| is_entry(&guard.path))
             || self.hidden.patterns.may_match_within(directory)
     }
 
     fn is_parent_of_guarded(&self, path: &Path) -> bool {
-        self.hidden.paths.iter().chain(&self.read_only.paths).any(|it| it.path.starts_with(path))
+        self.hidden.paths.iter().chain(&self.read_only.paths).any(|it| is_within(&it.path, path))
     }
 }
 
@@ -137,7 +141,7 @@ impl Set {
     /// Patterns need not be tried on the parent folders, since every lookup has already passed
     /// them.
     fn has_path(&self, path: &Path, is_directory: bool) -> bool {
-        self.paths.iter().any(|guard| path.starts_with(&guard.path))
+        self.paths.iter().any(|guard| is_within(path, &guard.path))
             || self.patterns.matches(path, is_directory)
     }
 
@@ -151,6 +155,6 @@ impl Guard {
     fn new(path: &Path) -> Self {
         let file = rustix::fs::open(path, LOCATE, Mode::empty())
             .and_then(|fd| Ok((Stat::from(rustix::fs::fstat(&fd)?).identity(), fd)));
-        Self { path: path.into(), file: file.ok() }
+        Self { path: tidy(path), file: file.ok() }
     }
 }

@@ -24,34 +24,52 @@ pub fn shown(stored: &[u8]) -> Option<&[u8]> {
     stored.strip_suffix(SUFFIX)?.strip_prefix(b".").filter(|name| !name.is_empty())
 }
 
-impl Located {
+/// Whether an entry has a held version.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Held {
+    No,
+    /// It has one, but the guest sees the host's file.
+    Unseen,
+    Seen,
+}
+
+impl Held {
     /// The host's name for the entry that the guest calls `name`.
-    pub fn stored_name<'a>(&self, name: &'a [u8]) -> Cow<'a, [u8]> {
-        let current = || {
-            let (stored, path) = (of(name), self.place.join(name).ok()?);
-            let held = self.stat_entry(&stored).ok()?;
-            let is_outdated = self.stat_entry(name).is_ok_and(|own| own.ctime > held.ctime);
-            let is_unfit = held.is_directory() || shown(name).is_some();
-            (!is_outdated && !is_unfit && !self.place.guards.freezes(&path, &held))
-                .then_some(stored)
+    pub fn stored_name(self, name: &[u8]) -> Cow<'_, [u8]> {
+        if self == Self::Seen { of(name).into() } else { name.into() }
+    }
+}
+
+impl Located {
+    pub fn held(&self, name: &[u8]) -> Held {
+        let find = || Some((self.place.join(name).ok()?, self.stat_entry(&of(name)).ok()?));
+        let Some((path, held)) = self.place.holds_back().then(find).flatten() else {
+            return Held::No;
         };
-        self.place.holds_back().then(current).flatten().map_or(name.into(), Cow::Owned)
+        let is_outdated = self.stat_entry(name).is_ok_and(|own| own.ctime > held.ctime);
+        let is_unfit = held.is_directory() || shown(name).is_some();
+        let is_seen = !is_outdated && !is_unfit && !self.place.guards.freezes(&path, &held);
+        if is_seen { Held::Seen } else { Held::Unseen }
     }
 
-    /// Calls `take` with the stored name of `file`, which the guest sees as `name`, to remove or
+    /// The host's name for the entry that the guest calls `name`.
+    pub fn stored_name<'a>(&self, name: &'a [u8]) -> Cow<'a, [u8]> {
+        self.held(name).stored_name(name)
+    }
+
+    /// Calls `take` with the stored name of the entry that the guest sees as `name`, to remove or
     /// move it. Then removes the other version, which would otherwise become visible.
     pub fn take_entry(
         &self,
         name: &[u8],
-        file: &Self,
+        held: Held,
         take: impl FnOnce(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        if file.is_held {
-            take(&of(name))?;
-            let _ = fs::unlinkat(&self.fd, name, AtFlags::empty());
-        } else {
-            take(name)?;
-            self.drop_held(name);
+        take(&held.stored_name(name))?;
+        match held {
+            Held::No => {}
+            Held::Unseen => self.drop_held(name),
+            Held::Seen => _ = fs::unlinkat(&self.fd, name, AtFlags::empty()),
         }
         Ok(())
     }

@@ -14,7 +14,8 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 
 use super::deferred_close::DeferredClose;
-use super::{locks, path_of};
+use super::fd_links::path_of;
+use super::locks;
 use crate::{Lock, LockKind};
 
 const MAX_SLOTS: u64 = 32;

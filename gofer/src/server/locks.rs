@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 
 use super::read::{check_regular, open_directory};
 use super::resolve::Located;
-use super::{Server, path_of, reopen, write};
+use super::{Server, fd_links, reopen, write};
 use crate::protocol::{At, Id};
 use crate::{Lock, LockKind, last_errno};
 
@@ -79,7 +79,7 @@ fn control(file: &OwnedFd, command: i32, lock: Lock) -> Result<libc::flock> {
 /// Calls `open`, and if the file's mode forbids that, retries with the mode briefly widened. A
 /// program may lock a file that it has open, whatever the file's mode has become since.
 fn despite_mode(file: &Located, open: impl Fn() -> Result<OwnedFd>) -> Result<OwnedFd> {
-    let set_mode = |mode| fs::chmod(path_of(&file.fd), mode);
+    let set_mode = |mode| fd_links::chmod(&file.fd, mode);
     let mode = Mode::from_raw_mode(file.stat.mode);
     match open() {
         Err(Errno::ACCESS) if !write::is_set_id(&file.stat) => {

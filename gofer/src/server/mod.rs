@@ -3,15 +3,18 @@
 //! Every request starts from a handle, and resolves one component at a time to an `O_PATH`
 //! descriptor, which opens nothing and follows no symlink. The checks are made on that descriptor,
 //! and the operation then uses the same descriptor, so that a rename in between cannot swap the
-//! file.
+//! file. An operation that the host offers only by name, such as `unlink`, needs no descriptor.
 
 mod deferred_close;
+mod enter;
+pub(crate) mod fd_links;
 mod guards;
 mod handles;
 mod hard_links;
 pub(crate) mod held_names;
 mod hold;
 mod inotify;
+mod list;
 mod locks;
 mod names;
 mod owner;
@@ -24,22 +27,23 @@ mod watches;
 mod write;
 pub mod xattrs;
 
-use std::ffi::OsStr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
 use ravelin_wire::encode;
-use rustix::fs::{self, Mode, OFlags};
+use rustix::fs::{self, Mode};
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags};
 use serde::Serialize;
 
+pub(crate) use self::fd_links::reopen;
 use self::handles::Handles;
 use self::hold::Holds;
 use self::resolve::Root;
 pub use self::visibility::Visibility;
 use self::watches::Watches;
+use crate::pipes::Pipes;
 use crate::protocol::{MAX_MESSAGE, Message, Request};
 use crate::rename_helper::Renamer;
 use crate::{Policy, scm_rights};
@@ -52,6 +56,8 @@ pub struct Server {
     holds: Holds,
     spill: Option<PathBuf>,
     renamer: Renamer,
+    pipes: Option<Pipes>,
+    uses_pipes: bool,
 }
 
 /// An encoded reply, and the descriptors that go with it.
@@ -62,6 +68,7 @@ impl Server {
     /// clears the process's umask, since the Sentry has already applied the guest's.
     pub fn new(policy: &Policy) -> Self {
         rustix::process::umask(Mode::empty());
+        fd_links::keep_folder_open();
         Self {
             roots: (0..policy.grants.len())
                 .map(|grant| Root::open(grant, &policy.grants))
@@ -71,6 +78,8 @@ impl Server {
             holds: Holds::new(&policy.grants),
             spill: policy.spill.clone(),
             renamer: Renamer::default(),
+            pipes: None,
+            uses_pipes: false,
         }
     }
 
@@ -81,19 +90,45 @@ impl Server {
     }
 
     /// Answers requests until the Sentry closes its end.
-    pub fn serve(&mut self, socket: BorrowedFd) -> std::io::Result<()> {
-        serve(socket, MAX_MESSAGE, |bytes| self.answer(bytes))
+    pub fn serve(&mut self, socket: BorrowedFd) -> io::Result<()> {
+        match self.serve_until_error(socket) {
+            Err(error) if is_hangup(&error) => Ok(()),
+            ended => ended,
+        }
+    }
+
+    fn serve_until_error(&mut self, socket: BorrowedFd) -> io::Result<()> {
+        let mut buffer = vec![0; MAX_MESSAGE];
+        let mut pipes = loop {
+            answer_one(socket, &mut buffer, |bytes| self.answer(bytes))?;
+            if let Some(pipes) = self.pipes.take_if(|_| self.uses_pipes) {
+                break pipes;
+            }
+        };
+        loop {
+            let bytes = pipes.receive()?;
+            let message = decode(&bytes);
+            let needs_socket = message.as_ref().is_ok_and(|it| it.request.needs_socket());
+            let reply = message.and_then(|it| self.carry_out(it)).unwrap_or_else(Reply::error);
+            if needs_socket { reply.deliver(socket) } else { pipes.send(&reply.0) }?;
+        }
     }
 
     pub(crate) fn answer(&mut self, bytes: &[u8]) -> Result<Reply> {
-        let Message { released, request } =
-            postcard::from_bytes(bytes).map_err(|_| Errno::PROTO)?;
+        self.carry_out(decode(bytes)?)
+    }
+
+    fn carry_out(&mut self, Message { released, request }: Message) -> Result<Reply> {
         for id in released {
             self.handles.remove(id);
             self.watches.remove(id);
             self.reconcile_released(id);
         }
+        let changes_names = request.changes_names();
         let reply = self.dispatch(request);
+        if changes_names && reply.is_ok() {
+            self.watches.note_edit();
+        }
         self.check_new_git_folders();
         reply
     }
@@ -109,15 +144,20 @@ impl Server {
                 let (found, fd) = self.open(at, access, truncate)?;
                 Reply::with(found, [fd])
             }
+            Request::OpenToRead(at) => {
+                let (stat, fd) = self.open_to_read(at)?;
+                Reply::with(stat, [fd])
+            }
             Request::OpenSeveral { directory, names } => {
-                let (found, fds) = self.open_several(directory, &names);
-                Reply::with(found, fds)
+                let (stats, fds) = self.open_several(directory, &names);
+                Reply::with(stats, fds)
             }
             Request::Create { at, access, new } => {
                 let (found, fd) = self.create(at, access, new)?;
                 Reply::with(found, [fd])
             }
             Request::Make { at, node, new } => Reply::of(self.make(at, node, new)?),
+            Request::MakeDirectory { at, new } => Reply::of(self.make_directory(at, new)?),
             Request::Link { from, to } => Reply::of(self.link(from, to)?),
             Request::Remove { at, directory } => Reply::of(self.remove(at, directory)?),
             Request::Rename { from, to, how } => Reply::of(self.rename(from, to, how)?),
@@ -135,14 +175,26 @@ impl Server {
             Request::ConflictingLock(id, lock) => Reply::of(self.conflicting_lock(id, lock)?),
             Request::Sync(id) => Reply::of(self.sync(id, fs::fsync)?),
             Request::SyncAll(id) => Reply::of(self.sync(id, fs::syncfs)?),
-            Request::Memory { name } => Reply::with((), scratch::memory(name)?),
+            Request::Memory { name, count } => Reply::with((), scratch::memory(name, count)?),
             Request::Spill => {
                 Reply::with((), scratch::spill(self.spill.as_deref().ok_or(Errno::OPNOTSUPP)?)?)
             }
             Request::Notifier => Reply::with((), [self.watches.notifier()?]),
             Request::TestSignal => Reply::of(self.test_signal()?),
-            Request::Enter { at, lists, options } => Reply::of(self.enter(at, lists, options)?),
+            Request::Enter { at, prefetch, options } => {
+                let (entered, fds) = self.enter(at, prefetch, options)?;
+                Reply::with(entered, fds)
+            }
             Request::Watch(id, options) => Reply::of(self.watch(id, options)?),
+            Request::MakePipes => {
+                let (own, theirs) = Pipes::new()?;
+                self.pipes = Some(own);
+                Reply::with((), theirs)
+            }
+            Request::UsePipes => {
+                self.uses_pipes = self.pipes.is_some();
+                if self.uses_pipes { Reply::of(()) } else { Err(Errno::INVAL) }
+            }
             Request::Release => Reply::of(()),
         }
     }
@@ -153,27 +205,37 @@ pub(crate) fn serve(
     socket: BorrowedFd,
     max_len: usize,
     mut answer: impl FnMut(&[u8]) -> Result<Reply>,
-) -> std::io::Result<()> {
+) -> io::Result<()> {
     let mut buffer = vec![0; max_len];
     loop {
-        // There is no buffer for control messages, so the host discards any descriptors that are
-        // sent.
-        let received =
-            retry_on_intr(|| rustix::net::recv(socket, &mut buffer[..], RecvFlags::TRUNC));
-        let reply = match received {
-            Ok((0, _)) | Err(Errno::CONNRESET) => return Ok(()),
-            Ok((len, whole)) if len == whole => answer(&buffer[..len]).unwrap_or_else(Reply::error),
-            Ok(_) => Reply::error(Errno::MSGSIZE),
-            Err(error) => return Err(error.into()),
-        };
-        match reply.send(socket) {
-            Ok(()) => {}
-            Err(Errno::PIPE | Errno::CONNRESET) => return Ok(()),
-            // The user has too many descriptors in flight, which need not end the sandbox.
-            Err(Errno::TOOMANYREFS) => Reply::error(Errno::NFILE).send(socket)?,
-            Err(error) => return Err(error.into()),
+        match answer_one(socket, &mut buffer, &mut answer) {
+            Err(error) if is_hangup(&error) => return Ok(()),
+            answered => answered?,
         }
     }
+}
+
+fn answer_one(
+    socket: BorrowedFd,
+    buffer: &mut [u8],
+    answer: impl FnOnce(&[u8]) -> Result<Reply>,
+) -> io::Result<()> {
+    // There is no buffer for control messages, so the host discards any descriptors that are sent.
+    let reply = match retry_on_intr(|| rustix::net::recv(socket, &mut *buffer, RecvFlags::TRUNC))? {
+        (0, _) => return Err(ErrorKind::UnexpectedEof.into()),
+        (len, whole) if len == whole => answer(&buffer[..len]),
+        _ => Err(Errno::MSGSIZE),
+    };
+    reply.unwrap_or_else(Reply::error).deliver(socket)
+}
+
+fn is_hangup(error: &io::Error) -> bool {
+    use ErrorKind::*;
+    matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
+}
+
+fn decode(bytes: &[u8]) -> Result<Message<'_>> {
+    postcard::from_bytes(bytes).map_err(|_| Errno::PROTO)
 }
 
 impl Reply {
@@ -189,6 +251,14 @@ impl Reply {
         Self(encode(&Err::<(), _>(wire_error(error))), Vec::new())
     }
 
+    fn deliver(&self, socket: BorrowedFd) -> io::Result<()> {
+        match self.send(socket) {
+            // The user has too many descriptors in flight, which need not end the sandbox.
+            Err(Errno::TOOMANYREFS) => Ok(Self::error(Errno::NFILE).send(socket)?),
+            sent => Ok(sent?),
+        }
+    }
+
     fn send(&self, socket: BorrowedFd) -> Result<()> {
         let fds: Vec<_> = self.1.iter().map(AsFd::as_fd).collect();
         scm_rights::send(socket, &self.0, &fds, SendFlags::empty())
@@ -199,20 +269,4 @@ impl Reply {
 /// resource.
 fn wire_error(error: Errno) -> i32 {
     if error == Errno::MFILE { Errno::NFILE } else { error }.raw_os_error()
-}
-
-/// A path that leads to exactly the file behind `fd`, for calls that take no `O_PATH` descriptor.
-pub(crate) fn path_of(fd: impl AsFd) -> String {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
-}
-
-/// The present path of the file behind `fd`. Fails if the path is too long for the host to report.
-pub(crate) fn current_path(fd: impl AsFd) -> Result<PathBuf> {
-    let path = fs::readlinkat(fs::CWD, path_of(fd), Vec::new())?;
-    Ok(OsStr::from_bytes(path.as_bytes()).into())
-}
-
-/// Opens the file behind `fd` anew.
-pub(crate) fn reopen(fd: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
-    rustix::fs::open(path_of(fd), flags | OFlags::CLOEXEC, Mode::empty())
 }

@@ -8,19 +8,11 @@ use rustix::fs::{self, AtFlags, FileType, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 
 use super::read::access_flags;
-use super::resolve::{Located, Place, Root, locate};
+use super::resolve::{Examined, Located, Place, Root, locate};
 use super::write::{is_device, is_set_id};
 use super::{Server, held_names, reopen};
 use crate::protocol::{At, Found};
 use crate::{Access, Creation, FileOwner, NewNode, Rename, Stat};
-
-/// An entry that may be made or replaced.
-struct Destination {
-    directory: Located,
-    path: PathBuf,
-    /// The file that has the name now.
-    existing: Option<Located>,
-}
 
 impl Server {
     pub(super) fn create(
@@ -35,19 +27,18 @@ impl Server {
             let path = directory.place.path.clone();
             (directory, path, b".".into(), OFlags::TMPFILE)
         } else {
-            let (directory, path) = self.free_entry(at, FileType::RegularFile)?;
+            let (directory, path) = self.destination(at, FileType::RegularFile)?;
             let stored = self.name_for_new(&directory, at.name, FileType::RegularFile)?;
             (directory, path, stored, OFlags::CREATE | OFlags::EXCL)
         };
         self.handles.check_room()?;
         let flags = access_flags(access) | how | OFlags::CLOEXEC;
         let open = |mode| fs::openat(&directory.fd, &stored[..], flags, mode);
-        let fd = directory.place.make_as(new, open)?;
+        let fd = directory.place.make_as(new, open).map_err(directory.explain(at.name))?;
         let file = Located {
             place: Place { path, ..directory.place },
             stat: fs::fstat(&fd)?.into(),
             fd: Rc::new(reopen(&fd, OFlags::PATH)?),
-            is_held: false,
         };
         let mut found = self.opened(file)?;
         if stored != at.name {
@@ -57,30 +48,36 @@ impl Server {
     }
 
     pub(super) fn make(&mut self, at: At, node: NewNode, new: Creation) -> Result<Found> {
+        let file = self.make_located(at, node, new)?;
+        self.found(file)
+    }
+
+    pub(super) fn make_located(&mut self, at: At, node: NewNode, new: Creation) -> Result<Located> {
         let kind = match node {
             NewNode::Directory => FileType::Directory,
             NewNode::Symlink(_) => FileType::Symlink,
             NewNode::Fifo => FileType::Fifo,
             NewNode::Socket => FileType::Socket,
         };
-        let (directory, _) = self.free_entry(at, kind)?;
+        let (directory, _) = self.destination(at, kind)?;
         self.handles.check_room()?;
         let (fd, stored) = (&directory.fd, &self.name_for_new(&directory, at.name, kind)?[..]);
-        directory.place.make_as(new, |mode| match node {
+        let made = directory.place.make_as(new, |mode| match node {
             NewNode::Directory => fs::mkdirat(fd, stored, mode),
             NewNode::Symlink(target) => fs::symlinkat(target, fd, stored),
             NewNode::Fifo | NewNode::Socket => fs::mknodat(fd, stored, kind, mode, 0),
-        })?;
-        if stored != at.name {
-            self.reconcile_entry(at);
+        });
+        made.map_err(directory.explain(at.name))?;
+        if stored == at.name {
+            return directory.child_by(at.name, stored, locate);
         }
-        let file = directory.child(at.name)?;
-        self.found(file)
+        self.reconcile_entry(at);
+        directory.child(at.name)
     }
 
     pub(super) fn link(&mut self, from: At, to: At) -> Result<Stat> {
         let file = self.locate(from)?;
-        let (directory, _) = self.free_entry(to, kind(&file.stat))?;
+        let (directory, _) = self.destination(to, kind(&file.stat))?;
         // The new name would allow writing to a file that is read-only under its old name.
         if file.place.grant != directory.place.grant
             || file.check_changeable().is_err()
@@ -94,7 +91,9 @@ impl Server {
             return Err(Errno::PERM);
         }
         let stored = self.name_for_new(&directory, to.name, kind(&file.stat))?;
-        self.renamer.link(&file.fd, (&directory.fd, &stored))?;
+        self.renamer
+            .link(&file.fd, (&directory.fd, &stored))
+            .map_err(directory.explain(to.name))?;
         let stat = fs::fstat(&file.fd)?.into();
         file.place.guards.note_link(&stat);
         if stored != to.name {
@@ -106,12 +105,13 @@ impl Server {
     pub(super) fn remove(&mut self, at: At, is_directory: bool) -> Result<()> {
         let (directory, file) = self.existing_entry(at)?;
         if file.stat.is_directory() {
-            self.forget_below(&directory, at.name, &file);
+            self.forget_below(&directory, at.name);
         } else {
             self.remember(&directory, at.name);
         }
         let flags = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        directory.take_entry(at.name, &file, |stored| fs::unlinkat(&directory.fd, stored, flags))
+        directory
+            .take_entry(at.name, file.held, |stored| fs::unlinkat(&directory.fd, stored, flags))
     }
 
     pub(super) fn rename(&mut self, from: At, to: At, how: Rename) -> Result<()> {
@@ -119,8 +119,8 @@ impl Server {
         if how == Rename::Exchange {
             self.existing_entry(to)?;
         }
-        let Destination { directory, path: new, existing } =
-            self.destination(to, kind(&file.stat))?;
+        let (directory, new) = self.destination(to, kind(&file.stat))?;
+        let existing = directory.occupant(to.name)?;
         let (old, guards) = (&file.place.path, &source.place.guards);
         if source.place.grant != directory.place.grant {
             return Err(Errno::XDEV);
@@ -146,7 +146,7 @@ impl Server {
                 let keeps = how == Rename::NoReplace;
                 let flags = if keeps { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
                 self.remember(&source, from.name);
-                source.take_entry(from.name, &file, |stored| {
+                source.take_entry(from.name, file.held, |stored| {
                     self.move_in(&source, stored, &directory, to.name, flags)
                 })?;
             }
@@ -166,13 +166,9 @@ impl Server {
         Ok(())
     }
 
-    /// The directory and the path of an entry that may be made.
-    fn free_entry(&mut self, at: At, kind: FileType) -> Result<(Located, PathBuf)> {
-        let Destination { directory, path, existing } = self.destination(at, kind)?;
-        if existing.is_some() { Err(Errno::EXIST) } else { Ok((directory, path)) }
-    }
-
-    fn destination(&mut self, at: At, kind: FileType) -> Result<Destination> {
+    /// The directory and the path of an entry that may be made, or replaced if its
+    /// [occupant](Located::occupant) may be.
+    fn destination(&mut self, at: At, kind: FileType) -> Result<(Located, PathBuf)> {
         let directory = self.file_of(at.handle)?;
         let (path, guards) = (directory.place.join(at.name)?, &directory.place.guards);
         directory.place.check_writable()?;
@@ -183,22 +179,41 @@ impl Server {
         if directory.place.holds_back() && held_names::shown(at.name).is_some() {
             return Err(Errno::ACCESS);
         }
-        let stored = directory.stored_name(at.name);
-        let existing = match directory.stat_entry(&stored) {
-            Ok(stat) if guards.hides(&path, &stat) => return Err(Errno::ACCESS),
-            Ok(_) => directory.child_by(at.name, &stored, locate).ok(),
-            Err(_) => None,
-        };
-        Ok(Destination { directory, path, existing })
+        Ok((directory, path))
     }
 
     /// The directory and the file of an entry that may be removed or renamed.
-    fn existing_entry(&mut self, at: At) -> Result<(Located, Located)> {
+    fn existing_entry(&mut self, at: At) -> Result<(Located, Examined)> {
         let directory = self.file_of(at.handle)?;
         directory.place.check_writable()?;
-        let file = directory.child(at.name)?;
+        let file = directory.examine(at.name)?;
         file.place.check_writable()?;
         Ok((directory, file))
+    }
+}
+
+impl Located {
+    /// The file that has the name `name` now. Fails if that file is hidden.
+    fn occupant(&self, name: &[u8]) -> Result<Option<Examined>> {
+        let (path, held) = (self.place.join(name)?, self.held(name));
+        match self.stat_entry(&held.stored_name(name)) {
+            Ok(stat) if self.place.guards.hides(&path, &stat) => Err(Errno::ACCESS),
+            Ok(stat) => Ok(self.examine_known(name, held, stat).ok()),
+            Err(_) => Ok(None),
+        }
+    }
+
+    pub(super) fn check_free(&self, name: &[u8]) -> Result<()> {
+        if self.occupant(name)?.is_some() { Err(Errno::EXIST) } else { Ok(()) }
+    }
+
+    /// Turns the host's error in making `name` into the Sentry's. The host itself refuses to make a
+    /// name that is taken, so nothing needs to look beforehand.
+    fn explain(&self, name: &[u8]) -> impl FnOnce(Errno) -> Errno {
+        move |error| match error {
+            Errno::EXIST => self.check_free(name).err().unwrap_or(error),
+            _ => error,
+        }
     }
 }
 

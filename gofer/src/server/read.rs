@@ -1,21 +1,15 @@
-//! Requests that look things up, list and open.
+//! Requests that look things up and open them.
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
-use rustix::fs::{Mode, OFlags, RawDir, SeekFrom};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 
-use super::resolve::Located;
-use super::{Server, held_names, regular, reopen, wire_error, write};
-use crate::protocol::{At, Found, Id, MAX_FDS, MAX_MESSAGE, MAX_WALK, WatchOptions};
-use crate::{Access, Listed, Listing, Rights, Stat, StatFs, Watch};
-
-/// The most that an entry takes on the wire besides its name and target.
-const ENTRY_OVERHEAD: usize = 160;
-/// A listing stops at this size, which leaves room for one more entry of any size.
-const LISTING_SIZE: usize = MAX_MESSAGE - 8 * 1024;
+use super::resolve::{Examined, Located, locate};
+use super::{Server, regular, reopen, wire_error, write};
+use crate::protocol::{At, Found, Id, MAX_FDS, MAX_WALK};
+use crate::{Access, Rights, Stat, StatFs};
 
 impl Server {
     pub(super) fn attach(&mut self, grant: usize) -> Result<Found> {
@@ -29,9 +23,8 @@ impl Server {
         }
         let mut entries = Vec::with_capacity(names.len());
         let mut directory = from;
-        for name in names {
-            let step = self.file_of(directory).and_then(|at| at.child(name));
-            let found = match step.and_then(|file| self.found(file)) {
+        for (index, name) in names.iter().enumerate() {
+            let found = match self.step(directory, name, index + 1 == names.len()) {
                 Ok(found) => found,
                 Err(error) => return Ok((entries, Some(wire_error(error)))),
             };
@@ -43,24 +36,18 @@ impl Server {
         Ok((entries, None))
     }
 
-    /// The watch is set first, so that it reports every change to the attributes and the listing.
-    pub(super) fn enter(
-        &mut self,
-        at: At,
-        lists: bool,
-        options: WatchOptions,
-    ) -> Result<(Found, Option<Watch>, Option<Vec<Listed>>)> {
-        let directory = self.file_of(at.handle)?.child(at.name)?;
-        if !directory.stat.is_directory() {
-            return Err(Errno::NOENT);
+    fn step(&mut self, from: Id, name: &[u8], is_last: bool) -> Result<Found> {
+        let directory = self.file_of(from)?;
+        if !is_last {
+            return self.found(directory.child(name)?);
         }
-        let (stat, fd) = (directory.stat, directory.fd.clone());
-        let id = self.handles.insert(directory)?;
-        let watch = self.watch(id, options).ok();
-        let stat = rustix::fs::fstat(fd).map_or(stat, Stat::from);
-        let listing = watch.filter(|_| lists).and_then(|_| self.list(id, 0).ok());
-        let whole = listing.filter(|it| it.next.is_none()).map(|it| it.entries);
-        Ok((Found::new(stat, Some(id)), watch, whole))
+        // The last name is usually missing, or of a regular file, and neither needs a descriptor.
+        match directory.examine(name)? {
+            Examined { stat, .. } if stat.is_regular() => Ok(Found::new(stat, None)),
+            Examined { held, .. } => {
+                self.found(directory.child_by(name, &held.stored_name(name), locate)?)
+            }
+        }
     }
 
     /// Describes a file, with a new handle if it is a directory.
@@ -84,56 +71,6 @@ impl Server {
         })
     }
 
-    pub(super) fn list(&mut self, id: Id, cookie: u64) -> Result<Listing> {
-        let directory = self.listable(id)?;
-        let mut listing = Listing::default();
-        if directory.place.opaque {
-            return Ok(listing);
-        }
-        let fd = open_directory(&directory)?;
-        if cookie != 0 {
-            rustix::fs::seek(&fd, SeekFrom::Start(cookie))?;
-        }
-        let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
-        let mut entries = RawDir::new(&fd, &mut buffer);
-        let mut stored_names = Vec::new();
-        let (mut size, mut may_repeat) = (0, cookie != 0);
-        while let Some(entry) = entries.next().transpose()? {
-            let stored = entry.file_name().to_bytes();
-            let held = held_names::shown(stored).filter(|_| directory.place.holds_back());
-            may_repeat |= held.is_some();
-            // Skip entries that are hidden or already gone, and `.` and `..`.
-            let Ok(listed) = listed(&directory, held.unwrap_or(stored), stored) else { continue };
-            size += ENTRY_OVERHEAD + listed.name.len() + listed.target.as_ref().map_or(0, Vec::len);
-            listing.entries.push(listed);
-            stored_names.push(stored.to_vec());
-            if size >= LISTING_SIZE {
-                listing.next = Some(entry.next_entry_cookie());
-                break;
-            }
-        }
-        // If a file has both a held version and the host's, list only the one that the guest sees.
-        if directory.place.holds_back() && (may_repeat || listing.next.is_some()) {
-            let mut stored = stored_names.into_iter();
-            listing
-                .entries
-                .retain(|it| stored.next().as_deref() == Some(&directory.stored_name(&it.name)));
-        }
-        Ok(listing)
-    }
-
-    /// The directory of a handle, if the policy lets the Sentry list it.
-    pub(super) fn listable(&mut self, id: Id) -> Result<Located> {
-        let directory = self.locate(At { handle: id, name: b"" })?;
-        if !directory.stat.is_directory() {
-            return Err(Errno::NOTDIR);
-        }
-        if !directory.place.allows_reading(&directory.stat) {
-            return Err(Errno::ACCESS);
-        }
-        Ok(directory)
-    }
-
     pub(super) fn open(
         &mut self,
         at: At,
@@ -148,7 +85,7 @@ impl Server {
         let mut flags = access_flags(access);
         flags.set(OFlags::TRUNC, truncate);
         let fd = if flags == OFlags::RDONLY {
-            reopen(&file.fd, flags)?
+            file.reopen_to_read()?.1
         } else {
             // `ESTALE` makes the Sentry look the name up again, and find the held copy.
             if self.copy_if_held(at, &file, flags)? {
@@ -165,27 +102,18 @@ impl Server {
         Ok((found, fd))
     }
 
-    /// Opens files for reading, and leaves out any that fail.
-    pub(super) fn open_several(
-        &mut self,
-        handle: Id,
-        names: &[&[u8]],
-    ) -> (Vec<Found>, Vec<OwnedFd>) {
-        let open = |&name| {
-            let at = At { handle, name };
-            self.open_at_once(at).or_else(|_| self.open(at, Access::Read, false)).ok()
-        };
-        names.iter().take(MAX_FDS).filter_map(open).unzip()
+    /// The file gets no handle, which only a writable descriptor needs.
+    pub(super) fn open_to_read(&mut self, at: At) -> Result<(Stat, OwnedFd)> {
+        match at.name {
+            b"" => self.locate(at)?.reopen_to_read(),
+            name => self.file_of(at.handle)?.open_entry(name),
+        }
     }
 
-    /// Opens a file for reading in one step. It gets no handle, which only a writable descriptor
-    /// needs.
-    fn open_at_once(&mut self, at: At) -> Result<(Found, OwnedFd)> {
-        let directory = self.file_of(at.handle)?;
-        let stored = directory.stored_name(at.name);
-        let Located { stat, fd, .. } = directory.child_by(at.name, &stored, regular::open)?;
-        check_regular(&stat)?;
-        Ok((Found::new(stat, None), Rc::into_inner(fd).ok_or(Errno::IO)?))
+    /// Opens files for reading, and leaves out any that fail.
+    pub(super) fn open_several(&mut self, id: Id, names: &[&[u8]]) -> (Vec<Stat>, Vec<OwnedFd>) {
+        let Ok(directory) = self.file_of(id) else { return Default::default() };
+        names.iter().take(MAX_FDS).filter_map(|name| directory.open_entry(name).ok()).unzip()
     }
 
     /// Describes an open file, with a handle if it can be changed.
@@ -193,6 +121,27 @@ impl Server {
         let (stat, writable) = (file.stat, file.place.rights == Rights::Write);
         let handle = writable.then(|| self.handles.insert(file)).transpose()?;
         Ok(Found::new(stat, handle))
+    }
+}
+
+impl Located {
+    /// Opens the entry `name` for reading.
+    fn open_entry(&self, name: &[u8]) -> Result<(Stat, OwnedFd)> {
+        let stored = self.stored_name(name);
+        self.open_at_once(name, &stored)
+            .or_else(|_| self.child_by(name, &stored, locate)?.reopen_to_read())
+    }
+
+    /// Opens an entry for reading in [one step](regular), where the host can.
+    pub fn open_at_once(&self, name: &[u8], stored: &[u8]) -> Result<(Stat, OwnedFd)> {
+        let Self { stat, fd, .. } = self.child_by(name, stored, regular::open)?;
+        check_regular(&stat)?;
+        Ok((stat, Rc::into_inner(fd).ok_or(Errno::IO)?))
+    }
+
+    fn reopen_to_read(&self) -> Result<(Stat, OwnedFd)> {
+        check_regular(&self.stat)?;
+        Ok((self.stat, reopen(&self.fd, OFlags::RDONLY)?))
     }
 }
 
@@ -219,14 +168,7 @@ pub fn open_directory(directory: &Located) -> Result<OwnedFd> {
     rustix::fs::openat(&directory.fd, c".", flags, Mode::empty())
 }
 
-fn listed(directory: &Located, name: &[u8], stored: &[u8]) -> Result<Listed> {
-    let path = directory.place.join(name)?;
-    let stat = directory.stat_entry(stored)?;
-    directory.place.check_shown(&path, &stat)?;
-    Ok(Listed { name: name.into(), stat, target: target(&directory.fd, stored, &stat)? })
-}
-
-fn target(directory: impl AsFd, name: &[u8], stat: &Stat) -> Result<Option<Vec<u8>>> {
+pub fn target(directory: impl AsFd, name: &[u8], stat: &Stat) -> Result<Option<Vec<u8>>> {
     let read = || Ok(rustix::fs::readlinkat(directory, name, Vec::new())?.into_bytes());
     stat.is_symlink().then(read).transpose()
 }

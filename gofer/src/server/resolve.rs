@@ -1,5 +1,6 @@
 //! Resolves a handle and a name to a host file, and applies the policy to that file.
 
+use std::cell::OnceCell;
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -9,9 +10,10 @@ use std::rc::Rc;
 use rustix::fs::{AtFlags, Mode, OFlags, PROC_SUPER_MAGIC};
 use rustix::io::{Errno, Result};
 
-use super::Server;
 use super::guards::Guards;
-use super::held_names;
+use super::held_names::{self, Held};
+use super::{Server, fd_links};
+use crate::paths::tidy;
 use crate::protocol::{At, Id};
 use crate::{FileOwner, Grant, Rights, Stat};
 
@@ -23,6 +25,9 @@ const NAME_MAX: usize = 255;
 pub struct Root {
     pub place: Place,
     pub shares_locks: bool,
+    /// The root's device, if its file system can be watched. While the root is open, the host gives
+    /// that number to no other file system.
+    pub watchable_device: OnceCell<Option<u64>>,
     fd: Result<Rc<OwnedFd>>,
 }
 
@@ -44,9 +49,14 @@ pub struct Located {
     pub place: Place,
     pub stat: Stat,
     pub fd: Rc<OwnedFd>,
-    /// Whether the lookup found the file under its [held name](held_names). Only `child` and
-    /// `child_by` set this.
-    pub is_held: bool,
+}
+
+/// An entry that the policy shows. It has no descriptor, so it serves only to describe the file, and
+/// for operations that go by name.
+pub struct Examined {
+    pub place: Place,
+    pub stat: Stat,
+    pub held: Held,
 }
 
 /// Opens an entry of `directory` with [`LOCATE`].
@@ -58,14 +68,15 @@ impl Root {
     pub fn open(index: usize, grants: &[Grant]) -> Self {
         let grant = &grants[index];
         let fd = rustix::fs::open(&grant.path, LOCATE, Mode::empty()).map(Rc::new);
-        Self { place: Place::root(index, grant, grants), shares_locks: grant.shares_locks, fd }
+        let (place, shares_locks) = (Place::root(index, grant, grants), grant.shares_locks);
+        Self { place, shares_locks, watchable_device: OnceCell::new(), fd }
     }
 }
 
 impl Place {
     /// The root of `grant`, which has this index. `others` are the sandbox's other grants.
     pub fn root(index: usize, grant: &Grant, others: &[Grant]) -> Self {
-        let (path, rights, file_owner) = (grant.path.clone(), grant.rights, grant.file_owner);
+        let (path, rights, file_owner) = (tidy(&grant.path), grant.rights, grant.file_owner);
         let guards = Rc::new(Guards::new(grant, others));
         Self { grant: index, path, rights, file_owner, guards, opaque: false }
     }
@@ -78,7 +89,18 @@ impl Place {
         if name.len() > NAME_MAX {
             return Err(Errno::NAMETOOLONG);
         }
-        Ok(self.path.join(OsStr::from_bytes(name)))
+        let mut path = PathBuf::with_capacity(self.path.as_os_str().len() + 1 + name.len());
+        path.extend([self.path.as_os_str(), OsStr::from_bytes(name)]);
+        Ok(path)
+    }
+
+    /// The place of the entry `name`, before the rules for its file are applied.
+    fn entry(&self, name: &[u8]) -> Result<Self> {
+        let path = self.join(name)?;
+        if self.opaque || (self.holds_back() && held_names::shown(name).is_some()) {
+            return Err(Errno::NOENT);
+        }
+        Ok(Self { path, guards: self.guards.clone(), ..*self })
     }
 
     pub fn check_writable(&self) -> Result<()> {
@@ -102,13 +124,19 @@ impl Place {
         if private || self.guards.hides(path, stat) { Err(Errno::NOENT) } else { Ok(()) }
     }
 
+    /// Fails if the grant hides `file`, which is here, and makes this place read-only if the file is.
+    fn apply_guards(&mut self, file: &Stat) -> Result<()> {
+        self.check_shown(&self.path, file)?;
+        if self.rights == Rights::Write && self.guards.freezes(&self.path, file) {
+            self.rights = Rights::Read;
+        }
+        Ok(())
+    }
+
     /// Applies the policy to the file that was found here, in a directory on `parent_device`.
     fn admit(mut self, fd: Rc<OwnedFd>, parent_device: Option<u64>) -> Result<Located> {
         let stat = Stat::from(rustix::fs::fstat(&fd)?);
-        self.check_shown(&self.path, &stat)?;
-        if self.rights == Rights::Write && self.guards.freezes(&self.path, &stat) {
-            self.rights = Rights::Read;
-        }
+        self.apply_guards(&stat)?;
         // The host's /proc exposes the memory of its processes, including the gofer's own.
         if parent_device != Some(stat.dev) && rustix::fs::fstatfs(&fd)?.f_type == PROC_SUPER_MAGIC {
             if !stat.is_directory() {
@@ -116,7 +144,7 @@ impl Place {
             }
             (self.opaque, self.rights) = (true, Rights::Read);
         }
-        Ok(Located { place: self, stat, fd, is_held: false })
+        Ok(Located { place: self, stat, fd })
     }
 }
 
@@ -130,7 +158,7 @@ impl Located {
     /// The file's present path, even if another process has moved it. Falls back to the recorded
     /// path if the present one is too long for the host to report.
     pub fn real_path(&self) -> PathBuf {
-        super::current_path(&self.fd).unwrap_or_else(|_| self.place.path.clone())
+        fd_links::current_path(&self.fd).unwrap_or_else(|_| self.place.path.clone())
     }
 
     /// The status of an entry by its name on the host, whether or not it is shown.
@@ -149,13 +177,35 @@ impl Located {
         stored: &[u8],
         open: fn(&OwnedFd, &[u8]) -> Result<OwnedFd>,
     ) -> Result<Self> {
-        let path = self.place.join(name)?;
-        if self.place.opaque || (self.place.holds_back() && held_names::shown(name).is_some()) {
-            return Err(Errno::NOENT);
+        let place = self.place.entry(name)?;
+        place.admit(Rc::new(open(&self.fd, stored)?), Some(self.stat.dev))
+    }
+
+    /// Like [`Self::child`], with fewer host calls.
+    pub fn examine(&self, name: &[u8]) -> Result<Examined> {
+        let (place, held) = (self.place.entry(name)?, self.held(name));
+        self.admit_entry(place, name, held, self.stat_entry(&held.stored_name(name))?)
+    }
+
+    /// Like [`Self::examine`], for an entry whose status has been read.
+    pub fn examine_known(&self, name: &[u8], held: Held, stat: Stat) -> Result<Examined> {
+        self.admit_entry(self.place.entry(name)?, name, held, stat)
+    }
+
+    fn admit_entry(
+        &self,
+        mut place: Place,
+        name: &[u8],
+        held: Held,
+        stat: Stat,
+    ) -> Result<Examined> {
+        // Only a descriptor tells what is mounted here.
+        if stat.dev != self.stat.dev {
+            let Self { place, stat, .. } = self.child_by(name, &held.stored_name(name), locate)?;
+            return Ok(Examined { place, stat, held });
         }
-        let fd = open(&self.fd, stored)?;
-        let place = Place { path, guards: self.place.guards.clone(), ..self.place };
-        Ok(Located { is_held: stored != name, ..place.admit(Rc::new(fd), Some(self.stat.dev))? })
+        place.apply_guards(&stat)?;
+        Ok(Examined { place, stat, held })
     }
 }
 
@@ -180,7 +230,7 @@ impl Server {
     pub(super) fn file_of(&mut self, id: Id) -> Result<Located> {
         let node = self.handles.get(id)?;
         if let Some(fd) = node.fd.clone() {
-            return Ok(Located { place: node.place.clone(), stat: node.stat, fd, is_held: false });
+            return Ok(Located { place: node.place.clone(), stat: node.stat, fd });
         }
         let root = self.root(node.place.grant)?;
         let below = node.place.path.strip_prefix(&root.place.path).map_err(|_| Errno::NOENT)?;

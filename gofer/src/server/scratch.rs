@@ -10,9 +10,14 @@ use rustix::fs::{MemfdFlags, Mode, OFlags};
 use rustix::io::Result;
 
 use super::reopen;
+use crate::protocol::MAX_FDS;
 
-pub fn memory(name: &[u8]) -> Result<[OwnedFd; 2]> {
-    with_read_only(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?)
+/// At least one file, and up to `count` as far as there are descriptors for them.
+pub fn memory(name: &[u8], count: usize) -> Result<Vec<OwnedFd>> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let make = || with_read_only(rustix::fs::memfd_create(name, flags)?);
+    let more = (1..count.min(MAX_FDS / 2)).map_while(|_| make().ok());
+    Ok([make()?].into_iter().chain(more).flatten().collect())
 }
 
 pub fn spill(folder: &Path) -> Result<[OwnedFd; 2]> {

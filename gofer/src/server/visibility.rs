@@ -4,6 +4,7 @@
 use std::path::Path;
 
 use super::resolve::Place;
+use crate::paths::tidy;
 use crate::{Grant, Stat};
 
 pub struct Visibility(Place);
@@ -15,7 +16,7 @@ impl Visibility {
 
     /// Whether the file at this host path is shown, assuming that its parent folders are.
     pub fn shows(&self, path: &Path, stat: &Stat) -> bool {
-        self.0.check_shown(path, stat).is_ok()
+        self.0.check_shown(&tidy(path), stat).is_ok()
     }
 
     /// Whether a folder that is shown may also be listed.

@@ -1,14 +1,14 @@
 //! Watches on host directories. The host reports changes directly to the Sentry.
 //!
 //! [Signals](crate::dnotify) are used for directories that seldom change. [Inotify](super::inotify)
-//! instances are scarce, so inotify is used only for the user's own folders once many are watched,
-//! and wherever the guest has an inotify watch itself.
+//! instances are scarce, so inotify is used only for the user's own folders once many are watched or
+//! the guest keeps changing them, and wherever the guest has an inotify watch itself.
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
-use rustix::fs::RawDir;
+use rustix::fs::{RawDir, fstat, fstatfs};
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, getrlimit};
 
@@ -17,7 +17,7 @@ use super::inotify::Inotify;
 use super::read::open_directory;
 use super::resolve::Located;
 use crate::protocol::{Id, WatchOptions};
-use crate::{Rights, Watch, dnotify};
+use crate::{Rights, Stat, Watch, dnotify};
 
 /// The most watches that use signals. Each takes one of the gofer's descriptors.
 const MAX_SIGNALLED: u64 = 16 * 1024;
@@ -25,6 +25,9 @@ const MAX_SIGNALLED: u64 = 16 * 1024;
 /// The gofer tries to get an inotify slot once per this many watches of the user's own folders. So
 /// a short command avoids the milliseconds that the host takes to close an instance.
 const WATCHES_BETWEEN_TRIES: usize = 16;
+
+/// The gofer also tries after this many names have changed, and each time that the number doubles.
+const EDITS_BEFORE_TRYING: usize = 32;
 
 /// File systems that change only through this kernel, so that a watch sees every change.
 const LOCAL_FILE_SYSTEMS: [u32; 10] = [
@@ -48,6 +51,8 @@ pub struct Watches {
     max_signalled: usize,
     /// How many watches have been requested outside the system folders.
     own_folders: usize,
+    /// How many names the guest has changed.
+    edits: usize,
 }
 
 impl Watches {
@@ -60,11 +65,30 @@ impl Watches {
             signalled: HashMap::new(),
             max_signalled: (descriptors / 4).min(MAX_SIGNALLED) as usize,
             own_folders: 0,
+            edits: 0,
         }
     }
 
     pub fn notifier(&self) -> Result<OwnedFd> {
         self.inotify.descriptor()
+    }
+
+    pub fn has_inotify(&self) -> bool {
+        self.inotify.is_started()
+    }
+
+    /// Counts a name that the guest has changed. A watch by signal ends at each such change, and
+    /// the Sentry's cache of the directory with it.
+    pub fn note_edit(&mut self) {
+        self.edits += 1;
+        if self.edits >= EDITS_BEFORE_TRYING && self.edits.is_power_of_two() {
+            self.inotify.start();
+        }
+    }
+
+    /// The descriptor that a watch by signal holds.
+    pub fn open_directory(&self, id: Id) -> Option<&OwnedFd> {
+        self.signalled.get(&id)
     }
 
     pub fn remove(&mut self, id: Id) {
@@ -109,12 +133,27 @@ impl Watches {
 }
 
 impl Server {
-    pub(super) fn watch(&mut self, id: Id, options: WatchOptions) -> Result<Watch> {
+    /// Also returns the directory's status, read after the watch has begun.
+    pub(super) fn watch(&mut self, id: Id, options: WatchOptions) -> Result<(Watch, Stat)> {
         let directory = self.listable(id)?;
-        if !LOCAL_FILE_SYSTEMS.contains(&(self.stat_fs(id)?.magic as u32)) {
+        Ok((self.watch_located(id, &directory, options)?, fstat(&directory.fd)?.into()))
+    }
+
+    /// `directory` is the file of the handle `id`, with its present attributes.
+    pub(super) fn watch_located(
+        &mut self,
+        id: Id,
+        directory: &Located,
+        options: WatchOptions,
+    ) -> Result<Watch> {
+        directory.check_listable()?;
+        let grant = directory.place.grant;
+        let of_root = || self.root(grant).ok().filter(is_local).map(|root| root.stat.dev);
+        let known = *self.roots[grant].watchable_device.get_or_init(of_root);
+        if known != Some(directory.stat.dev) && !is_local(directory) {
             return Err(Errno::OPNOTSUPP);
         }
-        self.watches.add(id, &directory, options)
+        self.watches.add(id, directory, options)
     }
 
     /// Makes the host send the Sentry one signal, by watching a directory and then reading it.
@@ -125,4 +164,8 @@ impl Server {
         let mut buffer = [MaybeUninit::uninit(); 512];
         RawDir::new(&directory, &mut buffer).next().transpose().map(drop)
     }
+}
+
+fn is_local(file: &Located) -> bool {
+    fstatfs(&file.fd).is_ok_and(|it| LOCAL_FILE_SYSTEMS.contains(&(it.f_type as u32)))
 }

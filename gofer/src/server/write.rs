@@ -6,12 +6,12 @@
 
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, Timestamps, Uid};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timestamps, Uid};
 use rustix::io::{Errno, Result};
 
 use super::read::{check_regular, open_directory};
 use super::resolve::Located;
-use super::{Server, path_of, reopen};
+use super::{Server, fd_links, reopen};
 use crate::protocol::{At, Id};
 use crate::{Attributes, FileOwner, Stat, Time};
 
@@ -46,12 +46,12 @@ impl Server {
             let keeps_all =
                 file.stat.is_directory() || file.place.file_owner == FileOwner::Container;
             let mode = if keeps_all { mode } else { mode - SET_ID };
-            fs::chmod(path_of(&file.fd), mode)?;
+            fd_links::chmod(&file.fd, mode)?;
         }
         if new.atime.is_some() || new.mtime.is_some() {
             let (last_access, last_modification) = (timestamp(new.atime), timestamp(new.mtime));
             let times = Timestamps { last_access, last_modification };
-            fs::utimensat(CWD, path_of(&file.fd), &times, AtFlags::empty())?;
+            fs::utimensat(&file.fd, c"", &times, AtFlags::EMPTY_PATH)?;
         }
         if new.size.is_some() || new.mode.is_some() {
             self.reconcile_entry(at);

@@ -72,6 +72,8 @@ const GOFER: &[c_long] = &[
     SYS_open,
     SYS_openat,
     SYS_openat2,
+    SYS_pipe2,
+    SYS_read,
     SYS_readlinkat,
     SYS_recvfrom,
     SYS_sendmsg,
@@ -89,7 +91,6 @@ const GOFER_WRITING: &[c_long] = &[
     SYS_linkat,
     SYS_mkdirat,
     SYS_mknodat,
-    SYS_read,
     SYS_renameat,
     SYS_renameat2,
     SYS_symlinkat,
@@ -178,8 +179,8 @@ pub fn gofer(policy: &Policy) -> Allowlist {
     let owning = if super::writes_for_container(policy) { GOFER_OWNING } else { &[] };
     let flock = if policy.grants.iter().any(|it| it.shares_locks) { &[SYS_flock][..] } else { &[] };
     let is = |index, value| (index, SeccompCmpOp::Eq, value);
-    let plain =
-        [F_GETFD, F_DUPFD_CLOEXEC, F_NOTIFY, F_OFD_GETLK, F_OFD_SETLK].map(|it| rule([is(1, it)]));
+    let plain = [F_GETFD, F_DUPFD_CLOEXEC, F_NOTIFY, F_OFD_GETLK, F_OFD_SETLK, F_SETPIPE_SZ];
+    let plain = plain.map(|it| rule([is(1, it)]));
     // These requests are the gofer's only way to cause a signal: one signal, to one process.
     let signal = [(F_SETOWN, policy.sentry.unwrap_or(0)), (dnotify::F_SETSIG, dnotify::SIGNAL)];
     let signal = signal.map(|(request, value)| rule([is(1, request), is(2, value)]));

@@ -44,6 +44,7 @@ pub struct Boot {
 /// The socket is only borrowed, so that the launcher hears of a failure before any call breaks off.
 pub fn run(boot: Boot, requests: &Requests, launcher: LauncherClient, in_namespaces: bool) -> ! {
     allocator::tune(boot.machine.cpus);
+    allocator::reserve_descriptors(requests);
     let launcher = Arc::new(launcher);
     let for_panics = launcher.clone();
     panic::set_hook(Box::new(move |panic| {

@@ -30,7 +30,7 @@ impl Inode {
 
     /// `protected_hardlinks`.
     pub(super) fn check_linkable(&self, task: &CurrentTask) -> Result<()> {
-        let (who, file) = (task.credentials(), self.attributes(task)?);
+        let (who, file) = (task.credentials(), self.ops().permissions(task)?);
         let is_privileged = file.mode.contains(Mode::SET_UID)
             || file.mode.contains(Mode::SET_GID | Mode::GROUP_EXEC);
         let is_open_to_all = || self.check_access(task, &who, Access::READ | Access::WRITE).is_ok();

@@ -241,9 +241,10 @@ impl<'a> Walk<'a> {
         name: &'p [u8],
         ahead: impl Iterator<Item = &'p [u8]>,
     ) -> Result<Arc<Dentry>> {
-        let ahead = ahead.take_while(|&part| matches!(part.into(), Component::Name(_)));
-        let names: Vec<_> = iter::once(name).chain(ahead).take(MAX_AHEAD).collect();
-        if names.len() > 1 {
+        let is_name = |&part: &&[u8]| matches!(part.into(), Component::Name(_));
+        let mut ahead = ahead.take_while(is_name).peekable();
+        if ahead.peek().is_some() {
+            let names: Vec<_> = iter::once(name).chain(ahead).take(MAX_AHEAD).collect();
             directory.inode().ops().look_ahead(self.task, &names, &mut self.kept);
         }
         directory.child(self.task, name)

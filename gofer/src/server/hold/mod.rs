@@ -26,6 +26,7 @@ use super::resolve::Located;
 use super::{Server, held_names, reopen};
 use crate::Grant;
 use crate::autorun::{Format, Place, Places, is_git_folder};
+use crate::paths::is_within;
 use crate::protocol::{At, Found, Id};
 use crate::stderr::Messages;
 
@@ -118,6 +119,8 @@ impl Server {
         let place =
             (kind != FileType::Directory).then(|| self.place_of(directory, name, kind)).flatten();
         let Some((path, _)) = place else { return Ok(name.into()) };
+        // The host will see only whether the held name is taken.
+        directory.check_free(name)?;
         self.holds.removed.restore(directory, &path)?;
         Ok(held_names::of(name))
     }
@@ -298,7 +301,8 @@ impl Server {
         if scanned.len() >= MAX_REMEMBERED {
             scanned.clear();
         }
-        for folder in path.ancestors().skip(1).take_while(|it| it.starts_with(root) && it != root) {
+        let is_below_root = |it: &&Path| is_within(it, root) && it.as_os_str() != root.as_os_str();
+        for folder in path.ancestors().skip(1).take_while(is_below_root) {
             if !scanned.insert((grant, folder.into())) {
                 break;
             }

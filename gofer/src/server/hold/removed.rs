@@ -4,6 +4,7 @@
 //! held back, the host must not be left without one, so the host's version is restored first.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -59,18 +60,14 @@ impl Server {
         }
     }
 
-    /// Must be called before `folder` is removed. Unless the folder is part of a place, a new
+    /// Must be called before the folder `name` is removed. Unless the folder is part of a place, a new
     /// folder of that name is another project, so the old settings must not be restored into it.
-    pub(in crate::server) fn forget_below(
-        &mut self,
-        directory: &Located,
-        name: &[u8],
-        folder: &Located,
-    ) {
+    pub(in crate::server) fn forget_below(&mut self, directory: &Located, name: &[u8]) {
         if !self.holds.removed.versions.is_empty()
             && self.place_of(directory, name, FileType::Directory).is_none()
         {
-            let (versions, top) = (self.holds.removed.versions.iter_mut(), folder.real_path());
+            let top = directory.real_path().join(OsStr::from_bytes(name));
+            let versions = self.holds.removed.versions.iter_mut();
             versions.filter(|it| it.0.starts_with(&top)).for_each(|(_, it)| it.1 = false);
         }
     }

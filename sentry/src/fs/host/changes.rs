@@ -5,17 +5,18 @@
 //! ends. Either way a syscall sees every edit that was made before it began.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
-use ravelin_abi::Result;
-use ravelin_gofer::{Change, Client, Entered, Stat, Watch};
+use ravelin_abi::{Errno, Result};
+use ravelin_gofer::{Change, Client, Entered, Prefetch, Stat, Watch};
 use ravelin_platform::HostFile;
 
 use super::read_ahead::ReadAhead;
 use super::relay::Relays;
 use super::{Directory, Volume};
+use crate::fs::tmpfs::SpareFiles;
 use crate::sync::{Mutex, rank};
 
 /// A watch costs a request of its own, which the shortest commands would not earn back.
@@ -33,12 +34,18 @@ pub struct Host {
     applying: Mutex<(), { rank::HOST_CHANGES }>,
     /// Goes up before changes are taken and after they have been applied, so it is odd in between.
     applications: AtomicU64,
-    /// Whether a directory has been listed since the last was entered, as in a walk of a tree.
-    pub(super) has_listed: AtomicBool,
     /// Oldest first.
     descriptors: Mutex<VecDeque<Arc<HostFile>>>,
     pub(super) read_ahead: Mutex<ReadAhead>,
     pub(super) relays: Relays,
+    pub(in crate::fs) spare_files: SpareFiles,
+}
+
+/// A point in time, taken before a request that starts a watch.
+#[derive(Clone, Copy)]
+pub(super) struct Moment {
+    epoch: u64,
+    applications: u64,
 }
 
 impl Host {
@@ -50,10 +57,10 @@ impl Host {
             watched: Default::default(),
             applying: Default::default(),
             applications: AtomicU64::new(0),
-            has_listed: AtomicBool::new(false),
             descriptors: Default::default(),
             read_ahead: Default::default(),
             relays: Default::default(),
+            spare_files: Default::default(),
         }
     }
 
@@ -73,10 +80,11 @@ impl Host {
 
     pub(super) fn take_changes(&self) {
         // Check the queue first: changes that have left it may still be on their way to the caches.
-        if self.gofer.has_changes() || self.applications.load(Ordering::SeqCst) % 2 == 1 {
+        let pending = self.gofer.pending();
+        if pending.is_any() || self.applications.load(Ordering::SeqCst) % 2 == 1 {
             let _applying = self.applying.lock();
             self.applications.fetch_add(1, Ordering::SeqCst);
-            self.gofer.changes().into_iter().for_each(|change| self.apply(change));
+            self.gofer.changes(pending).into_iter().for_each(|change| self.apply(change));
             self.applications.fetch_add(1, Ordering::SeqCst);
         }
     }
@@ -105,20 +113,28 @@ impl Host {
             || count.fetch_add(requests, Ordering::Relaxed) + requests > REQUESTS_BEFORE_WATCHING
     }
 
-    /// Starts a host watch on `directory`. Returns `None` if the watch may have ended already.
+    /// Starts a host watch on `directory`, and gives its status unless a later change may have been
+    /// missed. Returns `None` if the watch may have ended already.
     pub(super) fn watch(
         &self,
         directory: &Arc<Directory>,
         needs_events: bool,
-    ) -> Result<Option<Watch>> {
-        let before = self.applications.load(Ordering::SeqCst);
-        let watch = self.gofer.watch(directory.handle(), needs_events)?;
+    ) -> Result<Option<(Watch, Option<Stat>)>> {
+        let before = self.now();
+        let (watch, stat) = self.gofer.watch(directory.handle(), needs_events)?;
         self.register(watch, directory);
-        Ok(Some(watch).filter(|it| it.has_events() || !self.has_applied_since(before)))
+        Ok(match self.has_applied_since(before) {
+            false => Some((watch, Some(stat))),
+            true => watch.has_events().then_some((watch, None)),
+        })
+    }
+
+    pub(super) fn now(&self) -> Moment {
+        Moment { epoch: self.epoch(), applications: self.applications.load(Ordering::SeqCst) }
     }
 
     /// Changes that were taken before a directory was registered have not reached it.
-    fn has_applied_since(&self, applications: u64) -> bool {
+    fn has_applied_since(&self, Moment { applications, .. }: Moment) -> bool {
         applications % 2 == 1 || self.applications.load(Ordering::SeqCst) != applications
     }
 
@@ -130,13 +146,25 @@ impl Host {
         parent: &Directory,
         name: &[u8],
     ) -> Result<(Stat, Arc<Directory>)> {
-        let (epoch, before) = (self.epoch(), self.applications.load(Ordering::SeqCst));
-        let lists = self.has_listed.swap(false, Ordering::Relaxed);
-        let Entered { handle, stat, watch, entries } =
-            self.gofer.enter(parent.handle(), name, lists)?;
-        let directory = Directory::new(handle, stat, epoch);
+        let (before, prefetch) = (self.now(), self.read_ahead.lock().enter_directory());
+        let mut entered = match self.gofer.enter(parent.handle(), name, prefetch) {
+            Err(Errno::ENFILE) => self.gofer.enter(parent.handle(), name, Prefetch::Nothing),
+            entered => entered,
+        }?;
+        self.read_ahead.lock().add(std::mem::take(&mut entered.opened));
+        Ok((entered.stat, self.directory_of(volume, entered, before)))
+    }
+
+    /// The cache for a directory that was entered by a request made after `before`.
+    pub(super) fn directory_of(
+        &self,
+        volume: &Volume,
+        Entered { handle, stat, watch, entries, .. }: Entered,
+        before: Moment,
+    ) -> Arc<Directory> {
+        let directory = Directory::new(handle, stat, before.epoch);
         if let Some(watch) = watch {
-            directory.begin_watched(watch, volume, epoch, entries);
+            directory.begin_watched(watch, volume, before.epoch, entries);
             self.register(watch, &directory);
             if self.has_applied_since(before) {
                 let missed =
@@ -144,7 +172,7 @@ impl Host {
                 directory.apply(watch, &missed);
             }
         }
-        Ok((stat, directory))
+        directory
     }
 
     fn register(&self, watch: Watch, directory: &Arc<Directory>) {
@@ -162,6 +190,12 @@ impl Host {
         let _closed_unlocked =
             (descriptors.len() > CACHED_DESCRIPTORS).then(|| descriptors.pop_front());
         drop(descriptors);
+    }
+
+    /// Closes every descriptor that is open only in case it is needed.
+    pub(super) fn release_all(&self) {
+        self.release(|_| true);
+        *self.read_ahead.lock() = ReadAhead::default();
     }
 
     /// Stops keeping the descriptors that `is_unwanted` picks.

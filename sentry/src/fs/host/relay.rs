@@ -98,7 +98,7 @@ impl Directory {
         let (mut entries, mut cookie) = (BTreeMap::new(), Some(0));
         while let Some(from) = cookie {
             let part = host.gofer().list(self.handle(), from).ok()?;
-            entries.extend(part.entries.into_iter().map(|it| (it.name.into(), it.stat)));
+            entries.extend(part.entries.into_iter().map(|it| (it.name, it.stat)));
             cookie = part.next;
         }
         Some(entries)

@@ -64,12 +64,11 @@ impl Lower {
 
     pub fn names_version(&self, task: &CurrentTask) -> u64 {
         let binding = self.binding.read();
-        let (inode, generation) = (binding.inode.clone(), binding.generation);
-        drop(binding);
+        // A host directory takes no lock to tell its version.
+        let version = binding.inode.as_ref().and_then(|it| it.ops().names_version(task));
         // Two host directories can have the same version. The odd factor spreads the generation over
         // all bits, which keeps them apart.
-        let version = inode.and_then(|it| it.ops().names_version(task)).unwrap_or(0);
-        version ^ generation.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        version.unwrap_or(0) ^ binding.generation.wrapping_mul(0x9e37_79b9_7f4a_7c15)
     }
 
     pub fn start_following(&self, upper: &Arc<Inode>) {
@@ -92,6 +91,10 @@ impl Lower {
 }
 
 impl Node {
+    fn lower_of(inode: &Inode) -> Option<&Lower> {
+        Self::of(inode).ok()?.lower.get()
+    }
+
     /// Catches up with the host, given that the directory above has.
     pub fn follow(&self, task: &CurrentTask) {
         match self.lower.get().filter(|lower| lower.follows()) {
@@ -122,13 +125,17 @@ impl Node {
 
     fn follow_parent(&self, task: &CurrentTask) {
         let Some(lower) = self.lower.get().filter(|lower| lower.follows()) else { return };
-        let Some((parent, name)) = self.origin() else { return };
-        let Some(above) = Self::of(&parent).ok().and_then(|it| it.lower.get()) else { return };
-        let version = Some(above.names_version(task));
+        // Each step of a walk comes here, so nothing is cloned unless the parent has changed.
+        let state = self.state.read();
+        let Some(origin) = &state.origin else { return };
+        let version = Self::lower_of(&origin.0).map(|above| above.names_version(task));
         let checked = lower.binding.read().checked;
         if checked == version {
             return;
         }
+        let (parent, name) = origin.clone();
+        drop(state);
+        let Some(above) = Self::lower_of(&parent) else { return };
         let found = match above.lookup(task, &name) {
             Ok(inode) => Some(inode).filter(|it| it.is_directory()),
             Err(Errno::ENOENT) => None,
@@ -194,7 +201,7 @@ impl Node {
     /// Whether the host still has this view's directory where it was found.
     pub fn is_at_origin(&self, task: &CurrentTask) -> bool {
         let Some((parent, name)) = self.origin() else { return true };
-        let Some(above) = Self::of(&parent).ok().and_then(|it| it.lower.get()) else { return true };
+        let Some(above) = Self::lower_of(&parent) else { return true };
         match above.lookup(task, &name) {
             Ok(found) => self.lower_inode().is_ok_and(|own| own.number() == found.number()),
             Err(error) => error != Errno::ENOENT,

@@ -318,7 +318,8 @@ impl Contents {
     fn move_to(&mut self, task: &CurrentTask, medium: Medium) -> Result<()> {
         let Store::Heap(bytes) = &self.store else { return Ok(()) };
         let (gofer, is_in_memory) = (task.kernel().gofer(), medium == Medium::Memory);
-        let files = if is_in_memory { gofer.memory(b"tmpfs") } else { gofer.spill() }?;
+        let spares = &task.kernel().host.spare_files;
+        let files = if is_in_memory { spares.take(gofer) } else { gofer.spill() }?;
         let [read_write, read_only] =
             [files.read_write, files.read_only].map(|fd| Arc::new(HostFile::new(fd)));
         let (limits, stored) = (task.kernel().limits(), self.written.count() * PAGE_SIZE);

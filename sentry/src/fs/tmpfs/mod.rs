@@ -9,6 +9,7 @@ mod file;
 mod node;
 mod pages;
 mod space;
+mod spare_files;
 mod volume;
 mod xattrs;
 
@@ -21,6 +22,7 @@ pub(super) use node::{Body, ENTRY_COST, State};
 use ravelin_abi::fs::{FileType, MemfdFlags, Mode, OpenFlags, Seals};
 use ravelin_abi::{Errno, Gid, Result, Uid, raw};
 pub(super) use space::{INODE_COST, Space};
+pub(super) use spare_files::SpareFiles;
 pub(super) use xattrs::{Xattrs, cost as xattr_cost};
 
 use self::volume::{Volume, VolumeUsage};

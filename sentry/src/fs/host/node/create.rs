@@ -28,18 +28,31 @@ impl Node {
                 }
                 return Ok(inode);
             }
-            FileType::Directory => NewNode::Directory,
+            FileType::Directory => return self.make_directory(name, creation),
             FileType::Symlink => NewNode::Symlink(new.target),
             FileType::Fifo => NewNode::Fifo,
             FileType::Socket => NewNode::Socket,
             _ => return Err(Errno::EPERM),
         };
-        let (file, handle) = directory.edit(self.host(), name, |at| {
-            let Entry { stat, handle, target } = self.gofer().make(at, name, node, creation)?;
+        let file = directory.edit(self.host(), name, |at| {
+            let Entry { stat, target, .. } = self.gofer().make(at, name, node, creation)?;
             let file = Found { stat, target: target.map(Name::from) };
-            Ok((Some(file.clone()), (file, handle)))
+            Ok((Some(file.clone()), file))
         })?;
-        self.child(name, file, handle)
+        self.child(name, file, None)
+    }
+
+    /// The guest is about to fill the directory. If that comes with its watch and its listing, no new
+    /// name in it needs a lookup.
+    fn make_directory(&self, name: &[u8], creation: Creation) -> Result<Arc<Inode>> {
+        let before = self.host().now();
+        let (file, entered) = self.directory()?.edit(self.host(), name, |at| {
+            let entered = self.gofer().make_directory(at, name, creation)?;
+            let file = Found { stat: entered.stat, target: None };
+            Ok((Some(file.clone()), (file, entered)))
+        })?;
+        let enter = || Ok((entered.stat, self.host().directory_of(&self.volume, entered, before)));
+        self.child_with(name, file, enter)
     }
 
     pub(super) fn make_unnamed(&self, new: &NewFile) -> Result<Arc<Inode>> {

@@ -155,6 +155,20 @@ impl Node {
 
     /// The inode of the entry `name` of this directory. A new directory takes `handle`.
     fn child(&self, name: &[u8], file: Found, handle: Option<Handle>) -> Result<Arc<Inode>> {
+        let stat = file.stat;
+        self.child_with(name, file, || match handle {
+            Some(handle) => Ok((stat, Directory::new(handle, stat, self.host().epoch()))),
+            None => self.host().enter(&self.volume, self.directory()?, name),
+        })
+    }
+
+    /// As [`Self::child`]. `enter` gives the status and the cache of a new directory.
+    fn child_with(
+        &self,
+        name: &[u8],
+        file: Found,
+        enter: impl FnOnce() -> Result<(Stat, Arc<Directory>)>,
+    ) -> Result<Arc<Inode>> {
         let (parent, stat) = (self.directory()?, file.stat);
         // If two walks each made an inode, the later would replace the one that the earlier is in.
         let _discovering = stat.is_directory().then(|| self.volume.discovering.lock());
@@ -165,7 +179,7 @@ impl Node {
                 |node: &Self| node.state.lock().aliases.iter().any(|it| it.is(parent, name));
             match known.filter(|it| it.is_directory() && it.downcast().is_some_and(is_here)) {
                 Some(known) => return Ok(known),
-                None => self.new_directory(name, file.clone(), handle)?,
+                None => self.directory_inode(enter()?),
             }
         } else {
             self.file_inode(name, &file)?
@@ -200,20 +214,11 @@ impl Node {
         matches!(self.locator, Locator::Link)
     }
 
-    fn new_directory(
-        &self,
-        name: &[u8],
-        file: Found,
-        handle: Option<Handle>,
-    ) -> Result<Arc<Inode>> {
-        let (stat, directory) = match handle {
-            Some(handle) => (file.stat, Directory::new(handle, file.stat, self.host().epoch())),
-            None => self.host().enter(&self.volume, self.directory()?, name)?,
-        };
-        let locator = Locator::Directory(directory);
-        let inode = Self::inode(&self.volume, Found { stat, ..file }, locator);
+    fn directory_inode(&self, (stat, directory): (Stat, Arc<Directory>)) -> Arc<Inode> {
+        let file = Found { stat, target: None };
+        let inode = Self::inode(&self.volume, file, Locator::Directory(directory));
         self.volume.inodes.lock().insert(Key::of(&stat), &inode);
-        Ok(inode)
+        inode
     }
 
     /// Marks a change that the guest makes to this file, or to these entries of this directory.
@@ -231,11 +236,21 @@ impl Node {
 
     /// A name that still stands for this file. Brings `state.last` up to date.
     fn alias(&self, state: &mut State) -> Result<Alias> {
-        while let Some(Alias(directory, name)) = state.aliases.last() {
-            match directory.stat_entry(self.host(), name) {
+        let (alias, file) = self.alias_by(state, Directory::stat_entry)?;
+        state.last = file;
+        Ok(alias)
+    }
+
+    /// A name that still stands for this file, and what `look_up` has told of it.
+    fn alias_by(
+        &self,
+        state: &mut State,
+        look_up: impl Fn(&Arc<Directory>, &Host, &[u8]) -> Result<Found>,
+    ) -> Result<(Alias, Found)> {
+        while let Some(alias) = state.aliases.last() {
+            match look_up(&alias.0, self.host(), &alias.1) {
                 Ok(file) if file.stat.identity() == self.identity || self.is_link() => {
-                    state.last = file;
-                    return Ok(Alias(directory.clone(), name.clone()));
+                    return Ok((alias.clone(), file));
                 }
                 Ok(_) | Err(Errno::ENOENT) => _ = state.aliases.pop(),
                 Err(error) => return Err(error),
@@ -258,7 +273,26 @@ impl Node {
             {
                 request(handle, b"")
             }
-            _ => self.alias(state).and_then(|alias| request(alias.0.handle(), &alias.1)),
+            _ => {
+                // Which file has the name is known even when its attributes are out of date.
+                let (alias, _) =
+                    self.alias_by(state, |it, host, name| Ok(it.find(host, name)?.0))?;
+                request(alias.0.handle(), &alias.1)
+            }
+        }
+    }
+
+    /// A status whose mode and owners are current, if one is cached.
+    fn cached_permissions(&self) -> Option<Stat> {
+        match &self.locator {
+            Locator::Directory(directory) => directory.permissions(self.host()),
+            Locator::ByName => {
+                let state = self.state.lock();
+                let Alias(directory, name) = state.aliases.last()?;
+                let is_own = |it: &Stat| it.identity() == self.identity && state.writer().is_none();
+                directory.permissions_of(self.host(), name).filter(is_own)
+            }
+            Locator::Handle(_) | Locator::Link => None,
         }
     }
 
@@ -294,11 +328,14 @@ impl Node {
     }
 
     fn open_on_host(&self, state: &mut State, access: Access, truncate: bool) -> Result<Opened> {
-        let mut open =
-            || self.request(state, |at, name| self.gofer().open(at, name, access, truncate));
+        let ask = |at: &Handle, name: &[u8]| match access {
+            Access::Read if !truncate => self.gofer().open_to_read(at, name),
+            _ => self.gofer().open(at, name, access, truncate),
+        };
+        let mut open = || self.request(state, ask);
         let opened = match open() {
             Err(Errno::ENFILE) => {
-                self.host().release(|_| true);
+                self.host().release_all();
                 open()
             }
             opened => opened,

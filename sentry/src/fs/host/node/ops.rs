@@ -40,7 +40,7 @@ impl InodeOps for Node {
     }
 
     fn permissions(&self, task: &CurrentTask) -> Result<Attributes> {
-        match self.directory().ok().and_then(|directory| directory.permissions(self.host())) {
+        match self.cached_permissions() {
             Some(stat) => Ok(self.volume.attributes(&stat)),
             None => self.attributes(task),
         }
@@ -173,6 +173,9 @@ impl InodeOps for Node {
 
     fn set_xattr(&self, _: &CurrentTask, _: &Arc<Inode>, new: XattrChange) -> Result<()> {
         let XattrChange { name, value, flags } = new;
+        if !gofer::is_xattr_shown(name) {
+            return Err(Errno::EOPNOTSUPP);
+        }
         let _own = self.own_edit(&[]);
         let mut state = self.state.lock();
         let set =
@@ -198,8 +201,8 @@ impl InodeOps for Node {
         let _ = self.walk_ahead(names, kept);
     }
 
-    fn lookup(&self, _: &CurrentTask, _this: &Arc<Inode>, name: &[u8]) -> Result<Arc<Inode>> {
-        let (file, handle) = self.directory()?.find(self.host(), name)?;
+    fn lookup(&self, task: &CurrentTask, _this: &Arc<Inode>, name: &[u8]) -> Result<Arc<Inode>> {
+        let (file, handle) = self.directory()?.look_up(task, &self.volume, name)?;
         self.child(name, file, handle)
     }
 

@@ -1,20 +1,20 @@
 //! What is cached of one host directory: its own attributes, its names and theirs.
 
+mod cache;
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use foldhash::HashMap;
 use ravelin_abi::{Errno, Result, raw};
 use ravelin_gofer::{Change, Entry, Handle, Listed, Stat, Watch};
 
+use self::cache::{Cache, Freshness, Known, Listing};
+use super::read_ahead::{Order, Progress};
 use super::relay::Relay;
-use super::{Host, Volume, kind, read_ahead};
+use super::{Host, Volume};
 use crate::CurrentTask;
 use crate::sync::{Mutex, MutexGuard, rank};
 use crate::vfs::{DirEntry, Name};
-
-/// The guest chooses how many missing names it asks for.
-const MAX_MISSING: usize = 4096;
 
 /// The most requests that a directory goes unwatched for, after its watch has ended.
 const MAX_BACKOFF: usize = 64;
@@ -31,45 +31,6 @@ pub struct Directory {
     pub(super) relay: Relay,
 }
 
-#[derive(Default)]
-struct Cache {
-    /// When all of this was fetched, unless the directory is watched.
-    epoch: u64,
-    watch: Option<Watch>,
-    cannot_be_watched: bool,
-    /// A watch that has no events ends at each change, so a busy directory is cheaper unwatched. These
-    /// count the requests to go unwatched for: after the next end, and from now on.
-    backoff: usize,
-    requests_to_wait: usize,
-    own: Option<Stat>,
-    /// Whether names have changed since `own` was fetched, and with them its times and size.
-    own_is_dated: bool,
-    names: HashMap<Name, Known>,
-    missing: usize,
-    /// The events expected for the guest's own changes, which `names` has already. A host event can
-    /// be mistaken for one of these only with the opposite event in between.
-    own_events: HashMap<Name, u32>,
-    /// Whether a name that is not in `names` does not exist.
-    is_complete: bool,
-    /// In the host's order.
-    listing: Option<Vec<DirEntry>>,
-    /// How many of `names` were prefetched, and are not yet counted against the dentry cache.
-    uncounted: usize,
-    /// How far through the listing the guest has come in opening files.
-    cursor: usize,
-}
-
-enum Known {
-    Missing,
-    /// Something has happened to this name since it was fetched.
-    Changed,
-    /// `epoch` is when the attributes were fetched, unless the file has been written since.
-    Present {
-        file: Found,
-        epoch: Option<u64>,
-    },
-}
-
 /// What a name stands for.
 #[derive(Clone)]
 pub struct Found {
@@ -81,7 +42,7 @@ pub struct Found {
 impl Directory {
     /// `own` is the directory's status as of `epoch`.
     pub fn new(handle: Handle, own: Stat, epoch: u64) -> Arc<Self> {
-        let cache = Mutex::new(Cache { epoch, own: Some(own), ..Cache::default() });
+        let cache = Mutex::new(Cache::new(epoch, own));
         let (version, is_on_overlay, relay) = Default::default();
         Arc::new(Self { handle, version, cache, is_on_overlay, relay })
     }
@@ -98,7 +59,8 @@ impl Directory {
         self.set_watch(&mut cache, Some(watch));
         if let Some(entries) = entries {
             (cache.is_complete, cache.uncounted) = (true, entries.len());
-            cache.listing = Some(cache.learn_entries(volume, epoch, entries).collect());
+            cache.listing =
+                Some(Vec::from_iter(cache.learn_entries(volume, epoch, entries)).into());
         }
     }
 
@@ -161,7 +123,9 @@ impl Directory {
         let watch = host.watch(self, needs_events);
         cache.cannot_be_watched = watch.is_err();
         cache.clear();
-        self.set_watch(cache, watch.ok().flatten());
+        let (watch, own) = watch.ok().flatten().unzip();
+        (cache.own, cache.own_is_dated) = (own.flatten(), false);
+        self.set_watch(cache, watch);
         cache.watch.is_some()
     }
 
@@ -177,7 +141,11 @@ impl Directory {
         if let Some(stat) = cache.own.filter(|_| !cache.own_is_dated) {
             return Ok(stat);
         }
-        self.consider_watching(host, &mut cache, 1);
+        if self.consider_watching(host, &mut cache, 1)
+            && let Some(stat) = cache.own
+        {
+            return Ok(stat);
+        }
         let stat = host.gofer().stat(&self.handle, b"")?;
         (cache.own, cache.own_is_dated) = (Some(stat), false);
         Ok(stat)
@@ -188,16 +156,47 @@ impl Directory {
         self.cache(host).own
     }
 
-    /// What `name` stands for, from the cache if it is there, and else with a directory's handle.
+    /// The same for the entry `name`.
+    pub fn permissions_of(&self, host: &Host, name: &[u8]) -> Option<Stat> {
+        Some(self.cache(host).names.get(name)?.with_permissions(host.epoch())?.stat)
+    }
+
+    /// As [`Self::find`], but lists the directory once the guest has asked for many of its names.
+    pub fn look_up(
+        self: &Arc<Self>,
+        task: &CurrentTask,
+        volume: &Volume,
+        name: &[u8],
+    ) -> Result<(Found, Option<Handle>)> {
+        let mut cache = self.cache(&volume.host);
+        let is_unknown = !cache.is_complete && !cache.names.contains_key(name);
+        if is_unknown && self.is_watched() && cache.has_earned_listing() {
+            // If this fails, the name is fetched by itself.
+            cache.listing = self.fetch_all(&mut cache, volume).ok().map(Listing::from);
+            task.kernel().vfs().count_cached(cache.names.len());
+        }
+        self.find_in(&volume.host, &mut cache, name)
+    }
+
+    /// What `name` stands for, from the cache if it is there, and else with a directory's handle. Of
+    /// the attributes, only the identity and the type need be current.
     pub fn find(self: &Arc<Self>, host: &Host, name: &[u8]) -> Result<(Found, Option<Handle>)> {
-        let mut cache = self.cache(host);
+        self.find_in(host, &mut self.cache(host), name)
+    }
+
+    fn find_in(
+        self: &Arc<Self>,
+        host: &Host,
+        cache: &mut Cache,
+        name: &[u8],
+    ) -> Result<(Found, Option<Handle>)> {
         match cache.names.get(name) {
-            Some(Known::Present { file, .. }) => return Ok((file.clone(), None)),
+            Some(Known::Present(file, _)) => return Ok((file.clone(), None)),
             Some(Known::Missing) => return Err(Errno::ENOENT),
             None if cache.is_complete => return Err(Errno::ENOENT),
             Some(Known::Changed) | None => {}
         }
-        self.fetch(host, &mut cache, name)
+        self.fetch(host, cache, name)
     }
 
     /// Whether a lookup of `name` takes a request, whose answer holds for this epoch only.
@@ -220,7 +219,7 @@ impl Directory {
     pub fn learn_name(&self, host: &Host, epoch: u64, name: &[u8], file: Option<Found>) {
         if let Some(mut cache) = self.cache_of(host, epoch) {
             let known =
-                file.map_or(Known::Missing, |file| Known::Present { file, epoch: Some(epoch) });
+                file.map_or(Known::Missing, |file| Known::Present(file, Freshness::Fetched(epoch)));
             cache.names.entry(name.into()).or_insert(known);
         }
     }
@@ -235,13 +234,10 @@ impl Directory {
     /// The attributes of the file that `name` stands for.
     pub fn stat_entry(self: &Arc<Self>, host: &Host, name: &[u8]) -> Result<Found> {
         let mut cache = self.cache(host);
-        // A write through another name raises no event here.
-        if let Some(Known::Present { file, epoch: Some(epoch) }) = cache.names.get(name)
-            && (file.stat.nlink <= 1 || *epoch == host.epoch())
-        {
-            return Ok(file.clone());
+        match cache.names.get(name).and_then(|it| it.with_attributes(host.epoch())) {
+            Some(file) => Ok(file.clone()),
+            None => Ok(self.fetch(host, &mut cache, name)?.0),
         }
-        Ok(self.fetch(host, &mut cache, name)?.0)
     }
 
     fn fetch(
@@ -251,14 +247,14 @@ impl Directory {
         name: &[u8],
     ) -> Result<(Found, Option<Handle>)> {
         self.consider_watching(host, cache, 1);
-        let epoch = Some(host.epoch());
+        let freshness = Freshness::Fetched(host.epoch());
         match host.gofer().lookup(&self.handle, name) {
             Ok(Entry { stat, handle, target }) => {
                 let file = Found { stat, target: target.map(Name::from) };
-                let known = Known::Present { file: file.clone(), epoch };
+                let known = Known::Present(file.clone(), freshness);
                 // An overlay can give a file a new number without an event.
                 let old = cache.names.insert(name.into(), known);
-                if let Some(Known::Present { file: old, .. }) = old
+                if let Some(Known::Present(old, _)) = old
                     && old.stat.identity() != stat.identity()
                 {
                     self.version.fetch_add(1, Ordering::AcqRel);
@@ -276,11 +272,11 @@ impl Directory {
     pub fn list(self: &Arc<Self>, task: &CurrentTask, volume: &Volume) -> Result<Vec<DirEntry>> {
         let host = &*volume.host;
         let mut cache = self.cache(host);
-        cache.cursor = 0;
-        host.has_listed.store(true, Ordering::Relaxed);
+        host.read_ahead.lock().note_listing();
         task.kernel().vfs().count_cached(std::mem::take(&mut cache.uncounted));
-        if let Some(listing) = &cache.listing {
-            return Ok(listing.clone());
+        if let Some(Listing { entries, progress }) = &mut cache.listing {
+            *progress = None;
+            return Ok(entries.clone());
         }
         self.consider_watching(host, &mut cache, 1);
         let known = cache.names.len();
@@ -290,7 +286,7 @@ impl Directory {
             listing = self.fetch_all(&mut cache, volume)?;
         }
         task.kernel().vfs().count_cached(listing.len().saturating_sub(known));
-        Ok(cache.listing.insert(listing).clone())
+        Ok(cache.listing.insert(listing.into()).entries.clone())
     }
 
     fn fetch_all(&self, cache: &mut Cache, volume: &Volume) -> Result<Vec<DirEntry>> {
@@ -303,24 +299,44 @@ impl Directory {
             listing.extend(cache.learn_entries(volume, epoch, part.entries));
             cookie = part.next;
         }
-        cache.is_complete = true;
+        (cache.is_complete, cache.last_count) = (true, listing.len());
         Ok(listing)
     }
 
-    /// As [`read_ahead::follow`]. A listing that is out of date will do for a guess.
-    pub fn follow_listing(&self, name: &[u8], count: usize) -> Option<Vec<Name>> {
-        let Cache { listing, cursor, .. } = &mut *self.cache.lock();
-        read_ahead::follow(listing.as_ref()?, cursor, name, count)
+    /// As [`Progress::follow`]. A listing that is out of date will do for a guess.
+    pub fn follow_listing(
+        &self,
+        name: &[u8],
+        likely: Order,
+        count: usize,
+    ) -> Option<(Order, Vec<Name>)> {
+        let mut cache = self.cache.lock();
+        let Listing { entries, progress } = cache.listing.as_mut()?;
+        progress.get_or_insert_with(|| Progress::new(entries, likely)).follow(entries, name, count)
     }
 
-    /// Forgets the attributes of one entry or, with an empty name, of the directory.
+    /// Forgets the attributes of an entry that the guest has changed or, with an empty name, of the
+    /// directory.
     pub fn attributes_changed(&self, name: &[u8]) {
         let mut cache = self.cache.lock();
         match cache.names.get_mut(name) {
-            Some(Known::Present { epoch, .. }) => *epoch = None,
+            Some(Known::Present(_, freshness)) => *freshness = Freshness::Stale,
             None if name.is_empty() => cache.own = None,
             _ => {}
         }
+    }
+
+    /// Forgets the size and the times of one entry.
+    fn written(&self, name: &[u8]) {
+        if let Some(Known::Present(_, freshness @ Freshness::Fetched(_))) =
+            self.cache.lock().names.get_mut(name)
+        {
+            *freshness = Freshness::Written;
+        }
+    }
+
+    fn is_changed_by_guest(&self, name: &[u8]) -> bool {
+        matches!(self.cache.lock().names.get(name), Some(Known::Present(_, Freshness::Stale)))
     }
 
     /// Forgets what `name` stood for.
@@ -347,7 +363,7 @@ impl Directory {
     ) -> Result<T> {
         // The lock keeps events from being applied between the change and the record of it.
         let mut cache = self.cache(host);
-        let epoch = Some(host.epoch());
+        let freshness = Freshness::Fetched(host.epoch());
         let (file, result) = request(&self.handle)?;
         cache.names_changed();
         if cache.watch.is_some_and(Watch::has_events) {
@@ -355,7 +371,7 @@ impl Directory {
             cache.own_events.insert(name.into(), event);
         }
         match file {
-            Some(file) => _ = cache.names.insert(name.into(), Known::Present { file, epoch }),
+            Some(file) => _ = cache.names.insert(name.into(), Known::Present(file, freshness)),
             None => cache.note_absence(name, Known::Missing),
         }
         Ok(result)
@@ -365,9 +381,17 @@ impl Directory {
     pub fn apply(&self, watch: Watch, change: &Change) {
         match change {
             Change::Event { name, mask, .. } => {
-                // A change of mode can show or hide an entry, and so counts as one of names.
-                if name.is_empty() || mask & (raw::IN_MODIFY | raw::IN_CLOSE_WRITE) != 0 {
+                if name.is_empty() {
                     return self.attributes_changed(name);
+                }
+                let is_of_mode = mask & raw::IN_ATTRIB != 0;
+                if mask & (raw::IN_MODIFY | raw::IN_CLOSE_WRITE) != 0 && !is_of_mode {
+                    return self.written(name);
+                }
+                // A change of mode can show or hide an entry, and so counts as one of names. That
+                // is not so where the guest can write, as it can if it has just changed the file.
+                if is_of_mode && self.is_changed_by_guest(name) {
+                    return;
                 }
                 let expected = self.cache.lock().own_events.remove(&name[..]);
                 if expected.is_some_and(|event| event & mask != 0) {
@@ -388,42 +412,5 @@ impl Directory {
             }
         }
         self.version.fetch_add(1, Ordering::AcqRel);
-    }
-}
-
-impl Cache {
-    fn clear(&mut self) {
-        self.names.clear();
-        self.own_events.clear();
-        (self.own, self.listing, self.missing, self.is_complete) = (None, None, 0, false);
-    }
-
-    /// Caches each entry as the returned iterator yields it.
-    fn learn_entries(
-        &mut self,
-        volume: &Volume,
-        epoch: u64,
-        entries: Vec<Listed>,
-    ) -> impl Iterator<Item = DirEntry> {
-        self.names.reserve(entries.len());
-        entries.into_iter().map(move |Listed { name, stat, target }| {
-            let (name, file) = (Name::from(name), Found { stat, target: target.map(Name::from) });
-            self.names.insert(name.clone(), Known::Present { file, epoch: Some(epoch) });
-            DirEntry { name, number: volume.number(&stat), kind: kind(&stat) }
-        })
-    }
-
-    fn names_changed(&mut self) {
-        (self.own_is_dated, self.listing) = (true, None);
-    }
-
-    /// Records a name that is not known to exist, and bounds the number of such names.
-    fn note_absence(&mut self, name: &[u8], known: Known) {
-        self.missing += 1;
-        if self.missing > MAX_MISSING.max(self.names.len() / 2) {
-            self.names.retain(|_, known| matches!(known, Known::Present { .. }));
-            (self.missing, self.is_complete) = (0, false);
-        }
-        self.names.insert(name.into(), known);
     }
 }
