@@ -51,12 +51,15 @@ impl Namespace {
                  ip address add fd00:9::{number}/64 dev eth0 nodad"
             )
         };
+        // A peer that has closed answers a repeated ACK with a reset, which by default ends
+        // TIME_WAIT early (RFC 1337).
         let script = format!(
             "ip link add eth0 address 02:00:00:00:00:09 type veth peer name eth0 netns {}
              {}
              ip address add 10.9.0.3/24 dev eth0
              ip route add 10.8.0.0/16 via 10.9.0.1 metric 5
-             echo 0 0 > /proc/sys/net/ipv4/ping_group_range",
+             echo 0 0 > /proc/sys/net/ipv4/ping_group_range
+             echo 1 > /proc/sys/net/ipv4/tcp_rfc1337",
             far.0.id(),
             raise(2)
         );
