@@ -6,11 +6,12 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use ravelin_spec::failure::Failure;
-use ravelin_wire::{Channel, decode, encode, frame, send_files};
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
+use ravelin_wire::{Channel, decode, encode, frame, send_files, wait_ready};
+use rustix::event::PollFlags;
+use rustix::fs::{FileType, fstat};
 use rustix::net::{SendFlags, send};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -31,6 +32,11 @@ pub struct Call {
 }
 
 impl Call {
+    /// How long after a call has broken off the end of the sandbox may still be the cause.
+    pub const END_DELAY: Duration = Duration::from_secs(5);
+    /// The message for a call that has broken off though its sandbox lives on.
+    pub const DROPPED: &str = "the sandbox's kernel has dropped the request; it may be at a limit";
+
     /// Nothing reaches the Sentry before the call is [submitted](Self::submit).
     pub fn new(request: Request) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
@@ -41,6 +47,12 @@ impl Call {
 
     /// A call that runs a command. It takes `streams`, so that the command alone holds them.
     pub fn spawn(program: Program, mode: Mode, streams: Streams) -> io::Result<Self> {
+        // The Sentry must hold no directory descriptor.
+        for stream in streams.descriptors() {
+            if FileType::from_raw_mode(fstat(stream)?.st_mode).is_dir() {
+                return Err(rustix::io::Errno::ISDIR.into());
+            }
+        }
         let mut call = Self::new(Request::Spawn)?;
         send_files(&call.socket, &Vec::from_iter(streams.descriptors()))?;
         call.queue(&Spawn { program, mode, streams: streams.layout() });
@@ -86,14 +98,14 @@ impl Call {
 
     pub fn submit(mut self, control: &Control) -> io::Result<Self> {
         while would_block(self.try_submit(control))?.is_none() {
-            wait(control, PollFlags::OUT)?;
+            wait_ready(&[(control.as_fd(), PollFlags::OUT)], None)?;
         }
         Ok(self)
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
         while would_block(self.try_flush())?.is_none() {
-            wait(&self.socket, PollFlags::OUT)?;
+            wait_ready(&[(self.as_fd(), PollFlags::OUT)], None)?;
         }
         Ok(())
     }
@@ -104,7 +116,7 @@ impl Call {
         loop {
             match would_block(self.try_receive_bytes())? {
                 Some(bytes) => return Ok(bytes),
-                None => wait(&self.socket, PollFlags::IN)?,
+                None => _ = wait_ready(&[(self.as_fd(), PollFlags::IN)], None)?,
             }
         }
     }
@@ -138,10 +150,6 @@ pub fn would_block<T>(attempt: io::Result<T>) -> io::Result<Option<T>> {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
         done => done.map(Some),
     }
-}
-
-fn wait(socket: impl AsFd, events: PollFlags) -> io::Result<()> {
-    Ok(retry_on_intr(|| poll(&mut [PollFd::new(&socket, events)], None)).map(drop)?)
 }
 
 #[test]

@@ -8,13 +8,14 @@ pub mod log;
 mod orphans;
 mod process;
 pub mod signals;
+mod sockets;
 mod streams;
 mod terminal;
 
 pub use self::orphans::Orphans;
 pub use self::process::{
-    Child, abort_on_panic, close_all_but, exit, is_in_session, is_readable, raise_descriptor_limit,
-    wait_ready,
+    Child, abort_on_panic, close_all_but, exit, is_in_session, raise_descriptor_limit,
 };
+pub use self::sockets::{channel, socket_pair};
 pub use self::streams::{let_go_of_all_streams, let_go_of_streams, own_streams};
 pub use self::terminal::{Terminal, open_pty};

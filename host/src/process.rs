@@ -1,15 +1,13 @@
 //! The launcher's children. Each is a fork: an `execve` would cost more than the rest of its start.
 
 use std::ffi::{CStr, c_char};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use libc::{c_int, c_uint};
 use ravelin_spec::failure::{Attempt, Result};
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
 
 use crate::log;
@@ -116,23 +114,6 @@ impl Drop for Child {
 pub fn is_in_session(process: Pid, session: Pid) -> bool {
     let found = nix::unistd::getsid(Some(nix::unistd::Pid::from_raw(process.as_raw_pid())));
     found.is_ok_and(|it| it.as_raw() == session.as_raw_pid())
-}
-
-/// Waits until one of `sources` is ready, and says which are. After `timeout`, none is.
-pub fn wait_ready(
-    sources: &[(BorrowedFd, PollFlags)],
-    timeout: Option<Duration>,
-) -> io::Result<Vec<bool>> {
-    let mut polled: Vec<_> = sources.iter().map(|(fd, events)| PollFd::new(fd, *events)).collect();
-    let deadline = timeout.and_then(|it| Instant::now().checked_add(it));
-    let left = || deadline?.saturating_duration_since(Instant::now()).try_into().ok();
-    rustix::io::retry_on_intr(|| poll(&mut polled, left().as_ref()))?;
-    Ok(polled.iter().map(|fd| !fd.revents().is_empty()).collect())
-}
-
-/// Whether `source` can be read before `timeout` has passed.
-pub fn is_readable(source: impl AsFd, timeout: Option<Duration>) -> bool {
-    wait_ready(&[(source.as_fd(), PollFlags::IN)], timeout).is_ok_and(|ready| ready[0])
 }
 
 /// From now on a panic in any thread ends the process, even in a build that would unwind. A fork must

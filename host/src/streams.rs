@@ -15,14 +15,10 @@ use super::terminal::Terminal;
 /// This process's standard streams, and after them `more`.
 pub fn own_streams(terminal: Option<&Terminal>, more: &[OwnedFd]) -> io::Result<Streams> {
     let plain = |stream: BorrowedFd| {
-        // The Sentry must hold no directory descriptor.
-        let kind = FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode);
-        if kind.is_dir() {
-            return Err(io::Error::from_raw_os_error(libc::EISDIR));
-        }
         if terminal.is_some_and(|terminal| terminal.is(stream)) {
             return Ok(None);
         }
+        let kind = FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode);
         let private = kind.is_fifo().then(|| reopen_nonblocking(stream)).flatten();
         Ok(Some(StreamSource { shared: stream.try_clone_to_owned()?, private }))
     };

@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use clap::Args;
 use oci_spec::runtime::LinuxNamespaceType;
 use ravelin_control::{JobId, Request};
+use ravelin_host::Child;
 use ravelin_host::signals::{Caught, Signals};
-use ravelin_host::{Child, is_readable};
 use ravelin_spec::ResolvedSpec;
 use ravelin_spec::failure::{Attempt, Failure, Result};
-use ravelin_wire::Channel;
+use ravelin_wire::is_readable;
 
 use crate::bundle::{Config, Point, invalid};
 use crate::cgroup::Cgroup;
@@ -150,7 +150,7 @@ fn start_supervisor(
     container: &mut Container,
 ) -> Result<Child> {
     let listener = container.listen()?;
-    let (channel, creator) = Channel::pair().to("make a socket pair")?;
+    let (channel, creator) = ravelin_host::channel()?;
     // As process 1 of a pid namespace, the supervisor takes all of the sandbox with it when it is killed.
     let own_pids = config.namespace(LinuxNamespaceType::Pid) == Some(None);
     let record = &container.record;

@@ -11,7 +11,6 @@ use ravelin_host::signals::Signals;
 use ravelin_sandbox::{Shim, Stage};
 use ravelin_spec as spec;
 use ravelin_spec::failure::{Attempt, ExitResult, Failure, Result};
-use ravelin_wire::Channel;
 
 use crate::bundle::{self, Config};
 use crate::job::{JobOptions, check_console, in_engine_words, not_running, open_terminal};
@@ -153,7 +152,7 @@ pub fn exec(runtime: &Runtime, options: &ExecOptions, files: Vec<OwnedFd>) -> Re
         return wait_for_exit(shim);
     }
 
-    let (child, parent) = Channel::<bool, Result<()>>::pair().to("make a socket pair")?;
+    let (child, parent) = ravelin_host::channel::<bool, Result<()>>()?;
     let shim = Child::fork(&[], |_| {
         let closed = close_inherited([supervisor.as_fd(), parent.as_fd()], &files);
         let detached = closed.and_then(|()| Ok(rustix::process::setsid()?)).to("detach");

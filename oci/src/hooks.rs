@@ -114,7 +114,7 @@ fn run_in_container(
     let (program, control) = (Program::Exact(config.job(&process)?.into()), container.connect()?);
     let call = Call::spawn(program, Mode::Attached, streams).and_then(|it| it.submit(&control));
     let mut call = call.and_then(|mut it| it.flush().map(|()| it)).to("start")?;
-    while ravelin_host::is_readable(&call, timeout(hook)) {
+    while ravelin_wire::is_readable(&call, timeout(hook)) {
         if let Progress::Exited(exit) = call.reply().map_err(|_| not_running("exec in"))?? {
             let failure = || format!("failed (exit status: {})", exit.status());
             return Ok((!exit.success()).then(failure));

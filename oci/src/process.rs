@@ -64,7 +64,7 @@ impl Handle {
     }
 
     pub fn ends_within(&self, timeout: Duration) -> bool {
-        ravelin_host::is_readable(&self.0, Some(timeout))
+        ravelin_wire::is_readable(&self.0, Some(timeout))
     }
 }
 

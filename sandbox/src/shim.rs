@@ -7,9 +7,10 @@ use std::rc::Rc;
 
 use ravelin_control::{Call, Control, JobId, Mode, Order, Program, Progress, Request, would_block};
 use ravelin_host::signals::{self, Caught, Signals};
-use ravelin_host::{Terminal, own_streams, wait_ready};
+use ravelin_host::{Terminal, own_streams};
 use ravelin_spec::Process;
 use ravelin_spec::failure::{Attempt, ExitResult, Result};
+use ravelin_wire::wait_ready;
 use rustix::event::PollFlags;
 
 use crate::launcher::Launcher;
@@ -49,8 +50,8 @@ impl Shim {
         terminal: Option<Terminal>,
         files: Vec<OwnedFd>,
     ) -> Result<Self> {
-        let streams = own_streams(terminal.as_ref(), &files).to("pass on the standard streams")?;
-        let call = Call::spawn(Program::Exact(process.into()), mode, streams);
+        let streams = own_streams(terminal.as_ref(), &files);
+        let call = streams.and_then(|it| Call::spawn(Program::Exact(process.into()), mode, it));
         let mut call = call.to("pass on the standard streams")?;
         // If this fails, the Sentry has gone, and `wait` finds out why.
         let _ = call.try_submit(&control);

@@ -22,10 +22,6 @@ pub fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {
 }
 
 impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
-    pub fn pair() -> io::Result<(Self, Channel<In, Out>)> {
-        socket_pair().map(|(ours, theirs)| (ours.into(), theirs.into()))
-    }
-
     /// Sends with `write`, since the Sentry may not call `send`. A failure shows as the lack of an
     /// answer.
     pub fn write(&self, message: &Out) {

@@ -7,6 +7,7 @@
 mod channel;
 mod files;
 pub mod frame;
+mod ready;
 
 use std::io;
 
@@ -15,6 +16,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::channel::{Channel, socket_pair};
 pub use self::files::{receive_files, receive_message, send_files, send_message, send_with};
+pub use self::ready::{is_readable, wait_ready};
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(message).expect("messages are plain data")

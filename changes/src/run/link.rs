@@ -63,7 +63,7 @@ impl Link {
             return Ok(true);
         }
         let sockets = [&self.sentry, &self.launcher].map(|it| (it.as_fd(), PollFlags::IN));
-        let ready = ravelin_host::wait_ready(&sockets, timeout)?;
+        let ready = ravelin_wire::wait_ready(&sockets, timeout)?;
         self.is_ending = ready[1];
         Ok(ready.contains(&true))
     }

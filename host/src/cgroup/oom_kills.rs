@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::pools::{OwnGroups, field};
 
+/// The default counts none.
+#[derive(Default)]
 pub struct OomKills {
     file: PathBuf,
     /// The kills that came before the watch, or that have been attributed to a process.
@@ -14,12 +16,12 @@ pub struct OomKills {
 
 impl OomKills {
     /// Counts from now on: in this process's control group, or else on the whole host.
-    pub fn watch(groups: &OwnGroups) -> Option<Self> {
+    pub fn watch(groups: &OwnGroups) -> Self {
         let own = groups.lineage("memory").into_iter();
         let names = ["memory.events", "memory.oom_control"];
         let files = own.flat_map(|it| names.map(|name| it.join(name)));
         let mut files = files.chain(["/proc/vmstat".into()]);
-        files.find_map(|file| Some(Self { explained: count(&file)?, file }))
+        files.find_map(|file| Some(Self { explained: count(&file)?, file })).unwrap_or_default()
     }
 
     /// Says whether a kill has yet to be attributed to a process, and counts that kill as attributed.

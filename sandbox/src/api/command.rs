@@ -1,13 +1,14 @@
 //! What to run, and with which streams.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 
 use ravelin_control::{Call, Login, Mode, Program, Streams, TerminalSize};
-use ravelin_spec::failure::{Cause, Result};
+use ravelin_spec::failure::{Attempt, Cause, Result};
+use rustix::termios::isatty;
 
 /// A program to run in a sandbox.
 ///
@@ -105,27 +106,30 @@ impl Command {
                 stderr.open_output(&mut pipes.stderr)?,
             ]),
         };
-        Ok((Call::spawn(Program::AsUser(self.login), Mode::Detached, streams)?, pipes))
+        let call = Call::spawn(Program::AsUser(self.login), Mode::Detached, streams);
+        Ok((call.to("pass on the standard streams")?, pipes))
+    }
+
+    /// Fails unless a command could be given this environment variable.
+    pub fn check_variable(name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Result<()> {
+        let (name, value) = (name.as_ref().as_bytes(), value.as_ref().as_bytes());
+        if name.is_empty() || name.contains(&b'=') || name.contains(&0) || value.contains(&0) {
+            let (name, why) = (name.escape_ascii().to_string(), "a name without = and no NUL");
+            let message = format!("the variable \"{name:.100}\" cannot be set: it needs {why}");
+            return Err(Cause::Invalid.because(message));
+        }
+        Ok(())
     }
 
     fn check(&self) -> Result<()> {
         let Login { args, env, .. } = &self.login;
-        let mut strings = args.iter().chain(env.iter().flat_map(|(name, value)| [name, value]));
-        // The Sentry must hold no folder of the host, and a guest must not control a host terminal.
-        let is_unfit = |stream: &Stdio| {
-            let is_folder = |file| {
-                rustix::fs::fstat(file).is_ok_and(|it| it.st_mode & libc::S_IFMT == libc::S_IFDIR)
-            };
-            matches!(stream, Stdio::File(file) if is_folder(file) || rustix::termios::isatty(file))
-        };
+        env.iter().try_for_each(|(name, value)| Self::check_variable(name, value))?;
         let cause = if args[0].is_empty() {
             "the program has no name"
-        } else if strings.any(|it| it.as_bytes().contains(&0)) {
-            "an argument or a variable has a NUL"
-        } else if env.iter().any(|(name, _)| name.is_empty() || name.as_bytes().contains(&b'=')) {
-            "a variable needs a name without ="
-        } else if self.streams.iter().any(is_unfit) {
-            "a stream is a folder or a host terminal; for a terminal, use Command::terminal"
+        } else if args.iter().any(|it| it.as_bytes().contains(&0)) {
+            "an argument has a NUL"
+        } else if self.streams.iter().any(|it| matches!(it, Stdio::File(file) if isatty(file))) {
+            "a guest must not control a host terminal; use Command::terminal"
         } else {
             return Ok(());
         };

@@ -5,17 +5,17 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{self, ExitStatus, Stdio};
+use std::process::{self, Stdio};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::thread;
 use std::time::Duration;
 
 use ravelin_control::{Call, Control, MAX_FRAME, Request};
 use ravelin_host::cgroup::{OomKills, OwnGroups};
-use ravelin_host::{is_readable, log};
+use ravelin_host::log;
 use ravelin_spec::failure::{Cause, ExitResult, Failure, Result};
 use ravelin_spec::{Spec, inert};
-use ravelin_wire::{frame, send_files, socket_pair};
+use ravelin_wire::{frame, is_readable, send_files, socket_pair};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use serde::de::DeserializeOwned;
 
@@ -24,8 +24,6 @@ use crate::reexec::{FLAG, Launch, version};
 /// How long a launcher has to clean up before it is killed. That is longer than the network gofer
 /// waits for a server to take a guest's last bytes.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(90);
-/// How long after a call has broken off the end of the sandbox may still be the cause.
-const END_DELAY: Duration = Duration::from_secs(5);
 /// How long the last notices may take. A hook's child may keep their pipe open for longer.
 const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -41,7 +39,7 @@ pub enum Notices {
 pub struct Connection {
     pub control: Control,
     pub lifeline: UnixStream,
-    launcher: Mutex<(process::Child, Option<OomKills>)>,
+    launcher: Mutex<(process::Child, OomKills)>,
     /// A launcher that is saving changes is never killed for taking long.
     cleanup_timeout: Option<Duration>,
     /// Hangs up once all notices have been shown.
@@ -103,10 +101,10 @@ impl Connection {
     pub fn explain(&self, error: io::Error) -> Failure {
         if error.kind() == ErrorKind::InvalidData {
             error.into()
-        } else if is_readable(&self.lifeline, Some(END_DELAY)) {
+        } else if is_readable(&self.lifeline, Some(Call::END_DELAY)) {
             self.wait().err().unwrap_or(Cause::Ended.because("the sandbox has been killed"))
         } else {
-            Failure::new("the sandbox's kernel has dropped the request; it may be at a limit")
+            Failure::new(Call::DROPPED)
         }
     }
 
@@ -130,7 +128,7 @@ impl Connection {
                 Ok(Ok(0)) => Ok(()),
                 Ok(Ok(Failure::TIMED_OUT)) => ended(Failure::TIMED_OUT, "the sandbox's time is up"),
                 Ok(Err(failure)) => Err(failure),
-                _ if is_oom_kill(status, kills) => {
+                _ if status.signal() == Some(libc::SIGKILL) && kills.explain_one() => {
                     ended(Failure::OURS, "the host ran out of memory, and killed its launcher")
                 }
                 _ => ended(Failure::OURS, &format!("its launcher has ended ({status})")),
@@ -151,8 +149,4 @@ fn relay_notices() -> io::Result<(PipeWriter, PipeReader)> {
         }
     })?;
     Ok((writer, done))
-}
-
-fn is_oom_kill(status: ExitStatus, kills: &mut Option<OomKills>) -> bool {
-    status.signal() == Some(libc::SIGKILL) && kills.as_mut().is_some_and(OomKills::explain_one)
 }

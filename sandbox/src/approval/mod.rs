@@ -19,9 +19,9 @@ use ravelin_gofer::net::{self, Reason, Subject, Transport, Verdict};
 use ravelin_host::{Child, close_all_but, let_go_of_streams};
 use ravelin_spec::Oversight;
 use ravelin_spec::failure::{Attempt, Result};
-use ravelin_wire::Channel;
+use ravelin_wire::{Channel, is_readable, wait_ready};
 use rustix::event::PollFlags;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{PidfdFlags, pidfd_open};
 
 use self::hook::Hook;
 use self::prompt::Prompt;
@@ -59,7 +59,7 @@ impl ApprovalBroker {
     /// With `--ask`, the standard streams that are the terminal pass through the broker from now on.
     /// Also returns the network gofer's channel to the broker.
     pub fn start(oversight: &Oversight) -> Result<(Self, net::ApprovalBroker)> {
-        let (questions, gofer) = Channel::<(), Subject>::pair().to("make a socket pair")?;
+        let (questions, gofer) = ravelin_host::channel::<(), Subject>()?;
         let screen = oversight.asks.then(Screen::open).transpose().to("use --ask")?.flatten();
         if oversight.asks && screen.is_none() {
             let text = "warning: --ask has no terminal to ask on, so each answer is no; see --hook";
@@ -89,9 +89,8 @@ impl Drop for ApprovalBroker {
         if process.try_wait().is_some() {
             return;
         }
-        let end =
-            Pid::from_raw(process.pid()).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok());
-        if end.is_none_or(|end| wait(&[end.as_fd()], Instant::now() + FINAL_TIMEOUT).is_none()) {
+        let end = pidfd_open(process.id(), PidfdFlags::empty());
+        if !end.is_ok_and(|end| is_readable(end, Some(FINAL_TIMEOUT))) {
             process.release();
         }
     }
@@ -217,7 +216,7 @@ fn topic(subject: &Subject) -> Topic {
 fn wait(sources: &[BorrowedFd], deadline: Instant) -> Option<usize> {
     let sources = Vec::from_iter(sources.iter().map(|&fd| (fd, PollFlags::IN)));
     let left = deadline.saturating_duration_since(Instant::now());
-    ravelin_host::wait_ready(&sources, Some(left)).ok()?.iter().position(|&is_ready| is_ready)
+    wait_ready(&sources, Some(left)).ok()?.iter().position(|&is_ready| is_ready)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -91,7 +91,7 @@ impl Log {
         let mut end = fields(json!({ "event": "end", "status": null }));
         while !sources.is_empty() {
             let pipes = Vec::from_iter(sources.iter().map(|it| (it.pipe.as_fd(), PollFlags::IN)));
-            ravelin_host::wait_ready(&pipes, None)?;
+            ravelin_wire::wait_ready(&pipes, None)?;
             let mut entries = Vec::new();
             sources.iter_mut().try_for_each(|source| source.read(&mut entries))?;
             sources.retain(|source| !source.has_ended);

@@ -3,9 +3,8 @@
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use ravelin_gofer::{Policy, RenameHelper, Rights, Server};
-use ravelin_host::{Child, confine};
+use ravelin_host::{Child, confine, socket_pair};
 use ravelin_spec::failure::{Attempt, Result};
-use ravelin_wire::socket_pair;
 
 /// The gofer serves the Sentry on `socket` until the Sentry hangs up.
 pub fn start(policy: &Policy, socket: OwnedFd, rename_helper: Option<OwnedFd>) -> Result<Child> {
@@ -25,7 +24,7 @@ pub fn start_rename_helper(policy: &Policy) -> Result<Option<(Child, OwnedFd)>> 
     if !writes || !confine::landlock::version().is_ok_and(|version| version == 1) {
         return Ok(None);
     }
-    let (gofer, served) = socket_pair().to("make a socket pair")?;
+    let (gofer, served) = socket_pair()?;
     let serve = |_| {
         let helper = RenameHelper::new(policy);
         confine::rename_helper()?;

@@ -49,7 +49,7 @@ pub fn open(
             return Ok((sockets, None));
         }
     }
-    let (socket, served) = ravelin_wire::socket_pair().to("make a socket pair")?;
+    let (socket, served) = ravelin_host::socket_pair()?;
     let approvals = observers.approvals.as_ref().map(|approvals| approvals.0.as_raw_fd());
     let journal = observers.journal.as_ref().map(Journal::descriptor);
     let keep = [approvals, journal, Some(served.as_raw_fd())].into_iter().flatten();

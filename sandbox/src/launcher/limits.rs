@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use ravelin_gofer::Journal;
-use ravelin_host::cgroup::{OomKills, OwnGroups, Transient};
+use ravelin_host::cgroup::{OomKills, Transient};
 use ravelin_sentry::GroupLimits;
 use ravelin_sentry::limits::{LimitEvent, Reserve, ResourceKind, Victim};
 use ravelin_spec::Limits;
@@ -32,7 +32,8 @@ pub struct LimitMonitor {
     group: Option<Transient>,
     /// How many of the cgroup's OOM kills have been attributed to a process.
     explained_kills: u64,
-    host_kills: Option<OomKills>,
+    /// Tells whether the host has killed a process for want of memory.
+    pub host_kills: OomKills,
     notices: usize,
     /// The notices that wait for room on standard error.
     untold: VecDeque<String>,
@@ -62,11 +63,6 @@ impl LimitMonitor {
         monitor
     }
 
-    /// From now on, a process that the host kills for want of memory is reported as such.
-    pub fn watch_host_kills(&mut self, groups: &OwnGroups) {
-        self.host_kills = OomKills::watch(groups);
-    }
-
     /// Why one of the sandbox's own processes has ended, though it was not asked to.
     pub fn explain_end(&mut self, role: &str, status: ExitStatus) -> Failure {
         match status.signal() == Some(libc::SIGKILL) {
@@ -76,15 +72,11 @@ impl LimitMonitor {
                     "the sandbox ran out of memory, and the host killed the {role}; raise --memory"
                 ))
             }
-            true if self.is_host_kill() => {
+            true if self.host_kills.explain_one() => {
                 Failure::new(format_args!("the host ran out of memory, and killed the {role}"))
             }
             _ => Failure::new(format_args!("the {role} ended unexpectedly ({status})")),
         }
-    }
-
-    fn is_host_kill(&mut self) -> bool {
-        self.host_kills.as_mut().is_some_and(OomKills::explain_one)
     }
 
     /// How long the sandbox may still run.
@@ -119,7 +111,7 @@ impl LimitMonitor {
                 self.explained_kills += 1;
                 self.report(Event::OutOfMemory(Some(victim)));
             }
-            LimitEvent::Lost(victim) if self.is_host_kill() => {
+            LimitEvent::Lost(victim) if self.host_kills.explain_one() => {
                 self.report(Event::HostOutOfMemory(victim))
             }
             LimitEvent::Reserved(reserve) => self.report(Event::Reserved(reserve, None)),
@@ -234,7 +226,7 @@ impl LimitMonitor {
 
     fn tell(&mut self, timeout: Duration) {
         let stderr = [(rustix::stdio::stderr(), PollFlags::OUT)];
-        let has_room = || ravelin_host::wait_ready(&stderr, Some(timeout)).is_ok_and(|it| it[0]);
+        let has_room = || ravelin_wire::wait_ready(&stderr, Some(timeout)).is_ok_and(|it| it[0]);
         while let Some(notice) = self.untold.pop_front_if(|_| has_room()) {
             ravelin_spec::tell(&notice);
         }

@@ -18,8 +18,9 @@ use std::rc::Rc;
 
 use ravelin_changes::run::Session;
 use ravelin_control::Control;
-use ravelin_host::{Child, Orphans, wait_ready};
+use ravelin_host::{Child, Orphans};
 use ravelin_spec::failure::{Attempt, ExitResult, Failure, Result};
+use ravelin_wire::wait_ready;
 use rustix::event::PollFlags;
 
 use self::clients::Clients;

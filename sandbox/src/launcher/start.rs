@@ -5,13 +5,12 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use ravelin_changes::run::Session;
 use ravelin_control::Control;
 use ravelin_gofer::{Client, Journal};
-use ravelin_host::cgroup::{OwnGroups, Pools};
+use ravelin_host::cgroup::{OomKills, OwnGroups, Pools};
 use ravelin_host::confine::namespaces;
 use ravelin_host::signals::Signals;
-use ravelin_host::{Child, Orphans};
+use ravelin_host::{Child, Orphans, channel, socket_pair};
 use ravelin_spec::failure::{Attempt, Result};
 use ravelin_spec::{ResolvedSpec, SandboxKind};
-use ravelin_wire::{Channel, socket_pair};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
@@ -58,9 +57,9 @@ impl Launcher {
         let mut policy = spec.policy();
         policy.grants.extend(changes.as_ref().map(Session::blobs));
         let (rename_helper, way_to_helper) = files::start_rename_helper(&policy)?.unzip();
-        let (gofer_socket, served) = socket_pair().to("make a socket pair")?;
-        let (control, requests) = control.map_or_else(socket_pair, Ok).to("make a socket pair")?;
-        let (questions, asking) = Channel::pair().to("make a socket pair")?;
+        let (gofer_socket, served) = socket_pair()?;
+        let (control, requests) = control.map_or_else(socket_pair, Ok)?;
+        let (questions, asking) = channel()?;
         let (signal_proxy, signal_server) = signals::offer()?.unzip();
         // A container's engine says what its limits are.
         let groups = (!matches!(spec.kind, SandboxKind::Container { .. })).then(OwnGroups::own);
@@ -102,7 +101,7 @@ impl Launcher {
             Vec::from_iter(helpers.into_iter().filter_map(|(name, it)| Some((name, it?))));
         let helper_ids = helpers.iter().map(|(_, child)| child.outer_pid()).collect();
         let processes = Processes::new(sentry.outer_pid(), helper_ids);
-        groups.inspect(|groups| limits.watch_host_kills(groups));
+        limits.host_kills = groups.as_ref().map(OomKills::watch).unwrap_or_default();
         Ok(Self {
             sentry,
             _orphans,

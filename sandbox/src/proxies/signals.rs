@@ -33,7 +33,7 @@ pub fn offer() -> Result<Option<(SignalProxy, Server)>> {
     if !confine::landlock::lets_signals_out() {
         return Ok(None);
     }
-    let (sentry, server) = Channel::pair().to("make a socket pair")?;
+    let (sentry, server) = ravelin_host::channel()?;
     Ok(Some((SignalProxy(Mutex::new(sentry)), Server(server))))
 }
 

@@ -7,7 +7,6 @@ use std::{env, fs};
 use ravelin_gofer::{FileOwner, Grant, Policy, Rights};
 use ravelin_host::confine::seccomp::{self, Allowlist};
 use ravelin_platform::Kind;
-use ravelin_wire::Channel;
 
 use super::platform::Choice;
 use crate::proxies::launcher::LauncherClient;
@@ -35,8 +34,8 @@ type Widths = [Calls; 4];
 /// For each platform that starts on this host.
 static SENTRIES: LazyLock<Vec<(Kind, Widths)>> = LazyLock::new(|| {
     let widths = |kind: Kind| {
-        let procfs =
-            Arc::new(LauncherClient::new(Channel::pair().unwrap().0, None, Default::default()));
+        let (launcher, _) = ravelin_host::channel().unwrap();
+        let procfs = Arc::new(LauncherClient::new(launcher, None, Default::default()));
         let started = Choice::make(kind.into()).start(procfs);
         let platform = started.inspect_err(|error| eprintln!("SKIPPED: {}", error.message)).ok()?;
         let plain = || seccomp::sentry(&platform.host_syscalls(), platform.handover_socket());

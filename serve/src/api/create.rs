@@ -7,6 +7,7 @@ use std::sync::Arc;
 use hyper::StatusCode;
 use hyper::header::HeaderValue;
 use ravelin_gofer::net::Rule;
+use ravelin_sandbox::Command;
 use ravelin_spec::{Limit, Limits, Narrowing};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -15,7 +16,7 @@ use sha2::{Digest, Sha256};
 use super::{check_keeps_memory, read_bytes, refuse_unknown, seconds, view};
 use crate::error::{Error, Kind, Result};
 use crate::http::{self, Request, Response};
-use crate::sandbox::{Config, Phase, Sandbox, check_environment};
+use crate::sandbox::{Config, Phase, Sandbox};
 use crate::server::Server;
 use crate::template::BASE;
 use crate::{lifecycle, secret};
@@ -142,7 +143,7 @@ impl CreateRequest {
             (self.network.unwrap_or_default(), self.env_vars.unwrap_or_default());
         refuse_unknown(&self.rest)?;
         refuse_unknown(&std::mem::take(&mut network.rest))?;
-        check_environment(&env)?;
+        env.iter().try_for_each(|(name, value)| Command::check_variable(name, value))?;
         check_keeps_memory(self.auto_pause_memory)?;
         if network.mask_request_host.as_deref().is_some_and(|it| HeaderValue::from_str(it).is_err())
         {

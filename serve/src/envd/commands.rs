@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::rpc::{self, Caller, Rpc};
 use crate::error::{Error, Kind, Result};
 use crate::http::Response;
-use crate::sandbox::{Process, ProcessRequest, check_environment, lock};
+use crate::sandbox::{Process, ProcessRequest, lock};
 use crate::server::Server;
 
 /// How long the answer to a `SIGKILL` waits for the end, so that the next request finds it dead.
@@ -88,7 +88,6 @@ pub async fn start(server: &Server, mut rpc: Rpc) -> Result<Response> {
     let Caller { sandbox, user } = rpc.caller.clone();
     let config = json!(process);
     let events = async {
-        check_environment(&process.envs)?;
         let input = if stdin == Some(false) { Stdio::Null } else { Stdio::Piped };
         let command = Command::new(process.cmd).args(process.args);
         let command = command.current_dir(process.cwd.unwrap_or_default());

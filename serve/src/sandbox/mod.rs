@@ -21,7 +21,7 @@ use self::call::Calls;
 pub use self::call::{Call, Permit, malformed};
 pub use self::config::Config;
 pub use self::event::{Event, Events, envelope, events};
-pub use self::process::{Process, ProcessRequest, check_environment};
+pub use self::process::{Process, ProcessRequest};
 pub use self::registry::Registry;
 use self::usage::History;
 pub use self::usage::Sample;
@@ -30,8 +30,6 @@ use crate::secret::Secret;
 
 /// How long a Sentry has to start, or to stop its guests. A stub has a minute for that.
 pub const TIMEOUT: Duration = Duration::from_secs(90);
-/// How long a call that has broken off waits to learn whether its sandbox has ended.
-const END_DELAY: Duration = Duration::from_secs(5);
 
 pub struct Sandbox {
     pub id: String,
@@ -234,11 +232,11 @@ impl Sandbox {
 
     /// The error for a call that has broken off.
     pub async fn lost(&self) -> Error {
-        let state = timeout(END_DELAY, self.until(|state| state.end().is_some())).await.ok();
+        let ending = self.until(|state| state.end().is_some());
+        let state = timeout(ravelin_control::Call::END_DELAY, ending).await.ok();
         match state.as_ref().and_then(State::end) {
             Some(end) => Error::gone(&self.id, end.explanation()),
-            None => Kind::Internal
-                .because("the sandbox's kernel has dropped the request; it may be at a limit"),
+            None => Kind::Internal.because(ravelin_control::Call::DROPPED),
         }
     }
 }

@@ -6,7 +6,6 @@
 //! As with E2B's agent, a program has ended when its process has exited and its children have closed
 //! its output. A program that was killed, by a signal or its timeout, does not wait for its children.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -288,14 +287,4 @@ fn describe(exit: Exit) -> Value {
         end["error"] = status.into();
     }
     json!({ "event": { "end": end } })
-}
-
-pub fn check_environment(env: &BTreeMap<String, String>) -> Result<()> {
-    let is_wrong = |(name, value): &(&String, &String)| {
-        name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
-    };
-    let Some((name, _)) = env.iter().find(is_wrong) else { return Ok(()) };
-    Kind::Invalid.fail(format!(
-        "the variable {name:.100?} cannot be set: it needs a name without = and no NUL"
-    ))
 }
