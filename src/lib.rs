@@ -6,11 +6,15 @@ mod doctor;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 
-use std::process::ExitCode;
+use std::io::{self, Write};
 
-/// Does what the command line says.
-pub fn main() -> ExitCode {
-    ravelin_sandbox::init();
+/// Does what the command line says, and exits.
+pub fn main() -> ! {
     ravelin_host::abort_on_panic();
-    ExitCode::from(cli::run().unwrap_or_else(ravelin_spec::report))
+    ravelin_host::signals::ignore_broken_pipes();
+    ravelin_host::open_missing_streams();
+    ravelin_sandbox::init();
+    let status = cli::run().unwrap_or_else(ravelin_spec::report);
+    let _ = io::stdout().flush();
+    ravelin_host::exit(status)
 }

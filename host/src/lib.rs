@@ -17,5 +17,7 @@ pub use self::process::{
     Child, abort_on_panic, close_all_but, exit, is_in_session, raise_descriptor_limit,
 };
 pub use self::sockets::{channel, socket_pair};
-pub use self::streams::{let_go_of_all_streams, let_go_of_streams, own_streams};
+pub use self::streams::{
+    let_go_of_all_streams, let_go_of_streams, open_missing_streams, own_streams,
+};
 pub use self::terminal::{Terminal, open_pty};

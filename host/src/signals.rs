@@ -69,6 +69,12 @@ impl AsFd for Signals {
     }
 }
 
+/// From now on a write to a pipe that has no reader fails, and does not kill this process.
+pub fn ignore_broken_pipes() {
+    // SAFETY: the call installs no handler.
+    let _ = unsafe { signal::signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+}
+
 /// Stops the launcher until it is continued, so that the caller's shell sees a stopped job. With no
 /// shell to continue it, or with `SIGTSTP` ignored, it returns at once.
 pub fn suspend() {
@@ -88,7 +94,7 @@ pub fn ignored_signals() -> guest::SigSet {
             action.sa_sigaction == libc::SIG_IGN
         }
     };
-    // Rust ignores SIGPIPE before `main`, so what the caller chose for it is lost.
+    // Ravelin ignores SIGPIPE from its start, so what the caller chose for it is lost.
     let ignored = Signal::iterator().filter(|&it| it != Signal::SIGPIPE).filter(is_ignored);
     guest::SigSet(ignored.map(|signal| 1 << (signal as u32 - 1)).sum())
 }

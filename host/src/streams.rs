@@ -12,6 +12,19 @@ use rustix::termios::isatty;
 
 use super::terminal::Terminal;
 
+/// Opens `/dev/null` as each standard stream that the caller has left closed, so that no other file
+/// takes its number. Call this before anything else is opened.
+pub fn open_missing_streams() {
+    for stream in 0..3 {
+        // SAFETY: the first call takes no pointers, and the second takes a string.
+        let is_open = unsafe {
+            libc::fcntl(stream, libc::F_GETFD) >= 0
+                || libc::open(c"/dev/null".as_ptr(), libc::O_RDWR) == stream
+        };
+        assert!(is_open, "descriptor {stream} is closed, and /dev/null does not open");
+    }
+}
+
 /// This process's standard streams, and after them `more`.
 pub fn own_streams(terminal: Option<&Terminal>, more: &[OwnedFd]) -> io::Result<Streams> {
     let plain = |stream: BorrowedFd| {

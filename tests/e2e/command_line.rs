@@ -193,3 +193,19 @@ fn help(site: &Site) {
 }
 
 site_tests! { help; help_groups_commands_and_run_points_to_do: Seccomp Ordinary }
+
+#[test]
+fn output_that_nobody_reads_is_no_failure() {
+    let site = Site::new(Platform::Seccomp, User::Ordinary).unwrap();
+    let (_, closed) = std::io::pipe().unwrap();
+    assert!(site.ravelin(&["syscalls"]).stdout(closed).status().unwrap().success());
+}
+
+/// Each further library would add to the start of every sandbox.
+#[test]
+fn the_program_loads_only_the_c_library() {
+    let site = Site::new(Platform::Seccomp, User::Ordinary).unwrap();
+    let listing = site.native(&["ldd", site.binary.to_str().unwrap()]).succeeds();
+    let mut libraries = listing.lines().filter(|line| line.contains("=>"));
+    assert!(libraries.all(|it| it.contains("libc.so")), "{listing}");
+}

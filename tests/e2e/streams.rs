@@ -17,6 +17,12 @@ sandbox_tests! {
         assert_eq!(site.sandbox(&[], &["python3", "-c", script]).succeeds(), "spliced");
     }
 
+    fn a_stream_that_the_caller_has_closed_is_the_null_device(site: &Site) {
+        let script = r#""$0" do --rw . sh -c 'cat && echo lost && echo lost >&2 && echo ran >file' <&- >&- 2>&-"#;
+        site.native(&["sh", "-c", script, site.binary.to_str().unwrap()]).succeeds();
+        assert_eq!(fs::read_to_string(site.work.join("file")).unwrap(), "ran\n");
+    }
+
     fn a_file_keeps_one_position_with_the_host(site: &Site) {
         let mut input = File::open(site.write("../input", "one\ntwo\nthree\n")).unwrap();
         let mut output = File::create(site.write("../output", "")).unwrap();
