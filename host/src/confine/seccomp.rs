@@ -307,31 +307,50 @@ impl Allowlist {
 
     fn compile(self) -> seccompiler::Result<BpfProgram> {
         let (deny, allow) = (SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow);
-        let (plain, checked): (BTreeMap<_, _>, _) =
-            self.0.into_iter().partition(|(_, rules)| rules.is_empty());
-        let rest = SeccompFilter::new(checked, deny, allow, std::env::consts::ARCH.try_into()?)?;
-        Ok([allowing(plain.into_keys().collect()), rest.try_into()?].concat())
+        let calls = Vec::from_iter(self.calls());
+        let checked = self.0.into_iter().filter(|(_, rules)| !rules.is_empty()).collect();
+        let checks = SeccompFilter::new(checked, deny, allow, std::env::consts::ARCH.try_into()?)?;
+        Ok([dispatch(&calls), checks.try_into()?].concat())
     }
 }
 
-/// Allows `calls`, and leaves all others to the program that follows. `seccompiler` takes five
-/// instructions for each, and the host's work on them would add to every start.
-fn allowing(calls: Vec<c_long>) -> BpfProgram {
-    let distance = |count: usize| u8::try_from(count).expect("an allowlist is short");
-    let op = |code: u32, k, jt, jf| {
-        let (code, jt, jf) = (code as u16, distance(jt), distance(jf));
-        sock_filter { code, k, jt, jf }
-    };
-    let load = |field: usize| op(BPF_LD | BPF_W | BPF_ABS, field as u32, 0, 0);
-    let mut program = vec![
+/// Decides on a call by its number, unless its arguments are checked or it is of another
+/// architecture. Those it leaves to the program that follows.
+///
+/// The host runs a new filter for every syscall number, to cache the answers. With the linear search
+/// of `seccompiler`, that would add to every start.
+fn dispatch(calls: &[(c_long, bool)]) -> BpfProgram {
+    let load = |field: usize| instruction(BPF_LD | BPF_W | BPF_ABS, field as u32, 0, 0);
+    let search = search(calls, 0);
+    let start = vec![
         load(offset_of!(seccomp_data, arch)),
-        op(BPF_JMP | BPF_JEQ, AUDIT_ARCH, 0, calls.len() + 3),
+        instruction(BPF_JMP | BPF_JEQ, AUDIT_ARCH, 0, search.len() + 3),
         load(offset_of!(seccomp_data, nr)),
     ];
-    let test = |(index, &call)| op(BPF_JMP | BPF_JEQ, call as u32, calls.len() - index, 0);
-    program.extend(calls.iter().enumerate().map(test));
-    program.extend([op(BPF_JMP | BPF_JA, 1, 0, 0), op(BPF_RET, SECCOMP_RET_ALLOW, 0, 0)]);
-    program
+    let verdicts = [SECCOMP_RET_ERRNO | ENOSYS as u32, SECCOMP_RET_ALLOW];
+    [start, search, verdicts.map(|verdict| instruction(BPF_RET, verdict, 0, 0)).into()].concat()
+}
+
+/// A binary search of the sorted `calls`, which is `gap` instructions ahead of its three exits: that
+/// for a call that is not listed, that for a plain one, and that for one whose arguments are checked.
+fn search(calls: &[(c_long, bool)], gap: usize) -> BpfProgram {
+    const FEW: usize = 6;
+    if calls.len() <= FEW {
+        let test = |(&(call, is_checked), left): (_, usize)| {
+            let if_found = left + gap + if is_checked { 2 } else { 1 };
+            instruction(BPF_JMP | BPF_JEQ, call as u32, if_found, if left == 0 { gap } else { 0 })
+        };
+        return calls.iter().zip((0..calls.len()).rev()).map(test).collect();
+    }
+    let (low, high) = calls.split_at(calls.len() / 2);
+    let upper = search(high, gap);
+    let lower = search(low, gap + upper.len());
+    [vec![instruction(BPF_JMP | BPF_JGE, high[0].0 as u32, lower.len(), 0)], lower, upper].concat()
+}
+
+fn instruction(code: u32, k: u32, if_true: usize, if_false: usize) -> sock_filter {
+    let distance = |count: usize| u8::try_from(count).expect("an allowlist is short");
+    sock_filter { code: code as u16, k, jt: distance(if_true), jf: distance(if_false) }
 }
 
 /// The host ignores the upper half of each argument that is tested here, so the filter must too.
@@ -379,6 +398,37 @@ mod tests {
         }
         for call in [SYS_chmod, SYS_chown, SYS_setns] {
             assert!(stops(list(), call, [-1; 3]), "{call}");
+        }
+    }
+
+    #[test]
+    fn every_number_gets_the_verdict_of_its_list() {
+        // `None` if the program leaves the call to the one that follows.
+        let run = |program: &[sock_filter], arch: u32, call: u32| {
+            let (mut next, mut value) = (0, 0);
+            loop {
+                let &sock_filter { code, k, jt, jf } = program.get(next)?;
+                let jump = |holds| usize::from(if holds { jt } else { jf });
+                next += 1;
+                match u32::from(code) {
+                    BPF_RET => return Some(k),
+                    code if code == BPF_JMP | BPF_JEQ => next += jump(value == k),
+                    code if code == BPF_JMP | BPF_JGE => next += jump(value >= k),
+                    _ => value = if k == offset_of!(seccomp_data, nr) as u32 { call } else { arch },
+                }
+            }
+        };
+        for list in [sentry(&[], None).with_sockets(), network_gofer(), rename_helper()] {
+            let calls = Vec::from_iter(list.calls());
+            let program = dispatch(&calls);
+            for call in (0..1024).chain([1 << 30, u32::MAX]) {
+                let expected = match calls.iter().find(|it| it.0 == c_long::from(call)) {
+                    Some((_, is_checked)) => (!is_checked).then_some(SECCOMP_RET_ALLOW),
+                    None => Some(SECCOMP_RET_ERRNO | ENOSYS as u32),
+                };
+                assert_eq!(run(&program, AUDIT_ARCH, call), expected, "{call}");
+                assert_eq!(run(&program, !AUDIT_ARCH, call), None, "{call}");
+            }
         }
     }
 
