@@ -102,7 +102,7 @@ impl Client {
     pub fn new(socket: OwnedFd, owner: (u32, u32)) -> Self {
         Self(Arc::new(Connection {
             socket,
-            buffer: Mutex::new(vec![0; MAX_MESSAGE].into()),
+            buffer: Mutex::new(ravelin_wire::buffer(MAX_MESSAGE).into()),
             released: Arc::default(),
             sources: Sources::default(),
             owner,

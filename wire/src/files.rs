@@ -34,6 +34,15 @@ pub fn send_message(
     retry_on_intr(|| sendmsg(&socket, &[IoSlice::new(bytes)], &mut control, flags)).map(drop)
 }
 
+/// Room for a message of up to `len` bytes, which takes memory only as far as it is used.
+pub fn buffer(len: usize) -> Vec<u8> {
+    // The allocator maps a block of this size afresh. A smaller one it would fill with zeroes.
+    const MAPPED: usize = 256 << 10;
+    let mut buffer = vec![0; len.max(MAPPED)];
+    buffer.truncate(len);
+    buffer
+}
+
 /// `recvmsg`. The host discards the descriptors for which `space` has no room.
 pub fn receive_message(
     socket: impl AsFd,

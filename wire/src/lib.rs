@@ -15,7 +15,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::channel::{Channel, socket_pair};
-pub use self::files::{receive_files, receive_message, send_files, send_message, send_with};
+pub use self::files::{
+    buffer, receive_files, receive_message, send_files, send_message, send_with,
+};
 pub use self::ready::{is_readable, wait_ready};
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {

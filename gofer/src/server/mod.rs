@@ -154,7 +154,7 @@ pub(crate) fn serve(
     max_len: usize,
     mut answer: impl FnMut(&[u8]) -> Result<Reply>,
 ) -> std::io::Result<()> {
-    let mut buffer = vec![0; max_len];
+    let mut buffer = ravelin_wire::buffer(max_len);
     loop {
         // There is no buffer for control messages, so the host discards any descriptors that are
         // sent.
