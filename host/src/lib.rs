@@ -5,6 +5,7 @@ pub mod cgroup;
 mod cleanup;
 pub mod confine;
 pub mod log;
+mod oom_score;
 mod orphans;
 mod process;
 pub mod signals;
@@ -12,6 +13,7 @@ mod sockets;
 mod streams;
 mod terminal;
 
+pub use self::oom_score::OomScore;
 pub use self::orphans::Orphans;
 pub use self::process::{
     Child, abort_on_panic, close_all_but, exit, is_in_session, raise_descriptor_limit,

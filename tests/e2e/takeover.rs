@@ -16,7 +16,8 @@ use nix::sys::ptrace;
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use ravelin_gofer::{Access, Client, Creation};
-use rustix::net::sockopt::socket_peercred;
+use rustix::net::SocketType;
+use rustix::net::sockopt::{socket_peercred, socket_type};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use zerocopy::IntoBytes;
 
@@ -94,7 +95,7 @@ impl Intruder {
         self.descriptors().into_iter().filter(|(_, it)| it.starts_with("socket:")).map(|(fd, _)| fd)
     }
 
-    /// Its number, and a copy. It is the first socket that the launcher makes.
+    /// Its number, and a copy. It is the first socket for packets that the launcher makes.
     fn gofer_socket(&self) -> (RawFd, OwnedFd) {
         let sentry = rustix::process::Pid::from_raw(self.sentry.as_raw()).unwrap();
         let sentry = pidfd_open(sentry, PidfdFlags::empty()).unwrap();
@@ -102,7 +103,8 @@ impl Intruder {
             .sockets()
             .map(|fd| (fd, pidfd_getfd(&sentry, fd, PidfdGetfdFlags::empty()).unwrap()));
         let maker = |socket: &OwnedFd| socket_peercred(socket).unwrap().pid.as_raw_pid() as u32;
-        copies.filter(|(_, it)| maker(it) == self.launcher.id()).min_by_key(|&(fd, _)| fd).unwrap()
+        let packets = copies.filter(|(_, it)| socket_type(it) == Ok(SocketType::SEQPACKET));
+        packets.filter(|(_, it)| maker(it) == self.launcher.id()).min_by_key(|&(fd, _)| fd).unwrap()
     }
 }
 

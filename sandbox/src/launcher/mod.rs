@@ -97,10 +97,6 @@ impl Launcher {
             Question::Stub(stub, topic) => self.processes.answer(stub, topic, sentry),
             Question::Memory(accuracy) => sentry.offer(&vec![self.processes.memory(accuracy)]),
             Question::CpuTime => sentry.offer(&vec![self.processes.cpu_time().as_nanos() as u64]),
-            Question::ExposeStubs => {
-                self.processes.expose_stubs();
-                sentry.offer(&Vec::new());
-            }
             Question::JoinCgroup => {
                 let members = self.processes.members()?;
                 let has_joined = members.map_or(Ok(false), |it| self.limits.join_cgroup(&it))?;

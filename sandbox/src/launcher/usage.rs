@@ -6,6 +6,7 @@ use std::fs;
 use std::time::Duration;
 
 use ravelin_abi::time::TICKS_PER_SECOND;
+use ravelin_host::OomScore;
 use ravelin_sentry::limits::Accuracy;
 use ravelin_spec::failure::{Failure, Result};
 
@@ -14,9 +15,8 @@ use super::procfs::{Folder, Processes};
 /// About what the host's kernel takes for a thread, with its stack.
 const THREAD_COST: u64 = 24 << 10;
 
-/// The usable range of `oom_score_adj`. At -1000, the host would stall rather than kill.
+/// The lowest usable `oom_score_adj`. At -1000, the host would stall rather than kill.
 const SAFEST: i32 = -999;
-const LIKELIEST: i32 = 1000;
 
 impl Processes {
     /// The gofers and the Sentry, and then the stubs. The launcher and the audit writer are left out:
@@ -61,25 +61,20 @@ impl Processes {
         Duration::from_secs(ticks) / TICKS_PER_SECOND as u32
     }
 
-    /// Makes the stubs the OOM killer's first choice. Later stubs inherit the score.
-    pub fn expose_stubs(&self) {
-        for stub in self.stubs() {
-            let _ = fs::write(format!("{}/oom_score_adj", stub.id), LIKELIEST.to_string());
-        }
-    }
-
     /// Has a control group that is out of memory kill a stub, however large the Sentry is. A lower
     /// score for our own processes leaves the stubs' place among the host's as it was, but takes
     /// `CAP_SYS_RESOURCE`.
     pub fn protect_from_oom(&self) {
-        let score = fs::read_to_string("self/oom_score_adj").ok();
-        let score: i32 = score.and_then(|text| text.trim().parse().ok()).unwrap_or(0);
+        let get = |id| fs::read_to_string(format!("{id}/oom_score_adj")).ok()?.trim().parse().ok();
+        let score: i32 = own_id().and_then(get).unwrap_or(0);
         let set = |id, score: i32| fs::write(format!("{id}/oom_score_adj"), score.to_string());
         let (stubs, ours): (Vec<_>, Vec<_>) =
             self.all().partition(|it| it.number("PPid:") == Some(self.sentry as u64));
         let mut ours = ours.iter().map(|it| it.id).chain(own_id());
         if ours.try_for_each(|id| set(id, (score - 1000).max(SAFEST).min(score))).is_err() {
-            stubs.iter().for_each(|it| _ = set(it.id, (score + 1000).min(LIKELIEST)));
+            let raised = (score + 1000).min(OomScore::LIKELIEST);
+            let lower = stubs.iter().filter(|it| get(it.id) < Some(raised));
+            lower.for_each(|it| _ = set(it.id, raised));
         }
     }
 }

@@ -25,8 +25,6 @@ pub enum Question {
     /// The memory of the whole sandbox.
     Memory(Accuracy),
     CpuTime,
-    /// Has the host, when it is out of memory, kill a stub before any other process.
-    ExposeStubs,
     // These get no answer.
     LimitEvent(LimitEvent),
     NoTemplate,
@@ -93,9 +91,6 @@ impl LauncherClient {
         limits.disk_bytes().inspect(|&bytes| kernel.limits().set_disk(bytes));
         let has_cgroup =
             group != GroupLimits::default() && self.number(Question::JoinCgroup) == Some(1);
-        if limits.reserves().memory {
-            self.number(Question::ExposeStubs);
-        }
         let enforcer = if has_cgroup { Enforcer::Host } else { Enforcer::Sentry };
         kernel.enforce_limits(enforcer).to("start a thread")
     }

@@ -18,7 +18,7 @@ use std::{panic, thread};
 use ravelin_changes::run::Handover;
 use ravelin_gofer::Journal;
 use ravelin_gofer::dnotify::Signals;
-use ravelin_host::confine;
+use ravelin_host::{OomScore, confine};
 use ravelin_sentry::vfs::audit::{Audit, AuditEvent};
 use ravelin_sentry::{Kernel, KernelConfig, Machine};
 use ravelin_spec::failure::{Attempt, Failure, Result};
@@ -78,8 +78,12 @@ fn serve(
     let signals = Signals::catch().to("catch the signals that tell of the host's edits")?;
     let choice = Choice::make(Platform::to_try(&spec.isolation.platform));
     let allows_weak = spec.isolation.allow_weak_confinement;
+    let score = spec.limits.reserves().memory.then(OomScore::open).flatten();
     confine::sentry(in_namespaces, launcher.has_signal_proxy(), allows_weak)?;
+    // The template inherits the score, and so a host that is out of memory kills stubs first.
+    let raised = score.and_then(OomScore::raise);
     let platform = choice.start(launcher.clone())?;
+    drop(raised);
     tracing::info!(platform = %platform.kind(), "started the platform");
     signals.bound_queue().to("limit the queue of signals")?;
     gofer.take_signals(signals);
@@ -109,5 +113,5 @@ fn serve(
     launcher.clone().impose(&kernel, &spec.limits)?;
     kernel.network().publish(published).to("start a thread")?;
     let restorer = handover.map(|it| Restorer::start(it, &spec, kernel.clone())).transpose()?;
-    Server::boot(kernel, spec, restorer)?.serve(requests)
+    Server::boot(kernel, spec, restorer, requests)?.serve(requests)
 }

@@ -157,9 +157,13 @@ impl CurrentTask {
         let resources = Resources { memory, files, fs: Arc::default(), namespaces };
         let task = Self::new(kernel.clone(), task, context, resources);
         task.sleeper().bind();
-        // This fails at boot, when there are no mounts yet.
-        let _ = task.namespaces().mount.enter(&task, &task.fs());
+        task.enter_root();
         task
+    }
+
+    /// Moves a new task to the root of its mount namespace, if anything has been mounted there yet.
+    pub fn enter_root(&self) {
+        let _ = self.namespaces().mount.enter(self, &self.fs());
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use ravelin_abi::Errno;
 use ravelin_abi::signal::Signal;
@@ -56,7 +56,7 @@ impl Server {
             Ok(admitted) => admitted,
             Err(failure) => return reply(&call, Outcome::<()>::Err(failure)),
         };
-        let exit = running.run(process, streams, mode);
+        let exit = running.run(process, streams, mode, self.booted.clone());
         if running.id == JobId::MAIN {
             let _ = exit.as_ref().inspect_err(|failure| tracing::error!("{}", failure.message));
             let statistics = self.kernel.statistics().map(ToString::to_string);
@@ -102,7 +102,13 @@ impl Server {
 
 impl Running {
     /// Returns when the command has ended, and its terminal has shown all.
-    fn run(self: &Arc<Self>, process: Process, streams: Streams, mode: Mode) -> Outcome<Exit> {
+    fn run(
+        self: &Arc<Self>,
+        process: Process,
+        streams: Streams,
+        mode: Mode,
+        booted: Arc<OnceLock<()>>,
+    ) -> Outcome<Exit> {
         streams.console.iter().for_each(|&(_, size)| self.console.resize(size.into()));
         if mode == Mode::Attached {
             let this = self.clone();
@@ -113,8 +119,11 @@ impl Running {
             spawn("hang-up", watch).inspect_err(|_| self.job.withdraw())?;
         }
         let this = self.clone();
-        let prepare =
-            move |task: &CurrentTask| prepare::process(task, process, streams, &this.console);
+        let prepare = move |task: &CurrentTask| {
+            booted.wait();
+            task.enter_root();
+            prepare::process(task, process, streams, &this.console)
+        };
         let this = self.clone();
         let hold = move || {
             if mode == Mode::Held {

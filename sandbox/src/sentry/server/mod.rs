@@ -16,7 +16,8 @@ mod watch;
 
 use std::fmt::Display;
 use std::fs::File;
-use std::sync::{Arc, mpsc};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock, mpsc};
 
 use ravelin_abi::fs::Mode;
 use ravelin_abi::{Errno, Gid, Uid};
@@ -50,6 +51,8 @@ pub struct Server {
     defaults: Defaults,
     jobs: Jobs,
     uploads: Uploads,
+    /// Set once the files are mounted.
+    booted: Arc<OnceLock<()>>,
 }
 
 /// The settings of a call that does not give its own.
@@ -62,62 +65,74 @@ struct Defaults {
 }
 
 impl Server {
-    /// Mounts the sandbox's files. No guest runs yet.
+    /// Mounts the sandbox's files. No guest runs before that is done.
     pub fn boot(
         kernel: Arc<Kernel>,
         spec: ResolvedSpec,
         restorer: Option<Restorer>,
+        requests: &Requests,
     ) -> Outcome<Arc<Self>> {
         // A container's `/proc` must show the pid namespace of its main command.
         let main = kernel.command();
         let task = main.kernel_task();
+        let has_main = !matches!(spec.kind, SandboxKind::Service { .. });
+        let (defaults, jobs) = (Defaults::new(&spec), Jobs::new(has_main.then(|| main.clone())));
+        let (uploads, booted) = Default::default();
+        let server = Arc::new(Self { kernel, defaults, jobs, uploads, booted });
+        // The first request is for the main command, whose threads and stub can start meanwhile.
+        if has_main && let Some((request, files)) = requests.receive_with() {
+            server.take(request, files)?;
+        }
+
         prepare::sandbox(&task, &spec, restorer).map_err(Failure::new)?;
-        let has_standard_user = spec.kind == SandboxKind::Service { has_standard_user: true };
-        has_standard_user.then(|| accounts::add_standard_user(&task, &spec));
+        server.defaults.has_standard_user.then(|| accounts::add_standard_user(&task, &spec));
         // This is safe only while no guest runs, which could put a symlink in the way.
         let Process { cwd, uid, gid, .. } = &spec.command;
         prepare::make_folder(&task, cwd.as_ref(), Mode::new(0o755), (Uid(*uid), Gid(*gid)))
             .to(format_args!("start in {}", cwd.display()))?;
         drop(task);
-
-        let has_main = !matches!(spec.kind, SandboxKind::Service { .. });
         (!has_main).then(|| main.withdraw());
-        let defaults = Defaults::new(spec, has_standard_user);
-        let jobs = Jobs::new(has_main.then_some(main));
-        Ok(Arc::new(Self { kernel, defaults, jobs, uploads: Uploads::default() }))
+        server.booted.get_or_init(|| ());
+        Ok(server)
     }
 
     /// Returns when every client has closed the control socket.
     pub fn serve(self: &Arc<Self>, requests: &Requests) -> Outcome<()> {
-        while let Some((request, mut files)) = requests.receive_with() {
-            match (request, files.pop().map(File::from)) {
-                (Request::Order(job, order), call) => {
-                    let outcome = self.jobs.order(&self.kernel, job, order);
-                    call.inspect(|call| reply(call, outcome));
-                }
-                (Request::SetLimits(limits), call) => {
-                    self.kernel.limits().set_group(limits);
-                    // Without the enforcer's thread, a killed sleeper is missed only until it wakes.
-                    let _ = self.kernel.enforce_limits(Enforcer::Host);
-                    call.inspect(|call| reply(call, Ok(())));
-                }
-                (Request::Start, Some(call)) => self.jobs.start_main(call),
-                (request, Some(call)) => {
-                    let server = self.clone();
-                    // The call stays here until the thread exists, so that it can be refused.
-                    let (sender, receiver) = mpsc::sync_channel(1);
-                    let answer = move || _ = receiver.recv().map(|it| server.answer(request, it));
-                    match spawn("call", answer) {
-                        Ok(()) => drop(sender.send(call)),
-                        Err(failure) => reply(&call, Outcome::<()>::Err(failure)),
-                    }
-                }
-                // The host drops a call for which the Sentry has no descriptor.
-                (_, None) if self.jobs.awaits_main() => {
-                    return Err(Errno::EMFILE).to("receive the command");
-                }
-                (_, None) => {}
+        while let Some((request, files)) = requests.receive_with() {
+            self.take(request, files)?;
+        }
+        Ok(())
+    }
+
+    /// Carries a request out, or starts the thread that does.
+    fn take(self: &Arc<Self>, request: Request, mut files: Vec<OwnedFd>) -> Outcome<()> {
+        match (request, files.pop().map(File::from)) {
+            (Request::Order(job, order), call) => {
+                let outcome = self.jobs.order(&self.kernel, job, order);
+                call.inspect(|call| reply(call, outcome));
             }
+            (Request::SetLimits(limits), call) => {
+                self.kernel.limits().set_group(limits);
+                // Without the enforcer's thread, a killed sleeper is missed only until it wakes.
+                let _ = self.kernel.enforce_limits(Enforcer::Host);
+                call.inspect(|call| reply(call, Ok(())));
+            }
+            (Request::Start, Some(call)) => self.jobs.start_main(call),
+            (request, Some(call)) => {
+                let server = self.clone();
+                // The call stays here until the thread exists, so that it can be refused.
+                let (sender, receiver) = mpsc::sync_channel(1);
+                let answer = move || _ = receiver.recv().map(|it| server.answer(request, it));
+                match spawn("call", answer) {
+                    Ok(()) => drop(sender.send(call)),
+                    Err(failure) => reply(&call, Outcome::<()>::Err(failure)),
+                }
+            }
+            // The host drops a call for which the Sentry has no descriptor.
+            (_, None) if self.jobs.awaits_main() => {
+                return Err(Errno::EMFILE).to("receive the command");
+            }
+            (_, None) => {}
         }
         Ok(())
     }
@@ -165,8 +180,9 @@ impl Server {
 }
 
 impl Defaults {
-    fn new(spec: ResolvedSpec, has_standard_user: bool) -> Self {
-        let mut process = spec.command;
+    fn new(spec: &ResolvedSpec) -> Self {
+        let has_standard_user = spec.kind == SandboxKind::Service { has_standard_user: true };
+        let mut process = spec.command.clone();
         let home: String = match process.env.iter().find_map(|entry| entry.strip_prefix(b"HOME=")) {
             Some(home) if !has_standard_user => String::from_utf8_lossy(home).into(),
             _ if process.uid == 0 => "/root".into(),
