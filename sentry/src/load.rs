@@ -1,6 +1,5 @@
 //! How much of the machine the sandbox uses, for `/proc` and sysinfo(2) alike.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crate::limits::ResourceKind;
@@ -27,12 +26,16 @@ pub(crate) struct Load {
 }
 
 impl CurrentTask {
-    /// For sysinfo(2). Many programs call it once at start-up for the machine's size, so the first
-    /// answer may be slightly stale. Later answers are fresh, since the program may be monitoring.
+    /// For sysinfo(2). Many programs call it at start-up for the machine's size, some of them a few
+    /// times in a row, so those first answers may be slightly stale. Later answers are fresh, since
+    /// the program may be monitoring.
     pub fn memory_use(&self) -> MemoryUse {
         const AT_FIRST: Duration = Duration::from_millis(250);
-        let has_asked = self.memory().has_asked_size.swap(true, Ordering::Relaxed);
-        self.kernel().memory_use_within(if has_asked { Duration::ZERO } else { AT_FIRST })
+        // In this time a program takes a few megabytes at most, by which Linux's count may lag too.
+        const IN_A_ROW: Duration = Duration::from_millis(1);
+        let now = self.kernel().uptime();
+        let is_first = now < *self.memory().first_asked_size.get_or_init(|| now) + IN_A_ROW;
+        self.kernel().memory_use_within(if is_first { AT_FIRST } else { Duration::ZERO })
     }
 }
 
@@ -47,7 +50,7 @@ impl Kernel {
         MemoryUse { private, files, free: self.limits().memory().saturating_sub(private + files) }
     }
 
-    /// Measuring an address space takes a round trip to the launcher. So a sum over many is cached
+    /// Measuring an address space may take a round trip to the launcher. So a sum over many is cached
     /// for about ten times as long as it takes to compute, whatever `age` says.
     fn private_memory(&self, age: Duration) -> u64 {
         const FEW: usize = 16;

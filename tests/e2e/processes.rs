@@ -41,6 +41,26 @@ fn survives_no_kill(command: impl Fn() -> Command) {
 }
 
 sandbox_tests! {
+    fn memory_is_measured_afresh_in_each_of_many_processes(site: &Site) {
+        site.sandbox(&[], &["python3", "-c", include_str!("../programs/measures.py")]).succeeds();
+    }
+
+    fn only_stubs_are_the_hosts_first_victims_and_only_for_the_reserve(site: &Site) {
+        for (options, raised) in [(&[][..], true), (&["--memory", "none"], false)] {
+            let mut child = site.sandbox(options, &["sh", "-c", "echo ready; read _"]).start_until("ready");
+            let processes = Process::tree(child.id() as i32);
+            let score = |it: &Process| fs::read_to_string(it.folder.join("oom_score_adj")).unwrap();
+            let runs_shell = |it: &Process| {
+                fs::read_to_string(it.folder.join("maps")).unwrap().contains("libc.so")
+            };
+            let (stubs, ours): (Vec<_>, Vec<_>) = processes.iter().partition(|it| it.name == "ravelin-stub");
+            let (own, guest) = (score(ours[0]), stubs.into_iter().find(|it| runs_shell(it)).unwrap());
+            assert!(ours.iter().all(|it| score(it) == own));
+            assert_eq!(score(guest), if raised { "1000\n" } else { &own });
+            child.outcome();
+        }
+    }
+
     fn nothing_is_left_when_the_command_has_ended(site: &Site) {
         let (mut child, processes) = start(site.sandbox(&[], &["sh", "-c", STUBBORN]));
         child.succeeds();

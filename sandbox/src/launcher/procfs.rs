@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
@@ -15,6 +15,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
 use crate::proxies::launcher::{Answer, Questions, Topic};
+use crate::proxies::resident::{self, last_number};
 
 const MAX_KNOWN: usize = 1 << 16;
 
@@ -46,7 +47,7 @@ impl Processes {
     pub fn answer(&mut self, stub: i32, topic: Topic, sentry: &Questions) {
         let Some(stub) = self.stub(stub) else { return sentry.offer(&Answer::new()) };
         let (numbers, file) = match topic {
-            Topic::Resident => (stub.resident(), None),
+            Topic::Resident => return stub.send_resident(sentry),
             Topic::ThreadTime(thread) => (self.thread_time(&stub, thread), None),
             Topic::ThreadCount => (stub.number("Threads:").map(|count| vec![count]), None),
             Topic::Group => (Some(self.newest_stubs()), None),
@@ -136,8 +137,8 @@ impl Folder {
         opened.ok().map(File::from)
     }
 
-    fn read(&self, name: &str) -> Option<String> {
-        io::read_to_string(self.open(name, OFlags::RDONLY)?).ok()
+    pub fn read(&self, name: &str) -> Option<String> {
+        resident::read(&self.open(name, OFlags::RDONLY)?)
     }
 
     /// The last number in a line of `status`.
@@ -147,13 +148,6 @@ impl Folder {
 
     pub fn number_in(&self, file: &str, label: &str) -> Option<u64> {
         last_number(&self.read(file)?, label)
-    }
-
-    /// Fields of `stat`, counted from the one after the name.
-    pub fn statistics<const N: usize>(&self, indices: [usize; N]) -> Option<Answer> {
-        let stat = self.read("stat")?;
-        let (_, fields) = stat.rsplit_once(") ")?;
-        indices.into_iter().map(|index| fields.split(' ').nth(index)?.parse().ok()).collect()
     }
 
     /// Traces from a forked child, which detaches by exiting and so need not stop the stub.
@@ -175,25 +169,24 @@ impl Folder {
         Child::fork(&[], write).ok()?.join().ok()?.success().then_some(())
     }
 
-    fn resident(&self) -> Option<Answer> {
-        let sizes =
-            ["VmRSS:", "RssAnon:", "VmHWM:", "VmPTE:"].map(|it| Some(self.number(it)? * 1024));
-        sizes.into_iter().chain(self.statistics([7, 9])?.into_iter().map(Some)).collect()
+    fn send_resident(&self, sentry: &Questions) {
+        let [status, stat] = ["status", "stat"].map(|name| self.open(name, OFlags::RDONLY));
+        let figures = || resident::figures(&self.status, &resident::read(stat.as_ref()?)?);
+        let figures = figures().map(Answer::from).unwrap_or_default();
+        let files = Vec::from_iter(status.iter().chain(&stat).map(File::as_fd));
+        // The user may have too many descriptors in flight.
+        if sentry.try_send(&figures, &files).is_err() {
+            sentry.offer(&figures);
+        }
     }
 }
 
-fn last_number(text: &str, label: &str) -> Option<u64> {
-    let line = text.lines().find_map(|line| line.strip_prefix(label))?;
-    line.split_whitespace().rev().find_map(|word| word.parse().ok())
-}
-
-/// The children of a process, or all processes on a host that does not list children.
-fn children(parent: i32) -> Vec<i32> {
-    let list = |thread| fs::read_to_string(format!("{parent}/task/{thread}/children")).ok();
-    let lists = numbers_in(format!("{parent}/task")).into_iter().filter_map(list);
-    match lists.reduce(|all, list| all + &list) {
-        Some(list) => list.split_whitespace().filter_map(|pid| pid.parse().ok()).collect(),
-        None => numbers_in(".".into()),
+/// The Sentry's children, or all processes on a host that does not list children. Its first thread
+/// has started the template, and is the parent of every later stub too.
+fn children(sentry: i32) -> Vec<i32> {
+    match fs::read_to_string(format!("{sentry}/task/{sentry}/children")) {
+        Ok(list) => list.split_whitespace().filter_map(|pid| pid.parse().ok()).collect(),
+        Err(_) => numbers_in(".".into()),
     }
 }
 
@@ -211,20 +204,22 @@ fn without_admin(open: impl FnOnce() -> Option<File>) -> Option<File> {
     set_capabilities(None, held).ok().and(file)
 }
 
-#[cfg(test)]
-mod tests {
-    use std::process::{self, Command, Stdio};
+#[test]
+fn only_children_are_measured() {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
 
-    use super::*;
-
-    #[test]
-    fn only_children_are_measured() {
-        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
-        let mut processes = Processes::new(process::id() as i32, Vec::new());
-        let sizes = processes.stub(child.id() as i32).unwrap().resident().unwrap();
-        assert!(sizes[1] <= sizes[0]);
-        assert!(processes.stub(process::id() as i32).is_none());
-        child.wait().unwrap();
-        assert!(processes.stub(child.id() as i32).is_none());
-    }
+    let mut shell = Command::new("sh");
+    shell.args(["-c", "sh -c 'echo $$; exec cat'; true"]);
+    let mut parent = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let line = BufReader::new(parent.stdout.take().unwrap()).lines().next();
+    let child = line.unwrap().unwrap().parse().unwrap();
+    let mut processes = Processes::new(parent.id() as i32, Vec::new());
+    let (launcher, sentry) = ravelin_host::channel().unwrap();
+    processes.answer(child, Topic::Resident, &launcher);
+    let (sizes, files) = sentry.receive_with().unwrap();
+    assert!(sizes[1] <= sizes[0] && files.len() == 2);
+    assert!(processes.stub(parent.id() as i32).is_none());
+    parent.wait().unwrap();
+    assert!(processes.stub(child).is_none());
 }

@@ -11,6 +11,7 @@ use ravelin_sentry::limits::Accuracy;
 use ravelin_spec::failure::{Failure, Result};
 
 use super::procfs::{Folder, Processes};
+use crate::proxies::resident::statistics;
 
 /// About what the host's kernel takes for a thread, with its stack.
 const THREAD_COST: u64 = 24 << 10;
@@ -57,7 +58,8 @@ impl Processes {
     /// Includes the stubs that the Sentry has reaped. The Sentry is read first, so none counts twice.
     pub fn cpu_time(&self) -> Duration {
         const TIMES: [usize; 4] = [11, 12, 13, 14];
-        let ticks: u64 = self.all().filter_map(|it| it.statistics(TIMES)).flatten().sum();
+        let stats = self.all().filter_map(|it| it.read("stat"));
+        let ticks: u64 = stats.flat_map(|stat| statistics(&stat, TIMES)).flatten().sum();
         Duration::from_secs(ticks) / TICKS_PER_SECOND as u32
     }
 

@@ -15,6 +15,7 @@ use ravelin_spec::failure::{Attempt, Failure, Result};
 use ravelin_wire::Channel;
 use serde::{Deserialize, Serialize};
 
+use super::resident::KeptFiles;
 use super::signals::SignalProxy;
 
 #[derive(Serialize, Deserialize)]
@@ -34,6 +35,7 @@ pub enum Question {
 
 #[derive(Serialize, Deserialize)]
 pub enum Topic {
+    /// Answered with [figures and files](super::resident).
     Resident,
     ThreadTime(i32),
     ThreadCount,
@@ -59,6 +61,7 @@ pub struct LauncherClient {
     launcher: Channel<Question, Answer>,
     /// Held from a question to its answer.
     turn: Mutex<()>,
+    kept: Mutex<KeptFiles>,
     signal_proxy: Option<SignalProxy>,
     pools: Pools,
 }
@@ -69,7 +72,13 @@ impl LauncherClient {
         signal_proxy: Option<SignalProxy>,
         pools: Pools,
     ) -> Self {
-        Self { launcher, turn: Mutex::default(), signal_proxy, pools }
+        Self {
+            launcher,
+            turn: Mutex::default(),
+            kept: KeptFiles::new().into(),
+            signal_proxy,
+            pools,
+        }
     }
 
     /// Tells the launcher why the Sentry cannot go on, and exits.
@@ -140,9 +149,16 @@ impl ProcfsProxy for LauncherClient {
     }
 
     fn resident(&self, process: HostPid) -> Option<Resident> {
-        let answer = self.ask(Question::Stub(process.0, Topic::Resident), Channel::receive)?;
+        let kept = || self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        let ask = || {
+            let question = Question::Stub(process.0, Topic::Resident);
+            let (figures, files) = self.ask(question, Channel::receive_with)?;
+            kept().keep(process, files);
+            figures.try_into().ok()
+        };
+        let figures = kept().measure(process);
         let [total, private, peak, page_tables, minor_faults, major_faults] =
-            answer.try_into().ok()?;
+            figures.or_else(ask)?;
         let shared = total.saturating_sub(private);
         Some(Resident { total, shared, peak, page_tables, minor_faults, major_faults })
     }

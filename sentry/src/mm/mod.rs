@@ -19,8 +19,8 @@ mod remote;
 mod residency;
 mod stack;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use advice::Advice;
@@ -53,8 +53,8 @@ pub struct Memory {
     barriers: AtomicU32,
     /// Whether tasks of the same user may look inside.
     pub is_dumpable: AtomicBool,
-    /// Whether the program has called sysinfo(2).
-    pub(crate) has_asked_size: AtomicBool,
+    /// The uptime at which the program first called sysinfo(2).
+    pub(crate) first_asked_size: OnceLock<Duration>,
     pub aio: crate::aio::Contexts,
 }
 
@@ -96,7 +96,7 @@ impl Memory {
             image: Arc::default(),
             barriers: 0.into(),
             is_dumpable: true.into(),
-            has_asked_size: false.into(),
+            first_asked_size: OnceLock::new(),
             aio: Default::default(),
         }
     }
@@ -226,7 +226,7 @@ impl CurrentTask {
                 image: memory.image.clone(),
                 barriers: memory.barriers.load(Ordering::Relaxed).into(),
                 is_dumpable: memory.is_dumpable.load(Ordering::Relaxed).into(),
-                has_asked_size: memory.has_asked_size.load(Ordering::Relaxed).into(),
+                first_asked_size: memory.first_asked_size.clone(),
                 ..Memory::new(Some(context.space()))
             };
             Ok((context, Arc::new(child)))

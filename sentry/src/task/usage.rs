@@ -10,8 +10,8 @@ use ravelin_platform::{AddressSpace, CpuTime};
 
 use super::{CurrentTask, Process, Task, Tasks};
 
-/// Measuring memory takes a round trip to the launcher, which is skipped for a program that ends
-/// with less CPU time than this.
+/// Measuring memory for the first time takes a round trip to the launcher, so it is skipped for a
+/// program that ends with less CPU time than this.
 const WORTH_MEASURING: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, Debug, Default)]
