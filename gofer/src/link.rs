@@ -23,7 +23,7 @@ pub struct Link {
 
 impl Link {
     pub fn new(socket: OwnedFd) -> Self {
-        Self { socket, pipes: None, buffer: vec![0; MAX_MESSAGE].into(), requests: 0 }
+        Self { socket, pipes: None, buffer: ravelin_wire::buffer(MAX_MESSAGE).into(), requests: 0 }
     }
 
     /// Returns `None`, having sent nothing, if the message is too long. Descriptors are missing from

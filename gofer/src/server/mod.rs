@@ -98,7 +98,7 @@ impl Server {
     }
 
     fn serve_until_error(&mut self, socket: BorrowedFd) -> io::Result<()> {
-        let mut buffer = vec![0; MAX_MESSAGE];
+        let mut buffer = ravelin_wire::buffer(MAX_MESSAGE);
         let mut pipes = loop {
             answer_one(socket, &mut buffer, |bytes| self.answer(bytes))?;
             if let Some(pipes) = self.pipes.take_if(|_| self.uses_pipes) {
@@ -206,7 +206,7 @@ pub(crate) fn serve(
     max_len: usize,
     mut answer: impl FnMut(&[u8]) -> Result<Reply>,
 ) -> io::Result<()> {
-    let mut buffer = vec![0; max_len];
+    let mut buffer = ravelin_wire::buffer(max_len);
     loop {
         match answer_one(socket, &mut buffer, &mut answer) {
             Err(error) if is_hangup(&error) => return Ok(()),
