@@ -15,7 +15,7 @@ pub mod rank {
     ravelin_sync::ranks! {
         Platform:
         /// Held while the first template of the `seccomp` platform starts.
-        FRESH_STUBS,
+        FIRST_TEMPLATE,
         /// Held while a template forks.
         TEMPLATES,
         /// Held while host syscalls use a stub's descriptor for mapping, or its scratch page.

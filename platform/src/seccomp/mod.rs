@@ -12,7 +12,6 @@
 mod channel;
 mod clone;
 mod context;
-mod fresh;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod listener;
@@ -31,7 +30,7 @@ use std::sync::Arc;
 use ravelin_abi::signal::{ActionFlags, SigAction, Signal};
 use ravelin_abi::{Errno, GuestAddr, Result};
 
-use self::fresh::FreshStubs;
+use self::context::MailboxContext;
 use self::listener::Listener;
 use self::mailbox::Recycled;
 use self::placement::Processors;
@@ -40,8 +39,10 @@ use self::supervisor::{Supervisor, Thread};
 use crate::stub::boot::{Script, no_shared_memory};
 use crate::stub::filter::Requests;
 use crate::stub::{
-    self, FAULT_SIGNALS, HostCall, HostProcess, INTERRUPT_SIGNAL, SpareCount, filter, layout,
+    self, FAULT_SIGNALS, HostCall, HostProcess, INTERRUPT_SIGNAL, SpareCount, Templates, filter,
+    layout,
 };
+use crate::sync::{Mutex, rank};
 use crate::{Context, Kind, Platform, ProcfsProxy, Timekeeper, arch};
 
 /// What all contexts share.
@@ -62,8 +63,11 @@ impl Shared {
 }
 
 struct Seccomp {
+    shared: Arc<Shared>,
     clock: Timekeeper,
-    fresh: FreshStubs,
+    template_thread: Arc<Thread>,
+    /// Set, and the supervisor's threads started, when the first address space is created.
+    templates: Mutex<Option<Arc<Templates<MailboxContext>>>, { rank::FIRST_TEMPLATE }>,
 }
 
 pub fn start(procfs: Arc<dyn ProcfsProxy>) -> Result<Arc<dyn Platform>, String> {
@@ -107,8 +111,23 @@ fn boot(
     let listener = Listener::new(template.listener.ok_or(Errno::EBADF)?);
     let supervisor = Supervisor::new(listener, &thread, template.pid, template.group);
     let shared = Shared::new(supervisor, procfs, template.liveness_pipe);
-    let fresh = FreshStubs::new(shared, thread);
-    Ok(Seccomp { clock: template.clock, fresh })
+    let templates = Mutex::new(None);
+    Ok(Seccomp { shared, clock: template.clock, template_thread: thread, templates })
+}
+
+impl Seccomp {
+    fn fresh_stub(&self) -> Result<MailboxContext> {
+        let templates = match &mut *self.templates.lock() {
+            Some(templates) => templates.clone(),
+            none => {
+                self.shared.supervisor.start()?;
+                let thread = self.template_thread.clone();
+                let first = MailboxContext::template(self.shared.clone(), thread)?;
+                none.insert(Templates::new(first)).clone()
+            }
+        };
+        templates.fork(MailboxContext::fork_stub)
+    }
 }
 
 impl Platform for Seccomp {
@@ -117,7 +136,7 @@ impl Platform for Seccomp {
     }
 
     fn create(&self) -> Result<Box<dyn Context>> {
-        Ok(Box::new(self.fresh.take()?))
+        Ok(Box::new(self.fresh_stub()?))
     }
 
     fn clock(&self) -> &Timekeeper {

@@ -53,7 +53,7 @@ impl Monitors {
     }
 
     pub fn create(&self) -> Result<Monitor> {
-        self.0.fresh.take().map(Monitor)
+        self.0.fresh_stub().map(Monitor)
     }
 
     pub fn clock(&self) -> &Timekeeper {

@@ -158,6 +158,10 @@ impl CurrentTask {
         let (files, inode) = (self.files(), file.inode());
         files.end_loan();
         self.shortcuts.read_ahead.update(|it| it.after(shortcuts.file.usage()));
+        // Reads at random offsets make no use of loans.
+        if read_end.is_some() && self.shortcuts.read_ahead.get().window == 0 {
+            return;
+        }
 
         let mut position = file.lock_position();
         let state = Mutex::new(State::Preparing(position.offset));

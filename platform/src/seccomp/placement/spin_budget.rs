@@ -20,7 +20,7 @@ impl SpinBudget {
     pub(super) const SHORT_SPIN: Self = Self { spins: 100, yields: 8 };
     /// For when the processor is free. The spins take about as long as a sleep and a wake-up, and
     /// all rounds together as long as a request to the gofer.
-    pub(super) const SPIN: Self = Self { spins: 600, yields: 16 };
+    pub(super) const SPIN: Self = Self { spins: 600, yields: 5 };
 
     /// Whether a round trip to the stub is cheaper than a host syscall.
     pub fn is_spinning(self) -> bool {
