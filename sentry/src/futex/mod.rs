@@ -1,8 +1,9 @@
 //! Futexes: futex(2).
 //!
 //! Reading a guest's word may wait for its stub, so it is never done with the table locked. A
-//! waiter joins the queue first and reads afterwards: a waker that changed the word too late for
-//! that read finds the waiter in the queue.
+//! waiter reads it before it joins the queue, so that no wake counts a thread that could not have
+//! slept, and again afterwards: a waker that changed the word too late for the second read finds
+//! the waiter in the queue.
 
 mod host;
 mod lock;
@@ -100,19 +101,28 @@ impl CurrentTask {
         let futexes = &self.kernel().futexes;
         let waiter = |&(futex, _): &_| Ok(Waiter::new(self.key(futex)?, purpose, self));
         let waiters = words.iter().map(waiter).collect::<Result<Vec<_>>>()?;
+        let check_words = || {
+            words.iter().try_for_each(|&(futex, expected)| {
+                let word = self.read::<u32>(futex.address.into())?;
+                (word == expected).then_some(()).ok_or(Errno::EAGAIN)
+            })
+        };
+        check_words()?;
         waiters.iter().for_each(|waiter| futexes.add(waiter));
-        let as_expected = words.iter().try_for_each(|&(futex, expected)| {
-            (self.read::<u32>(futex.address.into())? == expected).then_some(()).ok_or(Errno::EAGAIN)
-        });
-        if let Err(errno) = as_expected {
-            // This thread should not have queued, so any wake that it took goes to the next waiter.
-            for (key, bits) in waiters.iter().filter_map(|waiter| futexes.leave(waiter)) {
-                match purpose {
-                    Purpose::Wake(_) => _ = self.wake(key, bits, 1),
-                    Purpose::Lock(to) => _ = futexes.send_on(key, to, 1),
+        if let Err(errno) = check_words() {
+            // A wake that this thread took goes to the next waiter. With none, the thread keeps
+            // it, since the waker has counted it.
+            let mut outcome = Err(errno);
+            for (index, waiter) in waiters.iter().enumerate() {
+                match (futexes.leave(waiter), purpose) {
+                    (Some((key, bits)), Purpose::Wake(_)) if self.wake(key, bits, 1) == 0 => {
+                        outcome = Ok(index);
+                    }
+                    (Some((key, _)), Purpose::Lock(to)) => _ = futexes.send_on(key, to, 1),
+                    _ => {}
                 }
             }
-            return Err(errno);
+            return outcome;
         }
         let attempt = || waiters.iter().position(|it| it.is_woken()).ok_or(Errno::EAGAIN);
         let outcome = self.block_on(deadline, |_| (), attempt);
