@@ -27,7 +27,10 @@ const MOST_RECYCLED: usize = 8;
 
 /// Mailboxes that no stub can reach any more. Making and freeing one costs a tenth of a `fork`.
 #[derive(Clone, Default)]
-pub struct Recycled(Arc<Mutex<Vec<(Arc<HostFile>, Arc<Mapping>)>>>);
+pub struct Recycled(Arc<Mutex<Vec<Memory>>>);
+
+/// A mailbox's file, and the Sentry's mapping of its first slot.
+type Memory = (Arc<HostFile>, Arc<Mapping>);
 
 pub struct Mailbox {
     pub file: Arc<HostFile>,
