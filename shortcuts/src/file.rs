@@ -1,7 +1,7 @@
 //! The loan of one open file: its position, its status, some of its bytes, and the right to close it.
 //!
 //! The Sentry fills in a loan only while the thread is stopped. After that, each side changes only
-//! the word [`Loan::state`]: the stub by compare-and-swap, and the Sentry by clearing it.
+//! the word `Loan::state`: the stub by compare-and-swap, and the Sentry by clearing it.
 
 use core::mem::offset_of;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
