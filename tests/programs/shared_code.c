@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { PAGE = 4096, ENTRY = 256, SPARE = 2048, ROUNDS = 60, RX = PROT_READ | PROT_EXEC };
+enum { PAGE = 4096, ENTRY = 256, SPARE = 2048, ROUNDS = 60, MSEAL = 462, RX = PROT_READ | PROT_EXEC };
 
 static char original[2 * PAGE];
 static long expected;
@@ -19,7 +19,16 @@ static void call(char *code) {
     for (int i = 0; i < 12; i++) assert(((long (*)(void))(code + ENTRY))() == expected);
 }
 
+// Linux has had mseal since 6.10.
+static void a_refused_mapping_leaves_nothing(int fd) {
+    char *sealed = mmap(NULL, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (syscall(MSEAL, sealed, PAGE, 0) != 0) return;
+    assert(mmap(sealed, PAGE, RX, MAP_PRIVATE | MAP_FIXED, fd, 0) == MAP_FAILED);
+    assert(msync(sealed - (1 << 30), PAGE, 0) == -1);
+}
+
 static int try(int fd, int round) {
+    a_refused_mapping_leaves_nothing(fd);
     char *code = mmap(NULL, PAGE, RX, MAP_PRIVATE, fd, 0), seen[PAGE];
     int was_patched = memcmp(code, original, PAGE) != 0, memory = open("/proc/self/mem", O_RDWR);
     call(code);

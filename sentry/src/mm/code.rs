@@ -256,7 +256,8 @@ impl Editor<'_> {
             Some([(trampolines, first), (range, second)])
                 if self.map(trampolines, Mapping::trampolines(), first, Hints::empty()).is_ok() =>
             {
-                self.map(range, mapping.marked(Marks::PATCHED_COPY), second, hints)?
+                let mapped = self.map(range, mapping.marked(Marks::PATCHED_COPY), second, hints);
+                mapped.inspect_err(|_| _ = self.unmap(trampolines))?
             }
             _ => {
                 code.copy = None;
