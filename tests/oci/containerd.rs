@@ -33,6 +33,8 @@ fn start_containerd(node: &Node) {
     let site = &node.site;
     let deployed = include_str!("../../deploy/containerd.toml");
     let deployed = deployed.replace("/usr/local/bin/ravelin", site.binary.to_str().unwrap());
+    let deployed = deployed.replace("version = 3", "version = 2");
+    let deployed = deployed.replace("cri.v1.runtime", "grpc.v1.cri");
     site.write("containerd.toml", deployed + NODE_SETTINGS);
     let addresses = json!({"type": "host-local", "subnet": "10.88.0.0/24"});
     let bridge = json!({"type": "bridge", "bridge": "pods", "isGateway": true, "ipam": addresses});
