@@ -215,6 +215,62 @@ TEST(a_stack_overflow_is_caught_only_on_the_alternate_stack) {
     CHECK(stack_in_handler > spare && stack_in_handler < spare + sizeof spare);
 }
 
+// Memory that may be written, and yet cannot be: it lies beyond the end of its file.
+static void *beyond_a_file(size_t size) {
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE, CHECK_OK(memfd_create("empty", 0)), 0);
+    CHECK(memory != MAP_FAILED);
+    return memory;
+}
+
+TEST(a_handler_whose_frame_cannot_be_written_does_not_run) {
+    CHECK_OK(sigaltstack(&(stack_t){beyond_a_file(65536), 0, 65536}, NULL));
+    catch(SIGUSR1, record, SA_ONSTACK);
+    catch(SIGSEGV, record, 0);
+    CHECK_OK(raise(SIGUSR1));
+    CHECK_EQ(calls, 1);
+    CHECK_EQ(last.si_signo, SIGSEGV);
+    CHECK_EQ(last.si_code, SI_KERNEL);
+}
+
+TEST(a_call_that_cannot_write_its_result_fails_and_the_handler_still_runs) {
+    catch(SIGUSR1, record, 0);
+    CHECK_OK(sigprocmask(SIG_BLOCK, only(SIGUSR1), NULL));
+    CHECK_OK(raise(SIGUSR1));
+    CHECK_ERRNO(syscall(SYS_rt_sigprocmask, SIG_UNBLOCK, only(SIGUSR1), beyond_a_file(4096), 8), EFAULT);
+    CHECK_EQ(calls, 1);
+}
+
+TEST(a_child_whose_id_cannot_be_written_still_sees_zero) {
+    pid_t parent = getpid();
+    long child = syscall(SYS_clone, CLONE_CHILD_SETTID | SIGCHLD, 0, 0, beyond_a_file(4096), 0);
+    if (syscall(SYS_getpid) != parent) _exit(child != 0);
+    CHECK_EXITS(child, 0);
+}
+
+static char flickering[65536] __attribute__((aligned(4096)));
+
+static void *flicker(void *unused) {
+    for (int prot = PROT_READ;; prot ^= PROT_WRITE) CHECK_OK(mprotect(flickering, sizeof flickering, prot));
+    return unused;
+}
+
+// It writes nothing to its stack.
+void just_return(int signal, siginfo_t *info, void *context);
+__asm__(".text; just_return: ret");
+
+TEST(no_handler_returns_through_an_old_frame_while_its_stack_changes_protection) {
+    static volatile int rounds;
+    CHECK_OK(sigaltstack(&(stack_t){flickering, 0, sizeof flickering}, NULL));
+    catch(SIGUSR1, just_return, SA_ONSTACK);
+    catch(SIGSEGV, just_return, 0);
+    CHECK_OK(pthread_create(&(pthread_t){0}, NULL, flicker, NULL));
+    for (pid_t self = gettid(); rounds < 200; rounds++) {
+        long number = SYS_tkill, kept = rounds;
+        __asm__ volatile("syscall" : "+a"(number), "+b"(kept) : "D"(self), "S"(SIGUSR1) : "rcx", "r11", "memory");
+        CHECK_EQ(kept, rounds);
+    }
+}
+
 static void corrupt_frame(int signal, siginfo_t *info, void *context) {
     (void)signal, (void)info;
     ((ucontext_t *)context)->uc_mcontext.fpregs->mxcsr = ~0u;

@@ -2,8 +2,9 @@
 //!
 //! Pointers and lengths are the guest's, so any of them may be wild: they get `EFAULT`.
 //!
-//! A write may be finished by the guest's own thread on its way out of the syscall. What another
-//! thread must see before that goes through [`CurrentTask::publish`].
+//! A write may be finished by the guest's own thread on its way out of the syscall, which returns
+//! `EFAULT` if that fails. What another thread must see before then, or whose failure means
+//! something else, goes through [`CurrentTask::publish`].
 
 use std::marker::PhantomData;
 
@@ -153,7 +154,7 @@ impl CurrentTask {
         self.write_now(to.addr, value.as_bytes())
     }
 
-    fn write_now(&self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn write_now(&self, to: GuestAddr, bytes: &[u8]) -> Result<()> {
         match bytes.len() {
             0 => Ok(()),
             len if GuestRange::at(to, len as u64).end > GUEST_RANGE.end => Err(Errno::EFAULT),

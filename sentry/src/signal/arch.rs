@@ -43,7 +43,8 @@ impl CurrentTask {
         bytes.resize((fp - start) as usize, 0);
         bytes.extend(self.context()?.fp_state()?.as_bytes());
         self.make_room_on_stack(start);
-        self.write_bytes(start, &bytes)?;
+        // Not deferred: if this fails, the handler must not run.
+        self.write_now(start, &bytes)?;
 
         self.context()?.set_fp_state(&FpState::initial())?;
         self.signals.stack.set(stack.after_entry());

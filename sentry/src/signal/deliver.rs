@@ -114,6 +114,7 @@ impl CurrentTask {
 
     fn run_handler(&self, info: &SigInfo, action: &SigAction) {
         let (signal, mask) = (info.signal(), self.signal_mask());
+        self.settle_writes();
         self.back_out_of_patch();
         let saved_mask = self.signals.saved_mask.get().unwrap_or(mask);
         if is_bad_frame(self.push_frame(info, action, saved_mask)) {

@@ -207,6 +207,13 @@ impl CurrentTask {
         self.context().map_or(Ok(()), |mut it| it.flush())
     }
 
+    /// Completes the deferred writes of the syscall that is returning, which fails if they do.
+    pub(crate) fn settle_writes(&self) {
+        if self.flush_writes() == Err(Errno::EFAULT) {
+            self.registers_mut().set_result(Errno::EFAULT.to_register());
+        }
+    }
+
     /// Drops everything else.
     pub(super) fn into_context(self) -> Option<Box<dyn Context>> {
         self.context.into_inner()

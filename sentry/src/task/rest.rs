@@ -300,9 +300,7 @@ impl CurrentTask {
     pub(super) fn settle_stub(&self) {
         self.finish_deferred_change();
         self.recall_all();
-        if self.flush_writes() == Err(Errno::EFAULT) {
-            self.registers_mut().set_result(Errno::EFAULT.to_register());
-        }
+        self.settle_writes();
     }
 
     /// Copies the thread's state.
