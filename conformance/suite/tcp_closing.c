@@ -65,6 +65,18 @@ TEST(a_server_that_reuses_addresses_can_start_again) {
     connected(server, SOCK_STREAM);
 }
 
+TEST(a_socket_cannot_listen_again_while_its_closed_connection_holds_the_port) {
+    enter_network();
+    int listener = new_socket(false);
+    CHECK_OK(bind_to(listener, ip("127.0.0.1", 4000)));
+    CHECK_OK(listen(listener, 1));
+    connected(name_of(listener), SOCK_STREAM);
+    int server = accepted(listener);
+    CHECK_OK(shutdown(listener, SHUT_RD));
+    close(server);
+    CHECK_ERRNO(listen(listener, 1), EADDRINUSE);
+}
+
 TEST(a_half_close_counts_as_closing_first) {
     enter_network();
     struct pair ends = served(false);

@@ -196,7 +196,7 @@ impl Protocol for Tcp {
         let host_listener = self.listen_outside(&mut setup.addressing, limit)?;
         let mut state = self.endpoint.lock();
         if state.backlog.is_none() {
-            lease.listen(&self.endpoint)?;
+            lease.listen(&self.endpoint, self.clocks.now())?;
         }
         let backlog = state.backlog.get_or_insert_default();
         (backlog.limit, backlog.host_listener) = (limit, host_listener);

@@ -113,12 +113,11 @@ impl Table {
         Some(port)
     }
 
+    /// Whether another binding is in the way of `new`, which may be in the table itself.
     fn excludes(&self, new: &Binding, now: Instant) -> bool {
         let port = new.address.port();
-        self.at(port)
-            .map(|(_, old)| old)
-            .chain(self.closed.at(port, now))
-            .any(|old| old.excludes(new))
+        let all = self.at(port).map(|(_, old)| old).chain(self.closed.at(port, now));
+        all.filter(|&old| !std::ptr::eq(old, new)).any(|old| old.excludes(new))
     }
 }
 
@@ -228,12 +227,10 @@ impl Lease {
     }
 
     /// Starts to take connections. Of the sockets that share an address, only one can.
-    pub fn listen(&self, endpoint: &Arc<Endpoint>) -> Result<()> {
+    pub fn listen(&self, endpoint: &Arc<Endpoint>, now: Instant) -> Result<()> {
         let (key, mut table) = ((self.address.port(), self.id), self.ports.0.lock());
         let own = table.bindings.get(&key).ok_or(Errno::EINVAL)?;
-        let is_excluded =
-            || table.at(key.0).any(|(id, other)| id != self.id && other.excludes(own));
-        if own.is_listening || is_excluded() {
+        if own.is_listening || table.excludes(own, now) {
             return Err(Errno::EADDRINUSE);
         }
         let own = table.bindings.get_mut(&key).ok_or(Errno::EINVAL)?;
