@@ -487,6 +487,13 @@ layouts! {
     }
 }
 
+impl MemfdFlags {
+    /// The size of huge page that these flags name, if they name one.
+    pub fn page_size(self) -> Option<u64> {
+        Some(self.bits() >> raw::MFD_HUGE_SHIFT).filter(|&log| log != 0).map(|log| 1 << log)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -40,6 +40,7 @@ pub mod landlock;
 pub mod memory;
 pub mod mount;
 pub mod netlink;
+pub mod perf;
 pub mod poll;
 pub mod process;
 pub mod signal;

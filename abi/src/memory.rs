@@ -83,3 +83,6 @@ impl MapQuery {
     pub const OR_NEXT: u64 = 0x10;
     pub const FILE_BACKED: u64 = 0x20;
 }
+
+/// The one size of huge page that a guest is told of.
+pub const HUGE_PAGE_SIZE: u64 = 2 << 20;

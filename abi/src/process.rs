@@ -95,6 +95,7 @@ bitflags::bitflags! {
         const MKNOD = 1 << raw::CAP_MKNOD;
         const LEASE = 1 << raw::CAP_LEASE;
         const SETFCAP = 1 << raw::CAP_SETFCAP;
+        const PERFMON = 1 << raw::CAP_PERFMON;
         const CHECKPOINT_RESTORE = 1 << raw::CAP_CHECKPOINT_RESTORE;
         const MAC_OVERRIDE = 1 << raw::CAP_MAC_OVERRIDE;
         const WAKE_ALARM = 1 << raw::CAP_WAKE_ALARM;

@@ -4,13 +4,6 @@
 
 static char top[64];
 
-static int write_to(const char *path, const char *text) {
-    int fd = CHECK_OK(open(path, O_WRONLY)), result = write(fd, text, strlen(text)), error = errno;
-    close(fd);
-    errno = error;
-    return result;
-}
-
 static int remove_group(const char *path, const struct stat *stat, int type, struct FTW *walk) {
     (void)stat, (void)walk;
     return type == FTW_DP ? rmdir(path) : 0;

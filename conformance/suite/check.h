@@ -140,6 +140,14 @@ static inline int check_wait(pid_t child) {
     return status;
 }
 
+// Writes to a file that exists, and gives the result of the write.
+static inline int write_to(const char *path, const char *text) {
+    int fd = CHECK_OK(open(path, O_WRONLY)), len = write(fd, text, strlen(text)), error = errno;
+    close(fd);
+    errno = error;
+    return len;
+}
+
 // Gives up root, if the case has it, and keeps the scratch folder.
 static inline void become_ordinary_user(void) {
     if (geteuid() != 0) return;

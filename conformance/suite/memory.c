@@ -255,3 +255,18 @@ TEST(mincore_shows_the_pages_that_were_touched) {
     CHECK_ERRNO(mincore(pages + 2 * PAGE, 2 * PAGE, resident), ENOMEM);
     CHECK_ERRNO(mincore(pages + 1, 1, resident), EINVAL);
 }
+
+TEST(a_file_of_huge_pages_has_whole_pages_and_no_more_than_are_reserved) {
+    const off_t huge = 2 << 20, vast = 1L << 42;
+    CHECK_OK(access("/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages", R_OK));
+    CHECK_ERRNO(memfd_create("odd", MFD_HUGETLB | 16 << MAP_HUGE_SHIFT), ENODEV);
+    CHECK_ERRNO(memfd_create("plain", 21 << MAP_HUGE_SHIFT), EINVAL);
+    int fd = CHECK_OK(memfd_create("huge", MFD_HUGETLB | 21 << MAP_HUGE_SHIFT));
+    CHECK_ERRNO(write(fd, "a", 1), EINVAL);
+    CHECK_ERRNO(ftruncate(fd, 4096), EINVAL);
+    CHECK_OK(ftruncate(fd, huge));
+    char byte = 1;
+    CHECK_EQ(pread(fd, &byte, 1, huge - 1), 1);
+    CHECK_EQ(byte, 0);
+    CHECK_ERRNO(mmap(NULL, vast, PROT_READ, MAP_SHARED, fd, 0), ENOMEM);
+}

@@ -10,13 +10,6 @@
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-static inline int write_to(const char *path, const char *text) {
-    int fd = CHECK_OK(open(path, O_WRONLY)), len = write(fd, text, strlen(text)), error = errno;
-    close(fd);
-    errno = error;
-    return len;
-}
-
 // Becomes root of a new user namespace, in a new network namespace whose loopback is down.
 static inline void enter_empty_network(void) {
     become_ordinary_user();

@@ -8,7 +8,9 @@ use crate::files::{
     mount_status, names, open, status, transfer, xattr,
 };
 use crate::io::{epoll, event, message, pipe, poll, socket};
-use crate::process::{control, filter, identity, landlock, life, limits, pidfd, scheduling, trace};
+use crate::process::{
+    control, filter, identity, landlock, life, limits, perf, pidfd, scheduling, trace,
+};
 use crate::{Entry, bpf, futex, ipc, keys, memory, mqueue, nodes, signal, system, time, uring};
 
 pub const TABLE: &[Entry] = syscalls! {
@@ -57,6 +59,7 @@ pub const TABLE: &[Entry] = syscalls! {
     pidfd_send_signal => full(pidfd::pidfd_send_signal),
     pidfd_getfd => full(pidfd::pidfd_getfd),
     kcmp => full(pidfd::kcmp),
+    perf_event_open => partial(perf::perf_event_open, "only the software clocks and context switches can be counted, and other events return ENOENT; sampling, groups and counting on one processor return EOPNOTSUPP"),
     ptrace => partial(trace::ptrace, "a watchpoint sees only writes that change its bytes, and one for reads returns ENOSPC; the requests that only checkpointing uses return EIO"),
     process_vm_readv => full(trace::process_vm_readv),
     process_vm_writev => full(trace::process_vm_writev),
@@ -192,7 +195,7 @@ pub const TABLE: &[Entry] = syscalls! {
     openat => full(open::openat),
     openat2 => full(open::openat2),
     creat => full(open::creat),
-    memfd_create => partial(open::memfd_create, "MFD_HUGETLB is refused"),
+    memfd_create => partial(open::memfd_create, "no huge pages are reserved, so a file made with MFD_HUGETLB cannot be mapped"),
     name_to_handle_at => full(status::name_to_handle_at),
     open_by_handle_at => refused(EPERM, "would get around mounts and permissions"),
 

@@ -16,6 +16,7 @@ pub const DEVICES: Entry = Entry::fixed(
 pub const DISKSTATS: Entry = Entry::fixed("diskstats", "");
 pub const INTERRUPTS: Entry =
     Entry::global("interrupts", |kernel, out| processors(kernel, 11, out));
+pub const MISC: Entry = Entry::fixed("misc", "229 fuse\n");
 pub const PARTITIONS: Entry = Entry::fixed("partitions", "major minor  #blocks  name\n\n");
 pub const SOFTIRQS: Entry = Entry::global("softirqs", soft_interrupts);
 pub const TTY: Entry = Entry::folder(

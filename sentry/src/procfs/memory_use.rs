@@ -2,6 +2,7 @@
 //! there is no swap, so many of their lines are always zero.
 
 use ravelin_abi::PAGE_SIZE;
+use ravelin_abi::memory::HUGE_PAGE_SIZE;
 
 use super::text::Text;
 use crate::Kernel;
@@ -9,8 +10,6 @@ use crate::load::MemoryUse;
 
 /// The percentage of memory that `CommitLimit` shows. Nothing is refused for exceeding it.
 pub const OVERCOMMIT_RATIO: u64 = 50;
-
-const HUGE_PAGE_SIZE: u64 = 2 << 20;
 
 /// The counters of `vmstat` that programs read, and that never move here.
 const IDLE_COUNTERS: &str = "\

@@ -68,6 +68,7 @@ const ENTRIES: &[Entry] = &[
     Entry::global("loadavg", machine::loadavg),
     Entry::of_task("locks", descriptors::locks),
     Entry::global("meminfo", memory_use::meminfo),
+    hardware::MISC,
     Entry::fixed("modules", ""),
     Entry::link("mounts", |_, _| Ok("self/mounts".into())),
     Entry::link("net", |_, _| Ok("self/net".into())),

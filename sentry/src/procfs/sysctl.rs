@@ -129,6 +129,7 @@ const KERNEL: &[Entry] = &[
     Entry::fixed("ostype", "Linux\n"),
     Entry::number("overflowgid", OVERFLOW_ID),
     Entry::number("overflowuid", OVERFLOW_ID),
+    Entry::number("perf_event_paranoid", 2),
     Entry::number("pid_max", Tasks::ID_LIMIT as u64),
     Entry::folder("pty", PTY),
     Entry::folder("random", RANDOM),

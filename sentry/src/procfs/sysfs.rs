@@ -24,9 +24,26 @@ pub static ROOT: Entry = Entry::folder(
         Entry::folder("dev", &[Entry::folder("block", &[]), Entry::folder("char", &[])]),
         Entry::folder("devices", &[Entry::folder("system", &[CPU, NODE])]),
         Entry::folder("fs", &[Entry::folder("cgroup", &[])]),
+        Entry::folder(
+            "kernel",
+            &[Entry::number("address_bits", 64), Entry::fixed("cpu_byteorder", "little\n"), MEMORY],
+        ),
     ],
 )
 .plain();
+
+const MEMORY: Entry = Entry::folder(
+    "mm",
+    &[Entry::folder("hugepages", &[Entry::folder("hugepages-2048kB", NO_HUGE_PAGES)])],
+);
+
+const NO_HUGE_PAGES: &[Entry] = &[
+    Entry::number("free_hugepages", 0),
+    Entry::number("nr_hugepages", 0),
+    Entry::number("nr_overcommit_hugepages", 0),
+    Entry::number("resv_hugepages", 0),
+    Entry::number("surplus_hugepages", 0),
+];
 
 const CPU: Entry = Entry::folder(
     "cpu",

@@ -97,6 +97,7 @@ kinds! {
         32 => fs::overlayfs::OpenDirectory,
         33 => cgroup::OpenFile,
         34 => cgroup::ProgramFile,
+        35 => task::PerfEvent,
     }
 }
 

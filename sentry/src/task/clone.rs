@@ -337,6 +337,7 @@ impl CurrentTask {
             registers.set_thread_pointer(request.tls);
         }
         self.inherit_keyrings(parent, has(CloneFlags::THREAD));
+        self.inherit_counters(parent, has(CloneFlags::THREAD));
         if has(CloneFlags::SYSVSEM) {
             self.share_undo_list(parent);
         }
@@ -360,7 +361,7 @@ impl CurrentTask {
             self.task().account.start_at(used.unwrap_or_default());
         }
         if let Some(word) = setup.set_tid {
-            let _ = self.write(word, &self.view().show(self.tid()));
+            let _ = self.publish(word, &self.view().show(self.tid()));
         }
     }
 }

@@ -56,6 +56,7 @@ impl CurrentTask {
         self.recall_all();
         self.leave_rings();
         self.leave_memory();
+        self.settle_counters();
         let old_number = self.number_for_tracer(self.tid());
         self.become_first_thread();
         *self.task().interrupter.lock() = Some(context.interrupter());
@@ -106,6 +107,8 @@ impl CurrentTask {
         });
         *self.registers_mut() = loaded.registers;
         self.task().account.start_at(Default::default());
+        self.task().account.go_on_from(process.account.lock().reported.cpu.total());
+        self.restart_counters();
         self.task().keyrings.lock().keep_only_session();
         self.writable.take();
         if let Some(vfork) = self.vfork.take() {

@@ -55,6 +55,7 @@ impl CurrentTask {
         self.leave_memory();
         self.leave_rings();
         self.leave_undo_list();
+        self.leave_counters();
         let (task, vfork) = (self.task().clone(), self.vfork.take());
         // Files are closed before the exit is announced, and the stub is ended only after.
         let (kernel, _context) = (self.kernel().clone(), self.into_context());

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use ravelin_abi::{GuestAddr, Tid};
 use ravelin_platform::{Interrupt, Shortcuts};
 
+use super::perf::Counters;
 use super::usage::ThreadAccount;
 use super::{Credentials, ExitStatus, IoCounts, Process, Scheduling};
 use crate::ipc::UndoList;
@@ -48,6 +49,7 @@ pub struct Task {
     pub(super) robust_list: AtomicU64,
     pub(crate) undo_list: Mutex<Option<Arc<UndoList>>>,
     pub(super) account: ThreadAccount,
+    pub(super) counters: Counters,
     pub(super) io_counts: Mutex<IoCounts>,
     pub(crate) keyrings: Mutex<Keyrings>,
     pub(crate) ring_work: crate::uring::Work,
@@ -104,6 +106,7 @@ impl Task {
             robust_list: 0.into(),
             undo_list: Mutex::default(),
             account: ThreadAccount::default(),
+            counters: Counters::default(),
             io_counts: Mutex::default(),
             keyrings: Mutex::default(),
             ring_work: Default::default(),

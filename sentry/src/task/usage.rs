@@ -61,7 +61,7 @@ pub(super) struct ThreadAccount {
     /// What the context's clock showed when the thread had used no time.
     #[persist(skip)]
     base: AtomicU64,
-    /// What the thread had used when it was restored.
+    /// What the thread had used in earlier contexts.
     #[persist(skip)]
     earlier: AtomicU64,
     /// The time that was last reported, which may never shrink.
@@ -76,7 +76,7 @@ impl ThreadAccount {
         self.earlier.store(0, Ordering::Relaxed);
     }
 
-    /// For a restored thread, in a context that is new.
+    /// For a thread that was restored, or has run a program, in a context that is new.
     pub fn go_on_from(&self, used: Duration) {
         self.earlier.store(used.as_nanos() as u64, Ordering::Relaxed);
     }

@@ -88,6 +88,9 @@ fn widens_writable_folder(
     options: &MountOptions,
     caller: &Caller,
 ) -> bool {
+    if path == real {
+        return false;
+    }
     let mut links = symlink_chain(path);
     links.pop();
     let is_socket = real.metadata().is_ok_and(|it| it.file_type().is_socket());

@@ -6,6 +6,7 @@ pub mod identity;
 pub mod landlock;
 pub mod life;
 pub mod limits;
+pub mod perf;
 pub mod pidfd;
 pub mod scheduling;
 pub mod trace;

@@ -19,6 +19,7 @@ pub(super) use contents::{Contents, HEAP_LIMIT};
 pub(super) use directory::{Entries, drop_tree};
 pub(super) use node::{Body, ENTRY_COST, State};
 use ravelin_abi::fs::{FileType, MemfdFlags, Mode, OpenFlags, Seals};
+use ravelin_abi::memory::HUGE_PAGE_SIZE;
 use ravelin_abi::{Errno, Gid, Result, Uid, raw};
 use ravelin_platform::HostFile;
 pub(super) use space::{INODE_COST, Space};
@@ -66,11 +67,11 @@ fn new_root(
 
 /// An open file that has no name but a label, as `memfd_create` makes.
 pub fn memfd(task: &CurrentTask, label: &[u8], flags: MemfdFlags) -> Result<Arc<File>> {
+    let (is_huge, page_size) = (flags.contains(MemfdFlags::HUGETLB), flags.page_size());
     let (mode, seals) = match flags - MemfdFlags::CLOEXEC {
         it if it.contains(MemfdFlags::EXEC | MemfdFlags::NOEXEC_SEAL) => return Err(Errno::EINVAL),
-        // As on a machine that has huge pages of no size.
-        it if it.contains(MemfdFlags::HUGETLB) => return Err(Errno::ENODEV),
-        it if it.intersects(MemfdFlags::HUGE_SIZE) => return Err(Errno::EINVAL),
+        _ if page_size.is_some() && !is_huge => return Err(Errno::EINVAL),
+        _ if page_size.is_some_and(|it| it != HUGE_PAGE_SIZE) => return Err(Errno::ENODEV),
         it if it.contains(MemfdFlags::NOEXEC_SEAL) => (0o666, Seals::EXEC),
         it if it.contains(MemfdFlags::ALLOW_SEALING) => (0o777, Seals::empty()),
         _ => (0o777, Seals::SEAL),
@@ -78,7 +79,7 @@ pub fn memfd(task: &CurrentTask, label: &[u8], flags: MemfdFlags) -> Result<Arc<
     Space::check(task, INODE_COST)?;
     let (who, now) = (task.credentials(), task.kernel().clocks().realtime());
     let attributes = Attributes::born(Mode::new(mode), who.uid.fs, who.gid.fs, now);
-    let body = Body::File(Contents::sealable(task, seals));
+    let body = Body::File(Contents::sealable(task, seals).of_huge_pages(is_huge));
     let node = Node::new(State::new(task, Attributes { links: 0, ..attributes }, body));
     let description = [b"/memfd:", label, b" (deleted)"].concat();
     let place = Location::in_memory(task, &description, node);

@@ -10,6 +10,7 @@ mod persist;
 use std::sync::Arc;
 
 use ravelin_abi::fs::{AllocateFlags, Seals};
+use ravelin_abi::memory::HUGE_PAGE_SIZE;
 use ravelin_abi::{Errno, PAGE_SIZE, Result};
 use ravelin_platform::HostFile;
 
@@ -38,6 +39,8 @@ pub struct Contents {
     seals: Seals,
     /// Seals need a host `memfd`, whatever the size.
     stays_in_memory: bool,
+    /// Such a file has a size and no more, since no huge pages are reserved.
+    is_huge: bool,
     /// Whether every byte counts against the disk, since a mapping can fill any hole unseen.
     is_prepaid: bool,
     /// How far room has been allocated beyond the end.
@@ -77,6 +80,7 @@ impl Contents {
             size: 0,
             seals: Seals::SEAL,
             stays_in_memory: false,
+            is_huge: false,
             is_prepaid: false,
             reach: 0,
             guessed: 0,
@@ -86,6 +90,10 @@ impl Contents {
 
     pub fn sealable(task: &CurrentTask, seals: Seals) -> Self {
         Self { seals, stays_in_memory: true, ..Self::new(task) }
+    }
+
+    pub fn of_huge_pages(self, is_huge: bool) -> Self {
+        Self { is_huge, ..self }
     }
 
     pub fn size(&self) -> u64 {
@@ -138,6 +146,9 @@ impl Contents {
     }
 
     pub fn write(&mut self, task: &CurrentTask, offset: u64, bytes: &[u8]) -> Result<usize> {
+        if self.is_huge {
+            return Err(Errno::EINVAL);
+        }
         let end = offset.checked_add(bytes.len() as u64).ok_or(Errno::EFBIG)?;
         self.check_seals(Seals::ANY_WRITE, end.max(self.size))?;
         self.leave_snapshot(task, self.size)?;
@@ -168,6 +179,9 @@ impl Contents {
     }
 
     pub fn resize(&mut self, task: &CurrentTask, size: u64) -> Result<()> {
+        if self.is_huge && !size.is_multiple_of(HUGE_PAGE_SIZE) {
+            return Err(Errno::EINVAL);
+        }
         self.check_seals(Seals::empty(), size)?;
         self.leave_snapshot(task, self.size.min(size))?;
         if size == 0 && !self.was_mapped() {
@@ -203,7 +217,8 @@ impl Contents {
             false => self.check_seals(Seals::empty(), end.max(self.size))?,
         }
         // The range might fit in the spill folder, but one call should not take more than `df` shows.
-        if !punches && len.div_ceil(PAGE_SIZE) > Space::capacity(task) / PAGE_SIZE {
+        let capacity = if self.is_huge { 0 } else { Space::capacity(task) };
+        if !punches && len.div_ceil(PAGE_SIZE) > capacity / PAGE_SIZE {
             return Err(Errno::ENOSPC);
         }
         self.leave_snapshot(task, self.size)?;
@@ -234,6 +249,9 @@ impl Contents {
 
     /// The host file to map, which can be written only if that is asked for and no seal forbids it.
     pub fn for_mapping(&mut self, task: &CurrentTask, writable: bool) -> Result<Arc<HostFile>> {
+        if self.is_huge {
+            return Err(Errno::ENOMEM);
+        }
         self.leave_snapshot(task, self.size)?;
         self.move_to_host(task, Medium::Memory)?;
         if writable && !self.is_prepaid && task.kernel().limits().disk().is_some() {

@@ -17,6 +17,7 @@ impl Persist for Contents {
             size,
             seals,
             stays_in_memory,
+            is_huge,
             reach,
             // These follow from the rest.
             is_prepaid: _,
@@ -25,7 +26,7 @@ impl Persist for Contents {
         } = self;
         // Room that was allocated reads as a hole, and only the count of blocks tells of it.
         let allocated = if self.blocks()? * 512 >= *reach { *reach } else { 0 };
-        to.put(&(*size, *seals, *stays_in_memory, allocated))?;
+        to.put(&(*size, *seals, [*stays_in_memory, *is_huge], allocated))?;
         match store {
             Store::Host { read_write, .. } => return to.put_contents(read_write),
             Store::Saved(..) => self.for_each_chunk(*size, |at, chunk| to.put_extent(at, chunk))?,
@@ -41,7 +42,7 @@ impl Persist for Contents {
     }
 
     fn load(from: &mut Loader) -> Result<Self> {
-        let ((size, seals, stays_in_memory, allocated), task): ((u64, _, bool, u64), _) =
+        let ((size, seals, [stays_in_memory, is_huge], allocated), task): ((u64, _, _, u64), _) =
             (from.take()?, from.task()?);
         ensure(size.max(allocated) <= i64::MAX as u64)?;
         let mut contents = Self { stays_in_memory, ..Self::sealable(&task, Seals::empty()) };
@@ -60,7 +61,7 @@ impl Persist for Contents {
                 .transpose()?;
         }
         contents.add_seals(seals)?;
-        Ok(contents)
+        Ok(contents.of_huge_pages(is_huge))
     }
 }
 
