@@ -19,6 +19,8 @@ use ravelin_abi::signal::{SigInfo, Signal};
 use ravelin_abi::{Errno, Gid, Result, Uid};
 
 pub use self::devices::Program;
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::devices::code as device_code;
 pub(crate) use self::devices::{ProgramFile, check_device};
 use self::file::Control;
 pub(crate) use self::file::OpenFile;

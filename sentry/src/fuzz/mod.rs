@@ -1,8 +1,11 @@
 //! Fuzz targets for the guest input that the kernel parses. They run as a kernel's task, with a
 //! real stub for its memory, in which no guest code ever runs.
 
+mod filters;
 mod frames;
+mod fuse;
 mod netlink;
+mod packets;
 mod programs;
 #[path = "../../../fuzz/target.rs"]
 mod target;
@@ -19,8 +22,11 @@ use ravelin_gofer::{Client, Policy, Server};
 use ravelin_platform::{Kind, ProcfsProxy};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
+pub use self::filters::FILTERS;
 pub use self::frames::SIGNAL_FRAMES;
+pub use self::fuse::FUSE;
 pub use self::netlink::NETLINK;
+pub use self::packets::PACKETS;
 pub use self::programs::PROGRAMS;
 use crate::mm::MapRequest;
 use crate::net::Outside;
@@ -74,8 +80,11 @@ impl ProcfsProxy for NoProcfs {}
 
 /// One test, since a process can have only one platform: it reaps all children.
 #[test]
-fn no_program_signal_frame_or_netlink_request_harms_the_kernel() {
+fn no_input_that_the_kernel_parses_harms_it() {
     PROGRAMS.exercise(150);
     SIGNAL_FRAMES.exercise(500);
     NETLINK.exercise(200);
+    PACKETS.exercise(100);
+    FILTERS.exercise(2000);
+    FUSE.exercise(100);
 }

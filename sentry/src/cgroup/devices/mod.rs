@@ -2,7 +2,7 @@
 //!
 //! runc and crun start no container without it. It is all of bpf(2) that the Sentry has.
 
-mod code;
+pub(crate) mod code;
 
 use std::sync::{Arc, Weak};
 

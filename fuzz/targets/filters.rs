@@ -1,0 +1,2 @@
+#![no_main]
+ravelin_fuzz::fuzz!(ravelin_sentry::fuzz::FILTERS);
