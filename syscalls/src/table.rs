@@ -71,7 +71,7 @@ pub const TABLE: &[Entry] = syscalls! {
     lsm_get_self_attr => full(landlock::get_self_attr),
     lsm_set_self_attr => full(landlock::set_self_attr),
 
-    prctl => partial(control::prctl, "PR_SET_MM, PR_SET_MDWE, syscall dispatch, and settings of the processor or of huge pages return EINVAL"),
+    prctl => partial(control::prctl, "PR_SET_MM, PR_SET_MDWE, and settings of the processor, of counters or of huge pages return EINVAL"),
     arch_prctl => partial(control::arch_prctl, "AMX and shadow stacks return EINVAL"),
     personality => partial(control::personality, "only ADDR_NO_RANDOMIZE and STICKY_TIMEOUTS have an effect"),
     getrlimit => full(limits::getrlimit),
@@ -124,6 +124,7 @@ pub const TABLE: &[Entry] = syscalls! {
     pkey_mprotect => full(memory::pkey_mprotect),
     pkey_alloc => refused(ENOSPC, "as on a processor with no protection keys"),
     pkey_free => refused(EINVAL, "as pkey_alloc"),
+    memfd_secret => refused(ENOSYS, "the host can read all of a sandbox's memory"),
     userfaultfd => refused(ENOSYS, "the host does the paging"),
     madvise => full(CurrentTask::advise),
     process_madvise => full(memory::process_madvise),

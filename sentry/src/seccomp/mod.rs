@@ -2,6 +2,7 @@
 //!
 //! The Sentry runs them, and they have nothing to do with the host's filter that catches the calls.
 
+mod dispatch;
 mod listener;
 
 use std::iter;
@@ -31,6 +32,7 @@ pub(crate) struct Confinement {
     is_on: AtomicBool,
     /// Changed only with the task tree locked for writing.
     mode: Mutex<Option<Mode>>,
+    dispatch: dispatch::Dispatch,
 }
 
 #[derive(Clone, Persist)]

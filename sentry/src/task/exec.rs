@@ -100,6 +100,7 @@ impl CurrentTask {
         self.set_credentials(who);
         self.task().set_name(&loaded.name);
         self.reset_signals_for_exec();
+        self.task().stop_dispatching();
         self.files().close_on_exec();
         let namespaces = self.namespaces().for_new_memory(self.kernel());
         self.change_resources(|it| {

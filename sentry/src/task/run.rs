@@ -77,7 +77,9 @@ impl CurrentTask {
         self.call.set((self.registers().syscall_number() as i32).into());
         self.registers_mut().set_result(Errno::ENOSYS.to_register());
         self.progress.take();
-        self.serve_call();
+        if !(self.task().dispatches() && self.dispatch_call()) {
+            self.serve_call();
+        }
     }
 
     /// A tracer may change the call, or cancel it by changing its number to -1.

@@ -52,7 +52,9 @@ impl CurrentTask {
 
     /// Whether the Sentry need not see each syscall of this thread, and its result.
     pub(crate) fn is_unobserved(&self) -> bool {
-        !self.task().is_traced() && !self.task().is_filtered() && self.kernel().strace.is_none()
+        let task = self.task();
+        !(task.is_traced() || task.is_filtered() || task.dispatches())
+            && self.kernel().strace.is_none()
     }
 
     /// Whether no other thread can write this one's memory, nor read what this one writes.

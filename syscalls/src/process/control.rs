@@ -34,6 +34,7 @@ pub fn prctl(task: &CurrentTask, option: u32, a: u64, b: u64, c: u64, d: u64) ->
         (PR_SET_SECCOMP, [2, ..]) => {
             return seccomp(task, SECCOMP_SET_MODE_FILTER, 0, GuestAddr(b));
         }
+        (PR_SET_SYSCALL_USER_DISPATCH, _) => task.set_dispatch(a, b, c, GuestAddr(d))?,
         (PR_GET_AUXV, [_, _, 0, 0]) => {
             let auxv = task.memory().image().auxv.clone();
             task.write_bytes(to, &auxv.as_bytes()[..auxv.as_bytes().len().min(b as usize)])?;
