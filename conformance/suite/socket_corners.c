@@ -52,6 +52,7 @@ TEST(a_unix_stream_has_urgent_data) {
     CHECK(!is_at_mark(ends.in));
     CHECK_STR(received(ends.in, 9, 0), "ab");
     CHECK(is_at_mark(ends.in));
+    CHECK_EQ(recv(ends.in, NULL, 0, MSG_OOB | MSG_PEEK), 1);
     CHECK_STR(received(ends.in, 9, MSG_OOB), "!");
     CHECK_ERRNO(recv(ends.in, &(char){0}, 1, MSG_OOB), EINVAL);
     CHECK_STR(received(ends.in, 9, 0), "cd");

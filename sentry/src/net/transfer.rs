@@ -199,12 +199,11 @@ impl Socket {
         }
         let byte = [endpoint.receive_urgent(flags.contains(MessageFlags::PEEK))?];
         let (len, is_tcp) = (buffers.len().min(1), endpoint.kind.is_tcp());
-        if len == 0 && !is_tcp {
-            return Err(Errno::EFAULT);
-        }
         if !(is_tcp && flags.contains(MessageFlags::TRUNC)) {
             buffers.scatter(task, &byte[..len])?;
         }
+        // A Unix socket reports the byte even if there was no room for it.
+        let len = len.max(usize::from(!is_tcp));
         Ok(Receipt { len, is_cut: len == 0, origin: MessageFlags::OOB, ..Receipt::default() })
     }
 
