@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::fmt;
 use std::fs::File;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -192,6 +193,13 @@ pub struct Publication {
     /// Whether the port is one of UDP, rather than of TCP.
     #[serde(default)]
     pub is_udp: bool,
+}
+
+/// As `--publish` takes it.
+impl fmt::Display for Publication {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}:{}{}", self.host, self.guest, if self.is_udp { "/udp" } else { "" })
+    }
 }
 
 /// Something that appears at a path in the sandbox.

@@ -143,7 +143,7 @@ fn serve(
 
 /// The host's socket for a UDP port goes to `relayed`, and the Sentry gets one that leads to that.
 fn publish(
-    &Publication { host, guest, is_udp }: &Publication,
+    publication @ &Publication { host, guest, is_udp }: &Publication,
     relayed: &mut Vec<published::Port>,
 ) -> Result<Published> {
     let mut open = || -> rustix::io::Result<_> {
@@ -166,8 +166,7 @@ fn publish(
         relayed.push(published::Port { socket, sentry });
         Ok(own)
     };
-    let protocol = if is_udp { "/udp" } else { "" };
-    let socket = open().to(format_args!("use --publish {host}:{guest}{protocol}"))?;
+    let socket = open().to(format_args!("use --publish {publication}"))?;
     Ok(Published { socket, port: guest, is_udp })
 }
 

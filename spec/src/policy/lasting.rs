@@ -92,7 +92,7 @@ impl Spec {
         add("allow-net", texts(allow_net));
         add("secret", texts(secret));
         add("proxy", texts(proxy));
-        add("publish", texts(publish.iter().map(|it| format!("{}:{}", it.host, it.guest))));
+        add("publish", texts(publish));
         let size = |it: Limit| it.show(crate::quantity::show_size);
         add("memory", texts(memory.map(size)));
         add("disk", texts(disk.map(size)));
@@ -275,7 +275,7 @@ fn name_of(value: &impl ValueEnum) -> String {
 fn every_setting_comes_back_as_it_was_written_down() {
     let flags = "--rootfs r --image i --cow a:/b --ro c --rw d --hide *.pem --protect .git --no-tools --env A=1 \
         --user 7 --from s --net open --allow-net example.org:443 --secret K@a.org/b --proxy p:1 --publish [::1]:80:81 --memory 1536M --pids none \
-        --disk 1234567 --cpus 1.5 --hook ./h --ask-timeout 0.25 --audit log --platform kvm,ptrace";
+        --publish 53:54/udp --disk 1234567 --cpus 1.5 --hook ./h --ask-timeout 0.25 --audit log --platform kvm,ptrace";
     let Flags { spec, isolation } = Flags::parse_from(flags.split_whitespace());
     let spec = Spec { isolation, ..spec };
     let settings = spec.settings().unwrap();
