@@ -270,9 +270,23 @@ TEST(fuse_mappings_agree_with_reads_and_writes) {
     CHECK_OK(close(fd));
     strcpy(memory + PAGE, "last");
     CHECK_OK(munmap(memory, 2 * PAGE));
-    await_count(&shared->counts[FUSE_RELEASE], 1);
     CHECK_STR(map_file(open("back/file", O_RDONLY), 2 * PAGE, PROT_READ, MAP_SHARED) + PAGE,
               "last");
+}
+
+TEST(fuse_stores_of_a_mapping_that_has_gone_do_not_overtake_a_truncation) {
+    enter_fuse("");
+    const size_t size = 4 << 20;
+    put("back/file", "");
+    int fd = CHECK_OK(open("mnt/file", O_RDWR));
+    CHECK_OK(ftruncate(fd, size));
+    char *memory = map_file(fd, size, PROT_READ | PROT_WRITE, MAP_SHARED);
+    CHECK_OK(close(fd));
+    memset(memory, 'a', size);
+    CHECK_OK(mmap(memory, size, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    CHECK_OK(truncate("mnt/file", 3));
+    await_count(&shared->counts[FUSE_RELEASE], 1);
+    CHECK_STR(text_of("back/file"), "aaa");
 }
 
 TEST(fuse_stores_that_undo_a_write_reach_the_server) {

@@ -17,7 +17,8 @@ use crate::vfs::mount::{self, Configuration};
 use crate::vfs::{self, Anonymous, File, Path};
 
 /// The input is a list of replies. Each is an opcode, an errno and a length, of one byte each, and
-/// then its body. A request gets the first unused reply with its opcode, or else `ENOSYS`.
+/// then its body. A request gets the first unused reply with its opcode, or else `ENOSYS`. A body
+/// with opcode zero is written as it is before the first reply to an `OPEN`.
 pub const FUSE: Target = Target { seeds, run };
 
 struct Reply<'a> {
@@ -74,6 +75,7 @@ fn visit(task: &CurrentTask, path: Path) -> Result<()> {
         });
         assert!(file.read_chunk(task, Some(0), &mut [0; 100], false).unwrap_or(0) <= 100);
         assert!(file.write_chunk(task, Some(0), b"four", TransferFlags::empty()).unwrap_or(0) <= 4);
+        let _ = file.ops().prepare_mapping(task, &file, true);
         let _ = file.truncate(task, 1);
     }
     let place = vfs::resolve(task, path, AtFlags::SYMLINK_NOFOLLOW)?;
@@ -93,6 +95,9 @@ fn serve(task: &CurrentTask, device: &Arc<File>, mut replies: Vec<Reply>) {
             let bytes = [OutHeader { len, error: -errno, unique }.as_bytes(), body].concat();
             device.write_chunk(task, None, &bytes, TransferFlags::empty())
         };
+        for raw in replies.extract_if(.., |it| it.opcode == 0 && opcode == opcode::OPEN) {
+            let _ = device.write_chunk(task, None, raw.body, TransferFlags::empty());
+        }
         let reply = replies.iter().position(|it| it.opcode == opcode).map(|at| replies.remove(at));
         if reply.is_none_or(|it| send(it.errno, it.body).is_err()) {
             let _ = send(Errno::ENOSYS.raw(), &[]);
@@ -113,6 +118,7 @@ fn seeds() -> Vec<Vec<u8>> {
     let listed =
         [Dirent { number: 2, next: 1, name_len: 4, kind: 8 }.as_bytes(), b"file\0\0\0\0"].concat();
     let opened = OpenOut { handle: 1, flags: 0, padding: 0 };
+    let notice = OutHeader { len: 40, error: notice::INVALIDATE_INODE, unique: 0 };
     let session = |features: Features| {
         let features = features.bits();
         let terms = InitOut { major: MAJOR, minor: MINOR, features, ..InitOut::new_zeroed() };
@@ -122,6 +128,8 @@ fn seeds() -> Vec<Vec<u8>> {
             reply(opcode::LOOKUP, entry(2, raw::S_IFREG).as_bytes()),
             reply(opcode::OPEN, opened.as_bytes()),
             reply(opcode::READ, b"some text"),
+            reply(opcode::READ, b"some text"),
+            reply(0, &[notice.as_bytes(), [2_u64, 0, 0].as_bytes()].concat()),
             reply(opcode::WRITE, [4_u32, 0].as_bytes()),
             reply(opcode::SETATTR, file.as_bytes()),
             reply(opcode::STATFS, &[1; 80]),

@@ -142,7 +142,22 @@ impl CurrentTask {
         if range.is_empty() || range.end > USER_END {
             return Err(Errno::EINVAL);
         }
+        if self.memory().shares_writable_memory() {
+            self.finish_mappings(range);
+        }
         self.edit_memory_deferring(|editor| editor.unmap(range))
+    }
+
+    /// Gives the servers of shared files what was stored. As on Linux, nobody hears of a failure.
+    fn finish_mappings(&self, range: GuestRange) {
+        let served = |(_, mapping): (_, &Mapping)| match &mapping.object {
+            Object::File(file) if mapping.is_shared() && file.inode().fs().waits() => {
+                Some(file.clone())
+            }
+            _ => None,
+        };
+        let files = Vec::from_iter(self.memory().map.read().within(range).filter_map(served));
+        files.iter().for_each(|file| _ = file.ops().finish_mapping(self, file));
     }
 
     /// mseal(2).

@@ -213,6 +213,11 @@ pub trait FileOps: Any + Send + Sync + SavedFile {
         Ok(())
     }
 
+    /// Precedes the `munmap` of a shared mapping, in such a file system.
+    fn finish_mapping(&self, task: &CurrentTask, file: &File) -> Result<()> {
+        Ok(())
+    }
+
     fn backing(&self, task: &CurrentTask, file: &File) -> Result<Backing> {
         Err(Errno::ENODEV)
     }

@@ -138,7 +138,7 @@ impl Connection {
     pub fn call_optional(&self, task: &CurrentTask, request: Request) -> Result<Option<Vec<u8>>> {
         let opcode = request.opcode;
         if self.lacks(opcode) {
-            return Ok(None);
+            return self.await_late_stores(task, request.node).and(Ok(None));
         }
         match self.call(task, request) {
             Err(Errno::ENOSYS) => {
@@ -160,6 +160,7 @@ impl Connection {
         // The server may tell the host's processes of this syscall.
         task.finish_deferred_requests();
         self.terms(task)?;
+        self.await_late_stores(task, request.node)?;
         let mut request = request.made_by(task, self)?;
         request.share = self.quota.take(request.cost())?;
         let request = Arc::new(request);
@@ -322,9 +323,9 @@ impl Connection {
         self.end_if_unused();
     }
 
-    /// Waits until the server has all that earlier users of `node` have left for it. Some servers
-    /// store a file only when it is closed.
-    pub fn await_late_stores(&self, task: &CurrentTask, node: u64) -> Result<()> {
+    /// Waits until the server has all that earlier users of `node` have left for it. That must not
+    /// overtake a later request, and some servers store a file only when it is closed.
+    fn await_late_stores(&self, task: &CurrentTask, node: u64) -> Result<()> {
         let attempt = || match self.state.lock().late_stores().any(|it| it.node == node) {
             true => Err(Errno::EAGAIN),
             false => Ok(()),

@@ -139,6 +139,10 @@ impl FileOps for OpenFile {
         Ok(())
     }
 
+    fn finish_mapping(&self, task: &CurrentTask, file: &File) -> Result<()> {
+        Self::write_back(task, Node::of(file.inode())?)
+    }
+
     fn backing(&self, task: &CurrentTask, file: &File) -> Result<Backing> {
         let pages = self.pages.get().ok_or(Errno::ENODEV)?;
         pages.host_file(task, file.flags().can_write()).map(Backing::Host)

@@ -185,7 +185,6 @@ impl InodeOps for Node {
         if let Some((_, handle)) = created.filter(|it| mode(it.1.flags) == mode(flags)) {
             return Ok(Box::new(OpenFile::new(handle)));
         }
-        self.connection().await_late_stores(task, self.remote.id)?;
         let truncates = flags.contains(OpenFlags::TRUNC);
         let mut told = flags - UNTOLD;
         if !self.connection().terms(task)?.has(Features::ATOMIC_TRUNCATE) {
