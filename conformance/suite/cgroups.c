@@ -34,6 +34,21 @@ TEST(cgroup_is_mounted_only_by_the_owner_of_its_namespace) {
     CHECK(is_there("groups/cgroup.procs") && is_there("groups/cgroup.controllers"));
 }
 
+TEST(cgroup_lists_each_member_to_a_reader_that_removes_them_as_it_goes) {
+    enter_own_group();
+    CHECK_OK(mkdir("a", 0755));
+    for (int i = 0; i < 6; i++) sleeper_in("a/cgroup.procs");
+    FILE *list = fopen("a/cgroup.procs", "r");
+    setbuf(list, NULL);
+    int count = 0;
+    for (char line[16]; fgets(line, sizeof line, list); count++) {
+        CHECK_GT(atoi(line), 0);
+        CHECK_OK(kill(atoi(line), SIGKILL));
+        CHECK_KILLED(atoi(line), SIGKILL);
+    }
+    CHECK_EQ(count, 6);
+}
+
 TEST(cgroup_starts_empty_and_without_controllers) {
     enter_own_group();
     CHECK_OK(mkdir("a", 0755));

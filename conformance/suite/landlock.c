@@ -83,6 +83,16 @@ TEST(a_rule_covers_what_is_beneath_its_folder) {
     CHECK_OK(open(proc_path(memfd_create("free", 0)), O_RDWR));
 }
 
+TEST(a_message_queue_needs_a_rule_too) {
+    char name[32];
+    snprintf(name, sizeof name, "landlock-%d", getpid());
+    CHECK_OK(syscall(SYS_mq_open, name, O_RDWR | O_CREAT, 0600, NULL));
+    enforce(new_ruleset(WRITE_FILE, 0, 0));
+    CHECK_OK(syscall(SYS_mq_open, name, O_RDONLY, 0, NULL));
+    CHECK_ERRNO(syscall(SYS_mq_open, name, O_WRONLY, 0, NULL), EACCES);
+    CHECK_OK(syscall(SYS_mq_unlink, name));
+}
+
 TEST(a_rule_stays_with_its_file_under_any_name) {
     make_folders();
     int ruleset = new_ruleset(READ_FILE, 0, 0);

@@ -3,6 +3,7 @@
 
 #include <linux/fib_rules.h>
 #include <linux/genetlink.h>
+#include <linux/net_namespace.h>
 #include <linux/rtnetlink.h>
 
 struct message {
@@ -197,6 +198,17 @@ TEST(the_rules_lead_to_the_usual_tables) {
         tables[i] = ((struct fib_rule_hdr *)NLMSG_DATA(each))->table;
     }
     CHECK(tables[0] == RT_TABLE_LOCAL && tables[1] == RT_TABLE_MAIN && tables[2] == RT_TABLE_DEFAULT);
+}
+
+TEST(a_network_namespace_has_no_id_until_it_is_given_one) {
+    enter_network();
+    struct message question = message(RTM_GETNSID, 0, &(int){0}, sizeof(int));
+    add(&question, NETNSA_PID, &(pid_t){getpid()}, sizeof(pid_t));
+    int fd = member(NETLINK_ROUTE, 0, 0);
+    CHECK_OK(write(fd, &question, question.header.nlmsg_len));
+    struct nlmsghdr *answer = next(fd);
+    CHECK_EQ(answer->nlmsg_type, RTM_NEWNSID);
+    CHECK_EQ(*(int *)RTA_DATA(NLMSG_DATA(answer) + sizeof(int)), NETNSA_NSID_NOT_ASSIGNED);
 }
 
 TEST(unknown_requests_have_their_errors) {

@@ -117,6 +117,9 @@ TEST(a_bad_request_for_a_counter_is_refused) {
     CHECK_ERRNO(open_counter(&attr, -1), EINVAL);
     CHECK_ERRNO(open_counter(&attr, 0x7ffffff0), ESRCH);
     CHECK_ERRNO(syscall(SYS_perf_event_open, &attr, 0, -1, -1, 1 << 20), EINVAL);
+    pid_t zombie = IN_CHILD(_exit(0));
+    CHECK_OK(waitid(P_PID, zombie, &(siginfo_t){0}, WEXITED | WNOWAIT));
+    CHECK_ERRNO(open_counter(&attr, zombie), ESRCH);
     attr.config = 1000;
     CHECK_ERRNO(open_counter(&attr, 0), ENOENT);
     attr.read_format = 1 << 20;

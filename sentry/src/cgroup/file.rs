@@ -11,7 +11,7 @@ use super::Group;
 use crate::CurrentTask;
 use crate::snapshot::Persist;
 use crate::task::Credentials;
-use crate::vfs::{File, FileOps, Shape};
+use crate::vfs::{File, FileOps, Rendering, Shape};
 use crate::wait::Watcher;
 
 /// The controllers whose files the root has. Only `pids` can be handed down.
@@ -93,6 +93,7 @@ pub struct OpenFile {
     opener: Arc<Credentials>,
     /// What `cgroup.events` said when it was last read.
     was_populated: AtomicBool,
+    text: Rendering,
 }
 
 fn number(text: &str) -> Result<i32> {
@@ -107,7 +108,13 @@ impl OpenFile {
     pub(super) fn open(task: &CurrentTask, group: &Arc<Group>, control: Control) -> Result<Self> {
         group.check_present()?;
         let was_populated = (control == Control::Events && group.is_populated(task)).into();
-        Ok(Self { group: group.clone(), control, opener: task.credentials(), was_populated })
+        Ok(Self {
+            group: group.clone(),
+            control,
+            opener: task.credentials(),
+            was_populated,
+            text: Rendering::default(),
+        })
     }
 
     fn render(&self, task: &CurrentTask) -> Result<String> {
@@ -198,11 +205,7 @@ impl FileOps for OpenFile {
 
     fn read(&self, task: &CurrentTask, _: &File, offset: u64, buffer: &mut [u8]) -> Result<usize> {
         self.group.check_present()?;
-        let text = self.render(task)?;
-        let rest = text.as_bytes().get(offset as usize..).unwrap_or_default();
-        let len = rest.len().min(buffer.len());
-        buffer[..len].copy_from_slice(&rest[..len]);
-        Ok(len)
+        self.text.read(task, offset, buffer, || self.render(task).map(String::into_bytes))
     }
 
     fn write(&self, task: &CurrentTask, file: &File, _offset: u64, bytes: &[u8]) -> Result<usize> {

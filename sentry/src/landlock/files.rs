@@ -101,6 +101,22 @@ impl Domain {
         if denied.intersects(wanted) { Err(Errno::EACCES) } else { Ok(denied) }
     }
 
+    /// A message queue is opened by no path, so only the rules on it and on its `folder` count.
+    pub(crate) fn check_queue(
+        &self,
+        folder: &Arc<Inode>,
+        queue: &Arc<Inode>,
+        flags: OpenFlags,
+    ) -> Result<()> {
+        let mut wanted = FileRights::empty();
+        wanted.set(FileRights::READ_FILE, flags.can_read());
+        wanted.set(FileRights::WRITE_FILE, flags.can_write());
+        let allows = |it: &Arc<Layer>| {
+            (!it.handled.files | it.rule_on(folder) | it.rule_on(queue)).contains(wanted)
+        };
+        self.file_layers().all(allows).then_some(()).ok_or(Errno::EACCES)
+    }
+
     pub(crate) fn check_make(&self, directory: &Location, kind: FileType) -> Result<()> {
         self.require(directory, right_to_make(kind))
     }

@@ -13,13 +13,11 @@ use super::descriptors;
 use super::entry::{Entry, Kind, Numbered, Render, Scope, Subject};
 use super::text::Text;
 use crate::CurrentTask;
-use crate::limits::{ResourceKind, Share};
 use crate::snapshot::Persist;
-use crate::sync::Mutex;
 use crate::task::Task;
 use crate::vfs::{
     Attributes, DirEntry, File, FileOps, FileSystem, Inode, InodeOps, Link, MountMonitor, Opened,
-    Shape,
+    Rendering, Shape,
 };
 use crate::wait::Watcher;
 
@@ -174,7 +172,7 @@ impl InodeOps for Node {
         node.scope.position = descriptors::position(task, &node.scope).unwrap_or(0);
         let subject = self.entry.follows_mounts.then(|| self.scope.subject(task)).transpose()?;
         let mounts = subject.as_ref().and_then(super::mounts::monitor);
-        Ok(Box::new(Rendered { node, mounts, text: Mutex::default() }))
+        Ok(Box::new(Rendered { node, mounts, text: Rendering::default() }))
     }
 
     fn read_link(&self, task: &CurrentTask) -> Result<Link> {
@@ -233,7 +231,7 @@ fn file_type(entry: &Entry) -> FileType {
 pub(crate) struct Rendered {
     node: Node,
     mounts: Option<MountMonitor>,
-    text: Mutex<Option<Arc<(Text, Share)>>>,
+    text: Rendering,
 }
 
 impl Rendered {
@@ -282,18 +280,7 @@ impl FileOps for Rendered {
     }
 
     fn read(&self, task: &CurrentTask, _: &File, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-        let known = self.text.lock().clone().filter(|_| offset > 0);
-        let render = || {
-            *self.text.lock() = None;
-            let text = self.render(task)?;
-            let share = task.quota(ResourceKind::Snapshots).take(text.as_bytes().len() as u64)?;
-            Ok::<_, Errno>(self.text.lock().insert(Arc::new((text, share))).clone())
-        };
-        let text = known.map_or_else(render, Ok)?;
-        let rest = text.0.as_bytes().get(offset as usize..).unwrap_or_default();
-        let len = rest.len().min(buffer.len());
-        buffer[..len].copy_from_slice(&rest[..len]);
-        Ok(len)
+        self.text.read(task, offset, buffer, || self.render(task).map(Text::into_bytes))
     }
 
     fn ioctl(&self, task: &CurrentTask, _: &File, request: u32, arg: GuestAddr) -> Result<u64> {

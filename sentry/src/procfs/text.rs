@@ -3,10 +3,8 @@
 use std::fmt;
 use std::io::Write;
 
-use crate::snapshot::Persist;
-
 /// The contents of a file. `write!` and `writeln!` work on it, and cannot fail.
-#[derive(Default, Persist)]
+#[derive(Default)]
 pub struct Text(Vec<u8>);
 
 impl Text {
@@ -17,6 +15,10 @@ impl Text {
         if !self.is_full() {
             let _ = self.0.write_fmt(arguments);
         }
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.0
     }
 
     pub fn push(&mut self, bytes: &[u8]) {

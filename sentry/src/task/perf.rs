@@ -93,6 +93,9 @@ impl PerfEvent {
         if !is_privileged && task.check_may_trace(target).is_err() {
             return Err(Errno::EACCES);
         }
+        if target.exit_status().is_some() {
+            return Err(Errno::ESRCH);
+        }
         let member = Member {
             task: target.clone(),
             last: Reading::of(target),

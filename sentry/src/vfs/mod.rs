@@ -51,6 +51,7 @@ mod permission;
 mod position;
 mod protection;
 mod rename;
+mod rendering;
 mod transfer;
 mod walk;
 mod xattr;
@@ -87,6 +88,7 @@ pub use open::{Executable, OpenRequest, open, open_executable, open_location, op
 pub(crate) use open::{open_unchecked, open_unclaimed};
 use ravelin_abi::fs::DeviceId;
 pub use rename::rename;
+pub(crate) use rendering::Rendering;
 pub use walk::{Path, resolve, resolve_mount, resolve_socket};
 pub use xattr::CAPABILITY;
 

@@ -131,14 +131,21 @@ impl CurrentTask {
                     return Err(Errno::EEXIST);
                 }
                 Ok(_) if flags.contains(OpenFlags::ACCESS_MODE) => return Err(Errno::EINVAL),
-                Ok(inode) => return vfs::open_location(self, place(inode), kept),
+                Ok(inode) => {
+                    self.credentials().domain.check_queue(&root, &inode, kept)?;
+                    return vfs::open_location(self, place(inode), kept);
+                }
                 Err(errno) if !flags.contains(OpenFlags::CREAT) => return Err(errno),
                 Err(_) => root.check_access(self, &self.credentials(), Access::WRITE)?,
             }
             match folder.add(self, &root, name, mode - self.fs().umask(), sizes) {
                 // Another task has made the queue meanwhile.
                 Err(Errno::EEXIST) => {}
-                made => return vfs::open_unchecked(self, place(made?), kept),
+                made => {
+                    let inode = made?;
+                    self.credentials().domain.check_queue(&root, &inode, kept)?;
+                    return vfs::open_unchecked(self, place(inode), kept);
+                }
             }
         }
     }

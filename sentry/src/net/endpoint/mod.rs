@@ -184,6 +184,11 @@ impl State {
 }
 
 impl Endpoint {
+    /// Wakes the readers. As on Linux, any data wakes those who wait for urgent data too.
+    pub fn announce_data(&self) {
+        self.waiters.notify(Events::READABLE | Events::PRI);
+    }
+
     /// The endpoint of a new socket, in the namespace of `task`.
     pub fn open(task: &CurrentTask, kind: Kind) -> Arc<Self> {
         let (network, all) = (task.network(), task.kernel().tunables());

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use ravelin_abi::netlink::NETLINK_ROUTE;
-use ravelin_abi::poll::Events;
 use ravelin_abi::socket::PeerCredentials;
 use ravelin_abi::{Errno, Result};
 
@@ -47,7 +46,7 @@ impl Origin {
         if !state.is_closed {
             state.queue.push_message(Segment::new(bytes, envelope, receiver.charge(bytes)));
             drop(state);
-            receiver.waiters.notify(Events::READABLE);
+            receiver.announce_data();
         }
     }
 }

@@ -26,6 +26,8 @@ const NEW_ROUTE: u16 = RTM_NEWROUTE as u16;
 const DELETE_ROUTE: u16 = RTM_DELROUTE as u16;
 const GET_ROUTE: u16 = RTM_GETROUTE as u16;
 const GET_RULE: u16 = RTM_GETRULE as u16;
+const GET_NAMESPACE_ID: u16 = RTM_GETNSID as u16;
+const NETNSA_NSID: u16 = 1;
 
 pub fn answer(
     task: &CurrentTask,
@@ -54,6 +56,8 @@ pub fn answer(
         (GET_ROUTE, true) => reply.dump(new, in_family(Query::Routes)?),
         (GET_ROUTE, false) => reply.one(new, find_route(network, family, request)?),
         (GET_RULE, true) => reply.dump(new, rules().filter(is_wanted)),
+        // No interface leads to another namespace, so none is ever given an id.
+        (GET_NAMESPACE_ID, false) => reply.one(new, Body::new(0_u32).with(NETNSA_NSID, &-1_i32)),
         (NEW_LINK | SET_LINK, _) => set_link(task, network, request)?,
         (NEW_ADDRESS | DELETE_ADDRESS, _) => change_address(task, network, request)?,
         (NEW_ROUTE | DELETE_ROUTE, _) => change_route(task, network, request)?,

@@ -123,7 +123,7 @@ impl Unix {
         backlog.pending.push_back(accepted.clone());
         drop(state);
         self.endpoint.update(|state| state.peer = Some(accepted));
-        listener.waiters.notify(Events::READABLE);
+        listener.announce_data();
         Ok(())
     }
 

@@ -56,7 +56,7 @@ impl Unix {
             drop(state);
             peer.waiters.notify(Events::PRI);
         }
-        peer.waiters.notify(Events::READABLE);
+        peer.announce_data();
         Ok(len)
     }
 
@@ -98,7 +98,7 @@ impl Unix {
         self.check_room(&mut state)?;
         state.queue.push_message(segment);
         drop(state);
-        receiver.waiters.notify(Events::READABLE);
+        receiver.announce_data();
         Ok(outgoing.bytes.len())
     }
 

@@ -3,8 +3,6 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use ravelin_abi::poll::Events;
-
 use super::{Packet, address};
 use crate::CurrentTask;
 use crate::net::endpoint::Endpoint;
@@ -210,6 +208,6 @@ pub fn deliver(
     }
     state.queue.push_message(Segment::new(bytes, envelope, receiver.charge(bytes)));
     drop(state);
-    receiver.waiters.notify(Events::READABLE);
+    receiver.announce_data();
     true
 }

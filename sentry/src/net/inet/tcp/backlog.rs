@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, Weak};
 
-use ravelin_abi::poll::Events;
 use ravelin_abi::{Errno, Result};
 
 use super::options::open_windows;
@@ -109,7 +108,7 @@ pub(super) fn admit(listener: &Endpoint) {
         drop(state);
         let client = accepted.lock().peer.clone();
         client.inspect(|client| tell(client, &accepted, |state| state.is_connecting = false));
-        listener.waiters.notify(Events::READABLE);
+        listener.announce_data();
     }
 }
 

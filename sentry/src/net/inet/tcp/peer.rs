@@ -66,7 +66,7 @@ impl Tcp {
         if urgent.is_some() {
             peer.waiters.notify(Events::PRI);
         }
-        peer.waiters.notify(Events::READABLE);
+        peer.announce_data();
         Ok(len)
     }
 }
