@@ -5,6 +5,10 @@ metadata:
   name: ravelin
 # The name under `runtimes` in containerd.toml.
 handler: ravelin
+# The pod's Sentry counts against the pod's memory limit, and against no container's.
+overhead:
+  podFixed:
+    memory: 16Mi
 scheduling:
   nodeSelector:
     ravelin: "true"

@@ -62,7 +62,9 @@ fn read_bundle(input: &[u8]) {
     fs::write(bundle.path().join("config.json"), input).unwrap();
     // With no log at all, warnings would be printed.
     with_default(NoSubscriber::new(), || {
-        match Config::load(bundle.path()).and_then(|config| config.sandbox(&Default::default())) {
+        match Config::load(bundle.path())
+            .and_then(|config| config.sandbox(&Default::default(), false))
+        {
             Ok(spec) => assert!(spec.mounts.iter().all(|mount| mount.path.is_absolute())),
             Err(failure) => assert!(failure.message.contains("config.json"), "{failure:?}"),
         }

@@ -10,10 +10,12 @@
 
 mod client;
 mod files;
+mod pods;
 mod protocol;
 mod streams;
 
 pub use self::client::{Call, Control, would_block};
 pub use self::files::*;
+pub use self::pods::{Join, Setup};
 pub use self::protocol::*;
 pub use self::streams::{Layout, Streams, TerminalSize};

@@ -5,6 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use ravelin_sentry::GroupLimits;
+use ravelin_sentry::pod::ContainerId;
 use ravelin_spec::Process;
 use ravelin_spec::failure::Failure;
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::streams::{Layout, TerminalSize};
 
 /// Goes up with every change to the protocol. Both ends must have the same.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// The most that a client reads of one frame, and that either side puts in a frame of plain bytes.
 pub const MAX_FRAME: usize = 128 << 10;
 
@@ -56,6 +57,16 @@ pub enum Request {
     /// Kills every process, and leaves the sandbox's files. The reply comes once all have ended. A
     /// sandbox that was restored as paused is resumed, and none of its guest code runs.
     KillAll,
+    /// Adds a container to a pod. The client sends three sockets, and then a [`Join`](crate::Join). They
+    /// lead to the container's gofer, its clients and its launcher. The first reply is the id of the
+    /// container's template stub, and the second comes once its files are mounted. The container has its
+    /// own control socket from then on, and ends when that is closed.
+    Join,
+    /// The reply comes once the pod has no such container, and holds none of its files.
+    AwaitEnd(ContainerId),
+    /// Has the host show each stub of a container with its guest's command line. The reply has their
+    /// ids in the Sentry's pid namespace.
+    ShowStubs,
 }
 
 #[derive(Serialize, Deserialize)]

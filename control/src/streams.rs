@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use ravelin_abi::raw;
 use ravelin_abi::tty::{Termios, WindowSize};
 use ravelin_sentry::dev::StreamSource;
+use ravelin_sentry::net::Listener;
 use ravelin_sentry::tty::ConsoleConfig;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, IntoBytes};
@@ -44,8 +45,8 @@ pub struct Streams {
 /// All of [`Streams`] but its descriptors.
 #[derive(Serialize, Deserialize)]
 pub struct Layout {
-    /// For each plain stream, whether it has a private, non-blocking copy.
-    plain: Vec<Option<bool>>,
+    /// For each plain stream, whether it has a private, non-blocking copy, and what it listens on.
+    plain: Vec<Option<(bool, Option<Listener>)>>,
     console: Option<ConsoleLayout>,
     has_log: bool,
 }
@@ -61,7 +62,7 @@ struct ConsoleLayout {
 impl Streams {
     /// Each of `files` becomes the next descriptor of the command.
     pub fn of_files(files: impl IntoIterator<Item = OwnedFd>) -> Self {
-        let plain = files.into_iter().map(|shared| Some(StreamSource { shared, private: None }));
+        let plain = files.into_iter().map(|shared| Some(shared.into()));
         Self { plain: plain.collect(), console: None, log: None }
     }
 
@@ -81,8 +82,11 @@ impl Streams {
     }
 
     pub fn layout(&self) -> Layout {
-        let plain =
-            self.plain.iter().map(|it| it.as_ref().map(|it| it.private.is_some())).collect();
+        let plain = self
+            .plain
+            .iter()
+            .map(|it| it.as_ref().map(|it| (it.private.is_some(), it.listener.clone())))
+            .collect();
         let console = self.console.as_ref().map(|&(ref config, size)| ConsoleLayout {
             has_input: config.input.is_some(),
             settings: config.settings.as_bytes().into(),
@@ -99,8 +103,12 @@ impl Streams {
         let mut streams = Self { plain: Vec::new(), console: None, log: None };
         for stream in layout.plain {
             streams.plain.push(match stream {
-                Some(has_copy) => {
-                    Some(pair(has_copy).map(|(private, shared)| StreamSource { shared, private })?)
+                Some((has_copy, listener)) => {
+                    Some(pair(has_copy).map(|(private, shared)| StreamSource {
+                        shared,
+                        private,
+                        listener,
+                    })?)
                 }
                 None => None,
             });

@@ -32,6 +32,8 @@ pub struct Client(Arc<Connection>);
 struct Connection {
     /// Held from sending a request until its reply has been decoded.
     link: Mutex<Link, { rank::CONNECTION }>,
+    /// The link's socket, to see without that lock whether the gofer has gone.
+    socket: Arc<OwnedFd>,
     outbox: Arc<Outbox>,
     sources: Sources,
     owner: (u32, u32),
@@ -102,8 +104,10 @@ pub struct Scratch {
 impl Client {
     /// `owner` is the host user and group that the gofer runs as.
     pub fn new(socket: OwnedFd, owner: (u32, u32)) -> Self {
+        let socket = Arc::new(socket);
         Self(Arc::new(Connection {
-            link: Mutex::new(Link::new(socket)),
+            link: Mutex::new(Link::new(socket.clone())),
+            socket,
             outbox: Arc::default(),
             sources: Sources::default(),
             owner,
@@ -113,6 +117,11 @@ impl Client {
     /// Lets the gofer use watches that report through `signals`.
     pub fn take_signals(&self, signals: Signals) {
         let _ = self.0.sources.signals.set(signals);
+    }
+
+    /// Lets the gofer use watches that report through the signals that `other` has taken.
+    pub fn share_signals(&self, other: &Self) {
+        other.0.sources.signals.get().inspect(|signals| self.take_signals(signals.share()));
     }
 
     /// The host user and group of the caller, whose files the guest sees as its own.
@@ -399,9 +408,11 @@ impl Client {
         self.0.sources.changes(pending)
     }
 
-    /// The descriptor that becomes readable when there are events, once any watch uses inotify.
-    pub fn notifier(&self) -> Option<&OwnedFd> {
-        self.0.sources.inotify()
+    /// Waits until a watch that uses inotify has events. Gives false if none has ever used inotify, or
+    /// once the gofer has gone.
+    pub fn wait_for_events(&self) -> bool {
+        assert_may_sleep();
+        self.0.sources.wait_for_events(&self.0.socket)
     }
 
     fn watch_options(&self, needs_events: bool) -> WatchOptions {

@@ -8,6 +8,8 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use libc::c_int;
 use nix::sys::signal::{SigSet, Signal};
@@ -42,8 +44,27 @@ pub(crate) fn arm(directory: &OwnedFd, sentry: i32, events: c_int) -> Result<Wat
     Ok(Watch::Signal(fd))
 }
 
-/// The signalfd on which the Sentry receives these signals.
-pub struct Signals(SignalFd);
+/// One client's share of the signalfd on which the Sentry receives these signals.
+///
+/// A signal does not say which gofer's descriptor it is about. So in a pod, whichever client reads it
+/// passes it to all, and the others at worst renew a watch that had not ended.
+pub struct Signals {
+    queue: Arc<Queue>,
+    inbox: Arc<Inbox>,
+}
+
+struct Queue {
+    fd: SignalFd,
+    inboxes: Mutex<Vec<Weak<Inbox>>>,
+    /// Set while signals that have left the host's queue may not be in the inboxes yet.
+    is_being_read: AtomicBool,
+}
+
+#[derive(Default)]
+struct Inbox {
+    changes: Mutex<Vec<Change>>,
+    has_changes: AtomicBool,
+}
 
 impl Signals {
     /// Must be called before this process has a second thread, since every thread must block the
@@ -56,7 +77,21 @@ impl Signals {
             SigSet::from_sigset_t_unchecked(set)
         };
         set.thread_block()?;
-        Ok(Self(SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?))
+        let fd = SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        Ok(Self::of(Arc::new(Queue { fd, inboxes: Mutex::default(), is_being_read: false.into() })))
+    }
+
+    fn of(queue: Arc<Queue>) -> Self {
+        let (inbox, mut inboxes) = (Arc::default(), lock(&queue.inboxes));
+        inboxes.retain(|it| it.strong_count() > 0);
+        inboxes.push(Arc::downgrade(&inbox));
+        drop(inboxes);
+        Self { queue, inbox }
+    }
+
+    /// The share of one more client.
+    pub(crate) fn share(&self) -> Self {
+        Self::of(self.queue.clone())
     }
 
     /// Keeps an idle Sentry from using up the user's quota of queued signals. Children that are
@@ -67,18 +102,45 @@ impl Signals {
         Ok(setrlimit(Resource::Sigpending, Rlimit { current, maximum })?)
     }
 
-    pub(crate) fn drain(&self) -> impl Iterator<Item = Change> {
-        std::iter::from_fn(|| self.0.read_signal().ok()?).map(|info| {
-            match info.ssi_signo as c_int {
-                SIGNAL => Change::Ended(Watch::Signal(info.ssi_fd)),
-                _ => Change::SignalsLost,
-            }
-        })
+    /// Whether another client may have read signals for this one. Ask this after polling.
+    pub(crate) fn may_have_been_read(&self) -> bool {
+        self.queue.is_being_read.load(SeqCst) || self.inbox.has_changes.load(SeqCst)
     }
+
+    pub(crate) fn drain(&self) -> Vec<Change> {
+        let Queue { fd, inboxes, is_being_read } = &*self.queue;
+        let inboxes = lock(inboxes);
+        is_being_read.store(true, SeqCst);
+        let signals = std::iter::from_fn(|| fd.read_signal().ok()?);
+        let read = Vec::from_iter(signals.map(|info| match info.ssi_signo as c_int {
+            SIGNAL => Change::Ended(Watch::Signal(info.ssi_fd)),
+            _ => Change::SignalsLost,
+        }));
+        inboxes.iter().filter_map(Weak::upgrade).for_each(|inbox| inbox.add(&read));
+        is_being_read.store(false, SeqCst);
+        self.inbox.has_changes.store(false, SeqCst);
+        std::mem::take(&mut lock(&self.inbox.changes))
+    }
+}
+
+impl Inbox {
+    fn add(&self, new: &[Change]) {
+        let mut changes = lock(&self.changes);
+        changes.extend_from_slice(new);
+        if changes.len() as u64 > 4 * MAX_QUEUED {
+            *changes = vec![Change::SignalsLost];
+        }
+        self.has_changes.store(!changes.is_empty(), SeqCst);
+    }
+}
+
+/// Nothing but this module's own locks is taken under these, so they need no rank.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.queue.fd.as_fd()
     }
 }

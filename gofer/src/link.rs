@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use ravelin_abi::{Errno, Result};
 use rustix::io::retry_on_intr;
@@ -15,14 +16,14 @@ use crate::scm_rights;
 const REQUESTS_BEFORE_PIPES: u64 = 256;
 
 pub struct Link {
-    socket: OwnedFd,
+    socket: Arc<OwnedFd>,
     pipes: Option<Pipes>,
     buffer: Box<[u8]>,
     requests: u64,
 }
 
 impl Link {
-    pub fn new(socket: OwnedFd) -> Self {
+    pub fn new(socket: Arc<OwnedFd>) -> Self {
         Self { socket, pipes: None, buffer: ravelin_wire::buffer(MAX_MESSAGE).into(), requests: 0 }
     }
 

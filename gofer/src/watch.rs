@@ -6,7 +6,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 
 use ravelin_abi::Result;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{ReadFlags, Reader};
+use rustix::io::retry_on_intr;
 use serde::{Deserialize, Serialize};
 
 use crate::dnotify::Signals;
@@ -77,7 +79,11 @@ impl Sources {
     /// Whether signals reach the Sentry. A security module can drop them silently, so the first
     /// call tests that with `send`.
     pub fn test_signals(&self, send: impl FnOnce() -> Result<()>) -> bool {
-        let comes = |signals: &Signals| send().is_ok() && signals.drain().count() > 0;
+        let comes = |signals: &Signals| {
+            // Those that came for other gofers prove nothing.
+            signals.drain();
+            send().is_ok() && !signals.drain().is_empty()
+        };
         *self.signals_arrive.get_or_init(|| self.signals.get().is_some_and(comes))
     }
 
@@ -88,7 +94,19 @@ impl Sources {
     pub fn pending(&self) -> Pending {
         let files = [self.inotify().map(AsFd::as_fd), self.signals().map(AsFd::as_fd)];
         let [events, signals] = self.poller.readable(files);
-        Pending { events, signals }
+        Pending {
+            events,
+            signals: signals || self.signals().is_some_and(Signals::may_have_been_read),
+        }
+    }
+
+    /// Waits for events. Gives false if there can be none, or once `gofer` has hung up.
+    pub fn wait_for_events(&self, gofer: &OwnedFd) -> bool {
+        let Some(inotify) = self.inotify() else { return false };
+        let mut sources =
+            [PollFd::new(inotify, PollFlags::IN), PollFd::new(gofer, PollFlags::empty())];
+        retry_on_intr(|| poll(&mut sources, None)).is_ok()
+            && sources.map(|it| it.revents()) == [PollFlags::IN, PollFlags::empty()]
     }
 
     pub fn changes(&self, pending: Pending) -> Vec<Change> {

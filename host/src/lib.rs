@@ -18,7 +18,7 @@ pub use self::oom_score::OomScore;
 pub use self::orphans::Orphans;
 pub use self::process::{
     Child, abort_on_panic, close_all_but, exit, is_in_session, raise_descriptor_limit,
-    wipe_environment,
+    release_free_memory, wipe_environment,
 };
 pub use self::sockets::{channel, socket_pair};
 pub use self::streams::{

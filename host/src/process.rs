@@ -153,6 +153,15 @@ pub fn raise_descriptor_limit() {
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
+/// Gives the host back the pages that this process has freed, which the C library would keep.
+pub fn release_free_memory() {
+    // SAFETY: the call takes no pointers, and touches only memory that is free.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Overwrites this process's copy of the caller's environment, where secrets tend to be. The
 /// process must have only one thread.
 pub fn wipe_environment() {

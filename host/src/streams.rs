@@ -6,7 +6,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use ravelin_control::Streams;
 use ravelin_sentry::dev::StreamSource;
+use ravelin_sentry::net::{Listener, ListenerAddress};
 use rustix::fs::{FileType, Mode, OFlags};
+use rustix::net::{SocketAddrUnix, SocketType, getsockname, sockopt};
 use rustix::stdio::{self, stderr, stdin, stdout};
 use rustix::termios::isatty;
 
@@ -33,7 +35,8 @@ pub fn own_streams(terminal: Option<&Terminal>, more: &[OwnedFd]) -> io::Result<
         }
         let kind = FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode);
         let private = kind.is_fifo().then(|| reopen_nonblocking(stream)).flatten();
-        Ok(Some(StreamSource { shared: stream.try_clone_to_owned()?, private }))
+        let listener = (stream.as_raw_fd() > 2).then(|| take_listener(stream)).flatten();
+        Ok(Some(StreamSource { shared: stream.try_clone_to_owned()?, private, listener }))
     };
     let all = [stdin(), stdout(), stderr()].into_iter().chain(more.iter().map(AsFd::as_fd));
     Ok(Streams {
@@ -41,6 +44,26 @@ pub fn own_streams(terminal: Option<&Terminal>, more: &[OwnedFd]) -> io::Result<
         console: terminal.map(Terminal::console).transpose()?.zip(terminal.map(Terminal::size)),
         log: None,
     })
+}
+
+/// Describes a listening TCP or Unix stream socket, and makes it non-blocking, as the Sentry needs it.
+fn take_listener(socket: BorrowedFd) -> Option<Listener> {
+    if !sockopt::socket_acceptconn(socket).ok()?
+        || sockopt::socket_type(socket) != Ok(SocketType::STREAM)
+    {
+        return None;
+    }
+    let own = getsockname(socket).ok()?;
+    let address = match SocketAddrUnix::try_from(own.clone()) {
+        Ok(unix) => ListenerAddress::Unix(match unix.path_bytes() {
+            Some(path) => [path, &[0]].concat(),
+            None => [&[0], unix.abstract_name()?].concat(),
+        }),
+        Err(_) => ListenerAddress::Tcp(own.try_into().ok()?),
+    };
+    let flags = rustix::fs::fcntl_getfl(socket).ok()?;
+    rustix::fs::fcntl_setfl(socket, flags | OFlags::NONBLOCK).ok()?;
+    Some(Listener { address, is_nonblocking: flags.contains(OFlags::NONBLOCK) })
 }
 
 /// Opens the same end of a pipe again, which its owner's permissions may forbid.

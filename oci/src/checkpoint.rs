@@ -59,6 +59,12 @@ pub fn checkpoint(runtime: &Runtime, options: &CheckpointOptions) -> Result<u8> 
         options.check_flags()?;
         let container = runtime.store.lock(&options.id)?;
         container.expect("checkpoint", &[Status::Running, Status::Paused])?;
+        if container.record.pod.is_some() {
+            return Err(Failure::new(format_args!(
+                "cannot checkpoint container {}: it shares its kernel with the rest of its pod",
+                options.id
+            )));
+        }
         // The Sentry is in the cgroup too. It keeps the guest paused while the cgroup is thawed.
         let record = &container.record;
         let paused = record.cgroup.as_ref().filter(|_| record.stage == Status::Paused);
@@ -67,7 +73,7 @@ pub fn checkpoint(runtime: &Runtime, options: &CheckpointOptions) -> Result<u8> 
             Ok(frozen) if !options.leave_running => {
                 frozen.end();
                 record.alive().map(|supervisor| supervisor.ends_within(GRACE));
-                lifecycle::destroy(container).map(|()| 0)
+                lifecycle::destroy(&runtime.store, container).map(|()| 0)
             }
             saved => {
                 let frozen_again = paused.iter().try_for_each(|cgroup| cgroup.freeze());

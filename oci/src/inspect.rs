@@ -1,14 +1,18 @@
 //! `state`, `list` and `ps`.
 
+use std::collections::BTreeSet;
 use std::process::{Command, Stdio};
 
 use clap::ValueEnum;
 use nix::unistd::User;
+use ravelin_control::Request;
 use ravelin_spec::failure::{Attempt, Failure, Result};
 use ravelin_spec::print;
+use ravelin_wire::is_readable;
 use serde_json::{Value, json};
 
 use super::store::{Container, Status};
+use crate::lifecycle;
 use crate::runtime::Runtime;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -61,7 +65,21 @@ fn table(states: &[Value], columns: &[&str]) -> String {
     rows.iter().map(line).collect()
 }
 
-/// Lists host processes: the shims, the Sentry, the gofers and the stubs.
+/// The stubs of the guest's processes, which from now on show their command lines. A container that is
+/// frozen cannot tell, and neither can one of another release.
+fn stubs(container: &Container, members: &[i32]) -> Option<Vec<i32>> {
+    let record = &container.record;
+    let is_frozen = record.stage == Status::Paused && record.pod.is_none();
+    let sentry = record.sentry.filter(|_| !is_frozen)?;
+    let mut call = lifecycle::ask(&container.connect().ok()?, Request::ShowStubs)?;
+    is_readable(&call, Some(lifecycle::ANSWER_TIMEOUT)).then_some(())?;
+    let shown = BTreeSet::from_iter(call.reply::<Vec<i32>>().ok()?.ok()?);
+    let is_shown = |&pid: &i32| sentry.inner_id_of_child(pid).is_some_and(|it| shown.contains(&it));
+    let candidates = if record.cgroup.is_some() { members.into() } else { sentry.family() };
+    Some(candidates.into_iter().filter(is_shown).collect())
+}
+
+/// Lists the host processes in which the guest's run, or else all of the container's host processes.
 pub fn ps(runtime: &Runtime, id: &str, format: Format, options: &[String]) -> Result<u8> {
     let container = runtime.store.open(id)?;
     let record = &container.record;
@@ -70,6 +88,7 @@ pub fn ps(runtime: &Runtime, id: &str, format: Format, options: &[String]) -> Re
         (None, Some(supervisor)) if container.status() != Status::Stopped => supervisor.family(),
         (None, _) => Vec::new(),
     };
+    let pids = stubs(&container, &pids).unwrap_or(pids);
     if format == Format::Json {
         return print(format!("{}\n", json!(pids)).as_bytes());
     }

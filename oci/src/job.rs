@@ -3,14 +3,15 @@
 //! For a terminal, the engine gets the master of a host terminal. The process shim has the slave,
 //! raw, and the guest has a terminal of the Sentry's behind that, as under `ravelin do`.
 
-use std::io;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::{env, io};
 
 use clap::Args;
 use oci_spec::runtime::Process;
 use ravelin_host::{Terminal, open_pty};
+use ravelin_spec::ResolvedSpec;
 use ravelin_spec::failure::{Attempt, Failure, Result};
 use rustix::termios::{Winsize, tcsetwinsize};
 use rustix::{process, stdio};
@@ -34,16 +35,50 @@ pub struct JobOptions {
 impl JobOptions {
     /// Must be called before this process opens any file, which could take one of the numbers.
     pub fn take_preserved(&self) -> Result<Vec<OwnedFd>> {
+        self.take_after(0)
+    }
+
+    /// As [`Self::take_preserved`], for a container's own process. It first gets the sockets with which
+    /// systemd has activated this process: sd_listen_fds(3).
+    pub fn take_activated_and_preserved(&self) -> Result<Vec<OwnedFd>> {
+        let is_ours = env::var("LISTEN_PID").is_ok_and(|it| it.parse() == Ok(std::process::id()));
+        let count = env::var("LISTEN_FDS").ok().filter(|_| is_ours).map(|text| {
+            text.parse().map_err(|_| {
+                Failure::new(format_args!("cannot use $LISTEN_FDS: {text:?} is not a count"))
+            })
+        });
+        self.take_after(count.transpose()?.unwrap_or(0))
+    }
+
+    fn take_after(&self, activated: u16) -> Result<Vec<OwnedFd>> {
         let take = |fd| {
             // SAFETY: the call takes no pointers.
             let is_open = unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } == 0;
             // SAFETY: the descriptor is open, and nothing else in this process knows of it.
             is_open.then(|| unsafe { OwnedFd::from_raw_fd(fd) }).ok_or_else(|| {
-                Failure::new(format_args!("cannot use --preserve-fds: descriptor {fd} is not open"))
+                let source =
+                    if fd < 3 + i32::from(activated) { "$LISTEN_FDS" } else { "--preserve-fds" };
+                Failure::new(format_args!("cannot use {source}: descriptor {fd} is not open"))
             })
         };
-        (3..3 + i32::from(self.preserve_fds)).map(take).collect()
+        (3..3 + i32::from(activated) + i32::from(self.preserve_fds)).map(take).collect()
     }
+}
+
+/// Tells the container's program that its first `count` descriptors from 3 on are activated sockets.
+pub fn announce_activation(spec: &mut ResolvedSpec, count: usize) {
+    if count > 0 {
+        set_variable(spec, "LISTEN_FDS", &count.to_string());
+        // As under runc, the program must be process 1 to take them for its own.
+        set_variable(spec, "LISTEN_PID", "1");
+        env::var("LISTEN_FDNAMES").iter().for_each(|it| set_variable(spec, "LISTEN_FDNAMES", it));
+    }
+}
+
+pub fn set_variable(spec: &mut ResolvedSpec, name: &str, value: &str) {
+    let (env, start) = (&mut spec.command.env, format!("{name}="));
+    env.retain(|entry| !entry.starts_with(start.as_bytes()));
+    env.push((start + value).into());
 }
 
 /// A process that is detached can show its terminal only through the socket.

@@ -19,6 +19,8 @@ mod isolate;
 pub mod job;
 pub mod lifecycle;
 mod mount_points;
+mod notify;
+mod pod;
 mod process;
 pub mod resources;
 pub mod restore;

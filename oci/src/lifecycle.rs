@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use ravelin_control::{Call, JobId, Order, Recipients, Request};
+use ravelin_control::{Call, Control, JobId, Order, Recipients, Request};
 use ravelin_spec::failure::{Failure, Result};
 
 use super::bundle::{Config, Point};
 use super::hooks;
-use super::store::{Container, Record, Status, missing};
+use super::store::{Container, Record, Status, Store, missing};
 use crate::job::not_running;
 use crate::runtime::Runtime;
 
 /// How long the host gets to end a supervisor that has been killed.
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// How long the Sentry gets to pause its guest, or to resume it.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long the Sentry gets to answer a command that can do without.
+pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn start(runtime: &Runtime, id: &str) -> Result<u8> {
     start_locked(&mut runtime.store.lock(id)?).map(|()| 0)
@@ -85,6 +85,9 @@ fn stop(record: &Record) {
 pub fn pause(runtime: &Runtime, id: &str) -> Result<u8> {
     let mut container = runtime.store.lock(id)?;
     container.expect("pause", &[Status::Running])?;
+    if container.record.pod.is_some() {
+        return pause_in_pod(&mut container, true);
+    }
     let cgroup = container.record.require_cgroup("pause")?.clone();
     // The record is saved first, so that whoever finds the container frozen knows to thaw it.
     container.record.stage = Status::Paused;
@@ -100,17 +103,41 @@ pub fn pause(runtime: &Runtime, id: &str) -> Result<u8> {
 pub fn resume(runtime: &Runtime, id: &str) -> Result<u8> {
     let mut container = runtime.store.lock(id)?;
     container.expect("resume", &[Status::Paused])?;
+    if container.record.pod.is_some() {
+        return pause_in_pod(&mut container, false);
+    }
     container.record.require_cgroup("resume")?.thaw()?;
     ask_to_pause(&container, false).inspect(await_answer);
     container.record.stage = Status::Running;
     container.save().map(|()| 0)
 }
 
+/// No cgroup of a pod is frozen: its Sentry would stop, or would wait for a frozen gofer.
+fn pause_in_pod(container: &mut Container, is_paused: bool) -> Result<u8> {
+    let action = if is_paused { "pause" } else { "resume" };
+    let mut call = ask(&container.connect()?, Request::SetPaused(is_paused))
+        .ok_or_else(|| not_running(action))?;
+    if !ravelin_wire::is_readable(&call, Some(TIMEOUT)) {
+        ask_to_pause(container, !is_paused);
+        return Err(Failure::new(format_args!(
+            "cannot {action} the container: its pod's Sentry does not answer"
+        )));
+    }
+    call.reply::<()>().map_err(|_| not_running(action))??;
+    container.record.stage = if is_paused { Status::Paused } else { Status::Running };
+    container.save().map(|()| 0)
+}
+
+/// Never waits.
+pub(super) fn ask(supervisor: &Control, request: Request) -> Option<Call> {
+    let mut call = Call::new(request).ok()?;
+    call.try_submit(supervisor).ok().map(|()| call)
+}
+
 /// The Sentry pauses its guest too, so that `checkpoint` can thaw the cgroup and let no guest code run.
 /// The cgroup alone pauses a container of another release, or one whose Sentry does not answer.
 fn ask_to_pause(container: &Container, is_paused: bool) -> Option<Call> {
-    let mut call = Call::new(Request::SetPaused(is_paused)).ok()?;
-    call.try_submit(&container.connect().ok()?).ok().map(|_| call)
+    ask(&container.connect().ok()?, Request::SetPaused(is_paused))
 }
 
 fn await_answer(call: &Call) {
@@ -137,11 +164,11 @@ pub fn delete(runtime: &Runtime, id: &str, by_force: bool) -> Result<u8> {
             "cannot delete container {id} that is not stopped: it is {status}; kill it first, or pass --force"
         )));
     }
-    destroy(container).map(|()| 0)
+    destroy(&runtime.store, container).map(|()| 0)
 }
 
 /// Ends a container and removes all that it had. The record goes last, so that this can be tried again.
-pub(super) fn destroy(container: Container) -> Result<()> {
+pub(super) fn destroy(store: &Store, container: Container) -> Result<()> {
     if !container.relock()? {
         return Ok(());
     }
@@ -151,11 +178,19 @@ pub(super) fn destroy(container: Container) -> Result<()> {
         let id = &record.id;
         return Err(Failure::new(format_args!("cannot delete container {id}: it does not die")));
     }
+    ask_for_departure(store, record).inspect(await_answer);
     record.cgroup.iter().try_for_each(|cgroup| cgroup.remove())?;
     if let Ok(config) = container.config() {
         hooks::run(Point::Poststop, &config, record)?;
     }
     container.remove()
+}
+
+/// The answer comes once the pod's Sentry has ended the container's processes and closed its files. The
+/// engine can then unmount its root, and its successor can bind its ports.
+fn ask_for_departure(store: &Store, record: &Record) -> Option<Call> {
+    let first = store.open(record.pod.as_ref().filter(|_| !record.is_first_of_pod())?).ok()?;
+    ask(&first.connect().ok()?, Request::AwaitEnd(record.supervisor?.container_id()))
 }
 
 #[test]

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use ravelin_host::{close_all_but, log};
+use ravelin_sentry::pod::ContainerId;
 use ravelin_spec::failure::{Attempt, Result};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,11 @@ impl Identity {
         (is_same && !handle.ends_within(Duration::ZERO)).then_some(handle)
     }
 
+    /// What the Sentry of a pod calls the container of this supervisor. A pid has at most 22 bits.
+    pub fn container_id(self) -> ContainerId {
+        ContainerId(self.started << 22 | self.pid as u64)
+    }
+
     /// The process's id, and the ids of all its descendants.
     pub fn family(self) -> Vec<i32> {
         let (mut family, mut next) = (vec![self.pid], 0);
@@ -51,6 +57,16 @@ impl Identity {
             next += 1;
         }
         family
+    }
+
+    /// If `pid` is a child of this process, its id in its own pid namespace.
+    pub fn inner_id_of_child(self, pid: i32) -> Option<i32> {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        let last = |label| {
+            let line = status.lines().find_map(|line| line.strip_prefix(label))?;
+            line.split_whitespace().next_back()?.parse().ok()
+        };
+        last("NSpid:").filter(|_| last("PPid:") == Some(self.pid))
     }
 }
 
@@ -68,8 +84,17 @@ impl Handle {
     }
 }
 
+impl AsFd for Handle {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// In a new child, closes all descriptors but `own`, `files`, the standard streams and the log.
-pub fn close_inherited(own: [BorrowedFd; 2], files: &[OwnedFd]) -> io::Result<()> {
+pub fn close_inherited<'a>(
+    own: impl IntoIterator<Item = BorrowedFd<'a>>,
+    files: &'a [OwnedFd],
+) -> io::Result<()> {
     let kept = own.into_iter().chain(files.iter().map(AsFd::as_fd)).map(|fd| fd.as_raw_fd());
     close_all_but(kept.chain(0..3).chain(log::descriptor()).collect())
 }

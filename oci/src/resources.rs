@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::bundle::{self, Config};
 use super::store::{Container, Status};
+use crate::pod;
 use crate::runtime::Runtime;
 
 #[derive(Args)]
@@ -132,6 +133,7 @@ pub(super) fn confine(
     pid: i32,
 ) -> Result<()> {
     let mut resources = wanted(config);
+    pod::weigh_for_sentry(&container.record, &mut resources);
     let mut cgroup = container.record.require_cgroup("confine")?.clone();
     let made = cgroup.make(pid, runtime.is_rootless);
     container.record.cgroup = Some(cgroup.clone());
@@ -152,8 +154,9 @@ pub(super) fn confine(
 }
 
 pub fn update(runtime: &Runtime, options: &UpdateOptions) -> Result<u8> {
-    let resources = without_zeroes(&options.resources()?);
+    let mut resources = without_zeroes(&options.resources()?);
     let mut container = runtime.store.lock(&options.id)?;
+    pod::weigh_for_sentry(&container.record, &mut resources);
     container.expect("update", &[Status::Created, Status::Running, Status::Paused])?;
     let supervisor = container.connect()?;
     container.record.require_cgroup("update")?.limit(&resources)?;

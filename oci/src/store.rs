@@ -5,6 +5,7 @@
 //! | `state.json` | A [`Record`], which is only ever replaced whole |
 //! | `config.json` | The bundle's, as it was at `create` |
 //! | `control` | The supervisor's socket |
+//! | `notify` | The socket that the guest has as `$NOTIFY_SOCKET`, if it has one |
 //!
 //! A command that changes a container holds a lock on its folder. Whatever `create` makes is in the
 //! record first, so that `delete` finds all of it.
@@ -49,6 +50,12 @@ pub struct Record {
     pub supervisor: Option<Identity>,
     pub cgroup: Option<Cgroup>,
     pub limits: GroupLimits,
+    /// The process of its kernel, once that has started.
+    #[serde(default)]
+    pub sentry: Option<Identity>,
+    /// The id of the first container of its pod, which may be this one.
+    #[serde(default)]
+    pub pod: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,7 +113,13 @@ impl Store {
     }
 
     /// A new container, locked.
-    pub fn add(&self, id: &str, config: &Config, cgroup: Cgroup) -> Result<Container> {
+    pub fn add(
+        &self,
+        id: &str,
+        config: &Config,
+        cgroup: Cgroup,
+        pod: Option<String>,
+    ) -> Result<Container> {
         let (path, mut builder) = (self.path(id)?, DirBuilder::new());
         let taken = || Failure::new(format_args!("container {id} already exists"));
         let made = builder.mode(0o700).recursive(true).create(&self.0);
@@ -133,6 +146,8 @@ impl Store {
             supervisor: None,
             cgroup: Some(cgroup),
             limits: GroupLimits::default(),
+            sentry: None,
+            pod,
         };
         let container = Container { folder, record };
         let copied = fs::write(container.folder.inside("config.json"), &config.text);
@@ -205,6 +220,10 @@ impl Folder {
 impl Record {
     pub fn speaks_our_protocol(&self) -> bool {
         self.protocol == VERSION
+    }
+
+    pub fn is_first_of_pod(&self) -> bool {
+        self.pod.as_ref() == Some(&self.id)
     }
 
     pub fn alive(&self) -> Option<Handle> {
@@ -284,6 +303,11 @@ impl Container {
 
     pub fn remove(self) -> Result<()> {
         self.folder.remove()
+    }
+
+    /// A path in the container's folder, which is short enough to bind a socket to, and its real path.
+    pub fn paths_of(&self, name: &str) -> (PathBuf, PathBuf) {
+        (self.folder.inside(name), self.folder.path.join(name))
     }
 
     fn socket(&self) -> rustix::io::Result<(OwnedFd, SocketAddrUnix)> {

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use oci_spec::runtime::LinuxNamespaceType;
 use ravelin_host::signals::Signals;
-use ravelin_sandbox::{Foreground, Restoring, Stage};
+use ravelin_sandbox::{Foreground, Joining, Restoring, Stage};
 use ravelin_spec::ResolvedSpec;
 use ravelin_spec::failure::{Attempt, Failure, Result};
 use ravelin_wire::Channel;
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bundle::{Config, Point};
 use crate::job::{JobOptions, open_terminal};
+use crate::pod::Pod;
 use crate::store::Record;
 use crate::{hooks, isolate, mount_points, process, resources, view};
 
@@ -20,7 +21,10 @@ use crate::{hooks, isolate, mount_points, process, resources, view};
 pub enum Step {
     HasUserNamespace,
     HasNamespaces,
-    Ready,
+    /// This process, from which a pod's Sentry will fork the container's stubs, belongs in its cgroup.
+    HasTemplate(i32),
+    /// With the id of the Sentry's process.
+    Ready(i32),
     Failed(Failure),
 }
 
@@ -36,9 +40,18 @@ pub struct Supervisor<'a> {
 impl Supervisor<'_> {
     /// Gives the exit status. `files` are the command's descriptors from 3 on, and later commands
     /// connect to `listener`.
-    pub fn run(self, spec: ResolvedSpec, files: Vec<OwnedFd>, listener: OwnedFd) -> u8 {
-        let closed = process::close_inherited([listener.as_fd(), self.creator.as_fd()], &files);
-        match closed.to("close inherited descriptors").and_then(|()| self.set_up(spec, files)) {
+    pub fn run(
+        self,
+        spec: ResolvedSpec,
+        pod: Option<Pod>,
+        files: Vec<OwnedFd>,
+        listener: OwnedFd,
+    ) -> u8 {
+        let own = [listener.as_fd(), self.creator.as_fd()];
+        let own = own.into_iter().chain(pod.as_ref().map(|it| it.control.as_fd()));
+        let closed = process::close_inherited(own, &files);
+        match closed.to("close inherited descriptors").and_then(|()| self.set_up(spec, pod, files))
+        {
             Ok(mut sandbox) => {
                 drop(self);
                 sandbox.listen(listener);
@@ -52,7 +65,12 @@ impl Supervisor<'_> {
     }
 
     /// Gives a sandbox whose command waits to be started, or a restored one that runs already.
-    fn set_up(&self, mut spec: ResolvedSpec, files: Vec<OwnedFd>) -> Result<Foreground> {
+    fn set_up(
+        &self,
+        mut spec: ResolvedSpec,
+        pod: Option<Pod>,
+        files: Vec<OwnedFd>,
+    ) -> Result<Foreground> {
         let (config, signals) = (self.config, Signals::catch()?);
         let record = self.record.supervised_by(self.wait_for_creator()?);
         // In a user namespace, this process may lose the right to read the snapshot.
@@ -71,12 +89,22 @@ impl Supervisor<'_> {
 
         // The gofers and the Sentry keep this title.
         process::take_title(&[b"ravelin".into()]);
-        let mut sandbox = match snapshot {
-            Some(snapshot) => {
-                let limits = resources::first_limits(config);
+        // They would also keep what it took to read the configuration.
+        ravelin_host::release_free_memory();
+        let limits = resources::first_limits(config);
+        let mut sandbox = match (snapshot, pod) {
+            (Some(snapshot), _) => {
                 Foreground::restore(spec, snapshot, limits, signals, terminal, files)?
             }
-            None => Foreground::start(spec, signals, terminal, files)?,
+            (None, Some(Pod { control: pod, sentry, sharing, .. })) => {
+                let unknown =
+                    || Failure::new("cannot join the pod: /proc does not show this process");
+                let id = record.supervisor.ok_or_else(unknown)?.container_id();
+                let joining = Joining { pod, sentry: sentry.pid, id, sharing, limits };
+                let adopt = |template| self.step(Step::HasTemplate(template));
+                Foreground::join(spec, (joining, adopt), signals, terminal, files)?
+            }
+            (None, None) => Foreground::start(spec, signals, terminal, files)?,
         };
         process::take_title(&title);
         if has_view {
@@ -88,7 +116,7 @@ impl Supervisor<'_> {
             Stage::Ended(Err(failure)) => return Err(failure),
             _ => return Err(Failure::new("the container ended while it was being set up")),
         }
-        self.step(Step::Ready).map(|()| sandbox)
+        self.step(Step::Ready(sandbox.sentry_id())).map(|()| sandbox)
     }
 
     fn step(&self, step: Step) -> Result<()> {

@@ -143,6 +143,11 @@ pub trait ProcfsProxy: Send + Sync {
     /// the Sentry. Otherwise restores the score that other stubs have.
     fn protect_from_oom(&self, _process: HostPid, _is_protected: bool) {}
 
+    /// Whether stubs are to have command lines that can be changed, also by their guests.
+    fn wants_titles(&self) -> bool {
+        false
+    }
+
     /// Reports that a new stub was needed, and that no template is left to fork it from.
     fn report_no_template(&self) {}
 
@@ -197,6 +202,9 @@ pub trait Platform: Send + Sync {
     /// part below [`crate::free_end`].
     fn create(&self) -> Result<Box<dyn Context>>;
 
+    /// Makes a source of address spaces that has a template of its own, and gives that template.
+    fn new_source(&self) -> Result<(Box<dyn StubSource>, HostPid)>;
+
     /// The clock that the vDSO reads.
     fn clock(&self) -> &Timekeeper;
 
@@ -212,6 +220,12 @@ pub trait Platform: Send + Sync {
     fn handover_socket(&self) -> Option<RawFd> {
         None
     }
+}
+
+/// Forks stubs from one template, whose control group and OOM score they inherit on the host.
+pub trait StubSource: Send + Sync {
+    /// As [`Platform::create`].
+    fn create(&self) -> Result<Box<dyn Context>>;
 }
 
 /// Guest memory, accessible from any thread of the Sentry. The memory exists for as long as this
@@ -246,6 +260,10 @@ pub trait AddressSpace: Send + Sync {
     fn cpu_time(&self) -> CpuTime;
 
     fn resident(&self) -> Resident;
+
+    /// Has the host show `title` as the stub's command line, if [stubs have
+    /// titles](ProcfsProxy::wants_titles). Gives the stub, unless it has ended.
+    fn set_title(&self, title: &[u8]) -> Option<HostPid>;
 }
 
 /// One guest thread. It may move to another thread of the Sentry until it is first used.

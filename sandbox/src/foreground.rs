@@ -12,7 +12,7 @@ use ravelin_spec::failure::{Attempt, ExitResult, Result};
 use ravelin_spec::{ResolvedSpec, SandboxKind, advise};
 use rustix::stdio::{stderr, stdin, stdout};
 
-use crate::launcher::Launcher;
+use crate::launcher::{Joining, Launcher};
 use crate::shim::{Shim, Stage};
 use crate::snapshot::Restoring;
 
@@ -49,8 +49,36 @@ impl Foreground {
         let mode = if spec.kind == SandboxKind::Command { Mode::Foreground } else { Mode::Held };
         let command = spec.command.clone();
         let launcher = Launcher::start(spec, None, &mut signals, &with_standard_streams(&files))?;
-        let shim =
-            Shim::spawn(launcher.control.clone(), (command, mode), signals, terminal, files)?;
+        Self::with(launcher, (Program::Exact(command.into()), mode), signals, terminal, files)
+    }
+
+    /// As [`Self::start`], for a container that runs on the Sentry of a pod. `adopt` must put the host
+    /// process whose id it gets in the container's cgroup, where all of the guest's processes then start.
+    pub fn join(
+        spec: ResolvedSpec,
+        (pod, adopt): (Joining, impl FnOnce(i32) -> Result<()>),
+        signals: Signals,
+        terminal: Option<Terminal>,
+        files: Vec<OwnedFd>,
+    ) -> Result<Self> {
+        let launcher = Launcher::join(&spec, pod, adopt)?;
+        Self::with(
+            launcher,
+            (Program::Exact(spec.command.into()), Mode::Held),
+            signals,
+            terminal,
+            files,
+        )
+    }
+
+    fn with(
+        launcher: Launcher,
+        command: (Program, Mode),
+        signals: Signals,
+        terminal: Option<Terminal>,
+        files: Vec<OwnedFd>,
+    ) -> Result<Self> {
+        let shim = Shim::represent(launcher.control.clone(), command, signals, terminal, files)?;
         ravelin_host::let_go_of_streams();
         Ok(Self { launcher, shim, result: None })
     }
@@ -68,10 +96,7 @@ impl Foreground {
         let streams = with_standard_streams(&files);
         let launcher = Launcher::start_from(spec, snapshot, None, &mut signals, &streams)?;
         launcher.control.offer(&Request::SetLimits(limits));
-        let command = (Program::Restored(JobId::MAIN), Mode::Held);
-        let shim = Shim::represent(launcher.control.clone(), command, signals, terminal, files)?;
-        ravelin_host::let_go_of_streams();
-        Ok(Self { launcher, shim, result: None })
+        Self::with(launcher, (Program::Restored(JobId::MAIN), Mode::Held), signals, terminal, files)
     }
 
     /// Looks after the sandbox until its main command reaches its next stage. The result of
@@ -106,6 +131,11 @@ impl Foreground {
     /// Lets other processes control the sandbox, by connecting to `listener`.
     pub fn listen(&mut self, listener: OwnedFd) {
         self.launcher.listen(listener);
+    }
+
+    /// The id of the Sentry's process on the host.
+    pub fn sentry_id(&self) -> i32 {
+        self.launcher.sentry_id()
     }
 
     /// Has the host kill a guest's process, and none of Ravelin's, when the cgroup that the caller

@@ -50,6 +50,7 @@ pub use self::api::{Child, Command, Differences, Files, Notices, Output, Pipes, 
 pub use self::background::Background;
 pub use self::client::Client;
 pub use self::foreground::Foreground;
+pub use self::launcher::Joining;
 pub use self::log_trimmer::LogTrimmer;
 pub use self::reexec::{init, launcher_command};
 pub use self::shim::{Shim, Stage};

@@ -22,6 +22,7 @@ use crate::mm::CodeCache;
 use crate::namespace::{NamespaceRegistry, Namespaces, UserNamespace, View};
 use crate::net::{Network, Outside};
 use crate::pause::Pause;
+use crate::pod::Pod;
 use crate::snapshot::Persist;
 use crate::statistics::Statistics;
 use crate::sync::Mutex;
@@ -41,7 +42,7 @@ const DRIVERS: Drivers = Drivers {
     open_device: dev::open,
     open_fifo: pipe::open_fifo,
     splice: |task, from, to, len| pipe::splice(task, from, to, len, true),
-    refresh_host: |task| task.kernel().host.refresh(),
+    refresh_host: |task| task.host().refresh(),
 };
 
 /// What the launcher learned about the host before the Sentry was confined.
@@ -122,6 +123,8 @@ pub struct Kernel {
     limits: Arc<Limits>,
     #[persist(skip)]
     pub(crate) pause: Pause,
+    #[persist(skip)]
+    pub(crate) pod: OnceLock<Pod>,
     #[persist(anew = from.blank.freezer.clone())]
     pub(crate) freezer: Arc<Freezer>,
     boot_id: OnceLock<[u8; 16]>,
@@ -181,6 +184,7 @@ impl Kernel {
             namespace_registry: NamespaceRegistry::default(),
             limits,
             pause: Pause::default(),
+            pod: OnceLock::new(),
             freezer,
             boot_id: OnceLock::new(),
             strace: config.strace,

@@ -32,6 +32,7 @@ pub mod namespace;
 pub mod net;
 mod pause;
 pub mod pipe;
+pub mod pod;
 pub mod procfs;
 pub mod seccomp;
 mod server_wait;

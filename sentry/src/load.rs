@@ -1,9 +1,12 @@
 //! How much of the machine the sandbox uses, for `/proc` and sysinfo(2) alike.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::limits::ResourceKind;
+use crate::mm::{self, Memory};
 use crate::snapshot::Persist;
+use crate::sync::Mutex;
 use crate::{CurrentTask, Kernel};
 
 /// Bytes of RAM.
@@ -47,7 +50,21 @@ impl CurrentTask {
         const IN_A_ROW: Duration = Duration::from_millis(1);
         let now = self.kernel().uptime();
         let is_first = now < *self.memory().first_asked_size.get_or_init(|| now) + IN_A_ROW;
-        self.kernel().memory_use_within(if is_first { AT_FIRST } else { Duration::ZERO })
+        self.memory_use_within(if is_first { AT_FIRST } else { Duration::ZERO })
+    }
+
+    /// What this task's container uses now, or else the sandbox.
+    pub(crate) fn present_memory_use(&self) -> MemoryUse {
+        self.memory_use_within(Duration::ZERO)
+    }
+
+    fn memory_use_within(&self, age: Duration) -> MemoryUse {
+        let (kernel, process) = (self.kernel(), self.process());
+        let Some(container) = process.container() else { return kernel.memory_use_within(age) };
+        let spaces = || mm::spaces_of(&kernel.threads_beside(process));
+        let private = kernel.private_memory(&container.load, spaces, age);
+        // The Sentry's files are the whole pod's.
+        MemoryUse { private, files: 0, free: self.total_memory().saturating_sub(private) }
     }
 }
 
@@ -57,24 +74,29 @@ impl Kernel {
     }
 
     fn memory_use_within(&self, age: Duration) -> MemoryUse {
-        let private = self.private_memory(age);
+        let private = self.private_memory(&self.load, || self.address_spaces(), age);
         let files = self.limits()[ResourceKind::FileMemory].taken();
         MemoryUse { private, files, free: self.limits().memory().saturating_sub(private + files) }
     }
 
     /// Measuring an address space may take a round trip to the launcher. So a sum over many is made by
     /// one thread at a time, and is kept for ten times as long as it took, whatever `age` says.
-    fn private_memory(&self, age: Duration) -> u64 {
+    fn private_memory(
+        &self,
+        load: &Mutex<Load>,
+        spaces: impl FnOnce() -> Vec<Arc<Memory>>,
+        age: Duration,
+    ) -> u64 {
         const FEW: usize = 16;
         let began = self.uptime();
-        let last = self.load.lock().private;
+        let last = load.lock().private;
         if let Some(last) = last.filter(|it| began < it.taken + age.max(it.lifetime)) {
             return last.bytes;
         }
-        let spaces = self.address_spaces();
+        let spaces = spaces();
         let are_many = spaces.len() > FEW;
         if are_many {
-            let mut load = self.load.lock();
+            let mut load = load.lock();
             if let Some(last) = load.private.filter(|_| load.is_measuring) {
                 return last.bytes;
             }
@@ -84,7 +106,7 @@ impl Kernel {
         let bytes = resident.map(|it| it.total.saturating_sub(it.shared)).sum();
         let taken = self.uptime();
         let lifetime = if are_many { taken.saturating_sub(began) * 10 } else { Duration::ZERO };
-        let mut load = self.load.lock();
+        let mut load = load.lock();
         load.private = Some(Measurement { bytes, taken, lifetime });
         load.is_measuring &= !are_many;
         bytes

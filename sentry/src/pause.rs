@@ -3,12 +3,13 @@
 //! The sandbox is paused while it has any [`PauseReason`]. A thread that is in a syscall finishes
 //! it, and stops before it returns to guest code.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use ravelin_abi::Errno;
 
-use crate::task::Place;
+use crate::task::{Place, Process, Task};
 use crate::wait::{WaitMode, WaitQueue, poll_until};
 use crate::{CurrentTask, Kernel};
 
@@ -38,12 +39,19 @@ impl Kernel {
     /// Keeps every thread out of guest code, and returns when all have left it. Clocks go on.
     pub fn set_paused(&self, is_paused: bool) {
         self.set_paused_for(PauseReason::Requested, is_paused);
-        let running = self.tasks().threads().into_iter().filter(|_| is_paused);
-        for thread in running.filter_map(|it| it.interrupter()) {
-            // The platform kills a stub that ignores an interrupt for long.
-            let run = thread.current_run();
-            poll_until(Duration::MAX, || run.is_none() || thread.current_run() != run);
+        is_paused.then(|| await_stops(&self.tasks().threads()));
+    }
+
+    /// As [`Self::set_paused`]. In a pod, it concerns only the container of `process`.
+    pub fn set_paused_beside(&self, process: &Process, is_paused: bool) {
+        let Some(container) = process.container() else { return self.set_paused(is_paused) };
+        container.is_paused.store(is_paused, Ordering::SeqCst);
+        if !is_paused {
+            return self.pause.resumed.notify_all();
         }
+        let threads = self.threads_beside(process);
+        interrupt(&threads);
+        await_stops(&threads);
     }
 
     /// Adds or removes one reason. It does not wait for threads to leave guest code.
@@ -51,8 +59,7 @@ impl Kernel {
         let (Pause { reasons, resumed }, bit) = (&self.pause, reason as u8);
         if is_paused {
             reasons.fetch_or(bit, Ordering::SeqCst);
-            let awake = self.tasks().threads().into_iter().filter(|it| !it.is_asleep());
-            awake.filter_map(|it| it.interrupter()).for_each(|it| it.interrupt());
+            interrupt(&self.tasks().threads());
         } else if reasons.fetch_and(!bit, Ordering::SeqCst) & bit != 0 {
             resumed.notify_all();
         }
@@ -63,10 +70,24 @@ impl Kernel {
     }
 }
 
+fn interrupt(threads: &[Arc<Task>]) {
+    let awake = threads.iter().filter(|it| !it.is_asleep());
+    awake.filter_map(|it| it.interrupter()).for_each(|it| it.interrupt());
+}
+
+fn await_stops(threads: &[Arc<Task>]) {
+    for thread in threads.iter().filter_map(|it| it.interrupter()) {
+        // The platform kills a stub that ignores an interrupt for long.
+        let run = thread.current_run();
+        poll_until(Duration::MAX, || run.is_none() || thread.current_run() != run);
+    }
+}
+
 impl CurrentTask {
     pub(crate) fn is_paused(&self) -> bool {
         let reasons = self.kernel().pause.reasons.load(Ordering::SeqCst);
-        reasons != 0 && (reasons != PauseReason::Draining as u8 || self.progress().is_client)
+        (reasons != 0 && (reasons != PauseReason::Draining as u8 || self.progress().is_client))
+            || self.process().container().is_some_and(|it| it.is_paused.load(Ordering::SeqCst))
     }
 
     /// Returns early if the thread is killed.

@@ -66,6 +66,8 @@ pub mod rank {
         FD_TABLE,
         /// The requests to one FUSE server.
         FUSE_QUEUES,
+        /// The containers of a pod.
+        CONTAINERS,
         /// Held while waiters are woken. Nests as deep as epoll instances do.
         WAIT_QUEUE,
         /// Held while the loan of an inode is recalled.

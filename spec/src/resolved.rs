@@ -112,6 +112,8 @@ pub enum SandboxKind {
     Container {
         /// Whether the main command is process 1.
         is_init: bool,
+        /// Whether other containers can join it.
+        starts_pod: bool,
     },
     /// The sandbox has no main command, and lasts until it is killed.
     Service {
@@ -346,6 +348,31 @@ pub fn spill_folder() -> Option<PathBuf> {
 }
 
 impl ResolvedSpec {
+    /// A container with no name, no settings, and no right to low ports.
+    pub fn container(kind: SandboxKind, command: Process, mounts: Vec<Mount>) -> Self {
+        Self {
+            isolation: Isolation::default(),
+            command,
+            kind,
+            hostname: String::new(),
+            domain_name: None,
+            settings: Vec::new(),
+            mounts,
+            image: None,
+            hidden_tracked: Vec::new(),
+            hide_rules: Vec::new(),
+            spill: None,
+            network: Network::Shared { binds_low_ports: false },
+            limits: Limits::NONE,
+            oversight: Oversight::default(),
+            changes: None,
+            restore: None,
+            is_build_step: false,
+            strace: false,
+            stats: false,
+        }
+    }
+
     /// The gofer's view. Grants are numbered in the order of their mounts.
     pub fn policy(&self) -> Policy {
         let grants = self.mounts.iter().filter_map(Mount::grant).cloned().collect();

@@ -99,7 +99,7 @@ pub enum Command {
     /// The options are those of `ravelin do --name`, and the model cannot change them. Review its work
     /// with `ravelin diff --name` and `ravelin apply --name`.
     Mcp(Box<McpOptions>),
-    /// Register the runtime with Docker, and print the settings for containerd and Podman
+    /// Register the runtime with Docker or containerd, and print the settings for Podman
     Install(InstallOptions),
     /// Try each platform and fence, and say what this host can give and how to get more
     Doctor {
@@ -186,7 +186,7 @@ pub fn run() -> Result<u8> {
         }
         Command::Serve(options) => ravelin_serve::run(options, cli.isolation),
         Command::Mcp(options) => options.run(cli.isolation),
-        Command::Install(options) => install(&options),
+        Command::Install(options) => install(&cli.runtime.into_runtime(cli.isolation), &options),
         Command::Doctor { json } => crate::doctor::run(json),
         Command::Syscalls { json: false } => print(support::table().as_bytes()),
         Command::Syscalls { json: true } => print(support::json().as_bytes()),

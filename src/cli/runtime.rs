@@ -144,9 +144,9 @@ impl RuntimeCommand {
     pub fn take_preserved(&self) -> Result<Vec<OwnedFd>> {
         match self {
             Self::Create(options) | Self::Run(RunOptions { create: options, .. }) => {
-                options.job.take_preserved()
+                options.job.take_activated_and_preserved()
             }
-            Self::Restore(options) => options.run.create.job.take_preserved(),
+            Self::Restore(options) => options.run.create.job.take_activated_and_preserved(),
             Self::Exec(options) => options.job.take_preserved(),
             _ => Ok(Vec::new()),
         }

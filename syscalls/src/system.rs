@@ -39,7 +39,7 @@ pub fn sysinfo(task: &CurrentTask, to: UserPtr<Sysinfo>) -> Result<()> {
     let (kernel, memory) = (task.kernel(), task.memory_use());
     let info = Sysinfo {
         uptime: kernel.clocks().read(task.boot_clock()).as_secs_f64().ceil() as i64,
-        total_ram: kernel.limits().memory(),
+        total_ram: task.total_memory(),
         loads: kernel.load_averages().map(|load| (load * 65536.0) as u64),
         free_ram: memory.free,
         shared_ram: memory.files,

@@ -65,6 +65,13 @@ impl Bundle {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
+    /// Puts the program of `peer.c` in the root.
+    pub fn add_peer(&mut self) -> &mut Self {
+        let source = self.site.write("peer.c", include_str!("peer.c"));
+        self.site.native(&["cc", "-static", "-o", "rootfs/bin/peer"]).arg(source).succeeds();
+        self
+    }
+
     pub fn script(&mut self, script: &str) -> &mut Self {
         self.set("/process/args", json!(["sh", "-c", script]))
     }

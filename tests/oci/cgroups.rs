@@ -39,8 +39,8 @@ impl<'a> Runtime<'a> {
     #[track_caller]
     fn exercise_and_delete(&self, group: &str) {
         let json = |rest| serde_json::from_str::<Value>(&self.command(rest).succeeds()).unwrap();
-        let pid: i64 = self.bundle.read("a.pid").parse().unwrap();
-        assert!(json("ps --format json a").as_array().unwrap().contains(&json!(pid)));
+        let groups = |pid: &Value| self.node.shell(&format!("cat /proc/{pid}/cgroup"));
+        assert_eq!(groups(&json("ps --format json a")[0]), groups(&json("state a")["pid"]));
         assert!(json("events --stats a")["data"]["cpu"]["usage"]["total"].as_u64() > Some(0));
         for step in ["pause a", "resume a", "exec a true", "pause a", "delete --force a"] {
             self.command(step).succeeds();

@@ -15,8 +15,9 @@ const IMAGE: &str = "localhost/busybox:latest";
 /// The image's own command, which makes it a pause image too.
 const PAUSE: &str = "trap exit TERM; while :; do sleep 600 & wait; done";
 
-/// What a node has besides `deploy/containerd.toml`.
+/// What a node has before `ravelin install`. containerd 2 reads this version too.
 const NODE_SETTINGS: &str = r#"
+version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "localhost/busybox:latest"
 disable_apparmor = true
@@ -24,6 +25,7 @@ restrict_oom_score_adj = true
 cni = { bin_dir = "/usr/lib/cni", conf_dir = "/run/cni" }
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
+options = { SystemdCgroup = true }
 [plugins."io.containerd.internal.v1.opt"]
 path = "/run/opt"
 "#;
@@ -31,11 +33,8 @@ path = "/run/opt"
 /// Starts containerd, and gives it the bundle's root as an image.
 fn start_containerd(node: &Node) {
     let site = &node.site;
-    let deployed = include_str!("../../deploy/containerd.toml");
-    let deployed = deployed.replace("/usr/local/bin/ravelin", site.binary.to_str().unwrap());
-    let deployed = deployed.replace("version = 3", "version = 2");
-    let deployed = deployed.replace("cri.v1.runtime", "grpc.v1.cri");
-    site.write("containerd.toml", deployed + NODE_SETTINGS);
+    site.write("containerd.toml", NODE_SETTINGS);
+    site.ravelin(&["install", "--containerd", "containerd.toml"]).succeeds();
     let addresses = json!({"type": "host-local", "subnet": "10.88.0.0/24"});
     let bridge = json!({"type": "bridge", "bridge": "pods", "isGateway": true, "ipam": addresses});
     let network = json!({"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]});
@@ -237,7 +236,9 @@ bundle_tests! {
         pod.await_log("server", "stderr F oh\n");
         assert_eq!(pod.exec(&client, "echo a; echo b >&2; exit 3"), ("a\n".into(), "b\n".into(), 3));
 
-        // They share a name, volumes, /dev/shm and a network, but no processes.
+        // They share a kernel, a name, volumes, /dev/shm and a network, but no processes.
+        let boot = |id| pod.exec(id, "cat /proc/sys/kernel/random/boot_id");
+        assert_eq!(boot(&server), boot(&client));
         pod.exec(&server, "echo memory >/dev/shm/note");
         let seen = pod.exec(&client, "hostname; cat /shared/page /dev/shm/note; pidof httpd");
         assert_eq!(seen, ("web\nhi\nmemory\n".into(), "".into(), 1));
@@ -245,9 +246,9 @@ bundle_tests! {
         let address = pod.ask("PodSandboxStatus", &pod.id).text(&[1, 5, 1]);
         assert_eq!(node.shell(&format!("curl -sS {address}:8080/page")), "hi\n");
 
-        // A privileged container that asks for the pod's processes runs, but has only its own.
+        // A privileged container that asks for the pod's processes sees those of the pause container.
         let loose = message().with_number(2, 1).with(3, message());
-        let debugger = pod.start_with("debugger", "pidof httpd || exit 5", loose);
+        let debugger = pod.start_with("debugger", "pidof httpd || ! grep -q trap /proc/1/cmdline || test $$ = 1 || exit 5", loose);
         assert_eq!(pod.await_exit(&debugger).0, 5);
 
         // A probe that runs out of time is killed.

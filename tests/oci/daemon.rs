@@ -28,6 +28,8 @@ pub(crate) use docker_tests;
 /// It has the image `busybox`, and Ravelin for its default runtime.
 pub struct Docker {
     pub node: Node,
+    /// Whether it is Docker 20.
+    pub is_old: bool,
     /// After the node, which ends it.
     daemon: Daemon,
 }
@@ -45,19 +47,23 @@ impl Docker {
 
     fn start() -> Option<Self> {
         let node = node_with_busybox(&["dockerd", "docker"])?;
-        let config = json!({
+        let mut config = json!({
             "data-root": node.path("data"),
-            "deprecated-key-path": node.path("key.json"),
             "exec-opts": ["native.cgroupdriver=cgroupfs"],
             "default-runtime": "ravelin",
             "experimental": true,
         });
+        let is_old = node.shell("dockerd --version").starts_with("Docker version 20.");
+        // Docker 20 would put this in `/etc`, and later ones refuse the setting.
+        if is_old {
+            config["deprecated-key-path"] = json!(node.path("key.json"));
+        }
         node.site.write("daemon.json", config.to_string());
         node.site.ravelin(&["install", "--config", "daemon.json"]).succeeds();
         let log = File::create(node.path("daemon.log")).unwrap();
         let mut command = node.command(&["dockerd", "--config-file", "daemon.json"]);
         let daemon = Daemon(command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
-        let mut docker = Self { node, daemon };
+        let mut docker = Self { node, is_old, daemon };
         eventually("the daemon to answer", || {
             let log = fs::read_to_string(docker.node.path("daemon.log")).unwrap();
             assert_eq!(docker.daemon.0.try_wait().unwrap(), None, "{log}");

@@ -53,13 +53,15 @@ docker_tests! {
         docker.await_log("watched", "up", 1);
         let log = docker.command("logs watched").outcome();
         assert_eq!((&*log.stdout, &*log.stderr), ("up\n", "err\n"));
-        assert!(docker.says("top watched").contains(script));
+        eventually("both processes", || docker.says("top watched").contains(" sleep 1000\n"));
+        let listed = docker.says("top watched");
+        assert!(listed.contains(script) && listed.lines().count() == 3, "{listed}");
         let usage = docker.says("stats --no-stream --format {{.MemUsage}} watched");
         assert!(!usage.starts_with("0B"), "{usage}");
 
         assert_eq!(docker.script("exec -u 5 -w /tmp watched", "id -u; pwd; pidof sleep | wc -w"), "5\n/tmp\n1\n");
         assert_eq!(docker.command("exec watched false").outcome().status, 1);
-        assert_eq!(docker.command("exec watched missing").outcome().status, 126);
+        assert_eq!(docker.command("exec watched missing").outcome().status, if docker.is_old { 126 } else { 127 });
 
         docker.says("pause watched");
         assert_eq!(docker.says("inspect -f {{.State.Status}} watched"), "paused\n");
@@ -134,8 +136,10 @@ docker_tests! {
     }
 
     fn a_server_starts_again_from_its_checkpoint(docker: &Docker) {
-        let script = format!("echo kept > /dev/shm/index.html; httpd -h /dev/shm; {COUNTER}");
-        docker.script("run -d --name saved --memory 128m -p 127.0.0.1:8081:80 busybox", &script);
+        let script = format!("echo kept > /dev/shm/index.html; httpd -p 8081 -h /dev/shm; {COUNTER}");
+        // Docker 28 looks for the container's network namespace before it has the runtime restore it.
+        let network = if docker.is_old { "-p 127.0.0.1:8081:8081" } else { "--network host" };
+        docker.script(&format!("run -d --name saved --memory 128m {network} busybox"), &script);
         docker.await_log("saved", "up", 1);
         docker.says("checkpoint create --leave-running saved early");
         docker.says("kill -s USR1 saved");
@@ -148,7 +152,7 @@ docker_tests! {
         docker.await_log("saved", "count 2", 1);
         let mut fetch = docker.node.command(&["busybox", "wget", "-qO-", "http://127.0.0.1:8081"]);
         assert_eq!(fetch.succeeds(), "kept\n");
-        assert_eq!(docker.says("exec saved wget -qO- http://127.0.0.1"), "kept\n");
+        assert_eq!(docker.says("exec saved wget -qO- http://127.0.0.1:8081"), "kept\n");
         docker.says("stop -t 100 saved");
         assert_eq!(docker.says("wait saved"), "5\n");
     }

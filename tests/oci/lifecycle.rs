@@ -77,8 +77,9 @@ bundle_tests! {
         bundle.await_output("life", "up\n");
         assert_eq!(bundle.json(&["list", "--format=json"])[0]["status"], "running");
         assert_eq!(bundle.ravelin(&["list", "-q"]).succeeds(), "life\n");
-        assert!(bundle.json(&["ps", "--format", "json", "life"]).as_array().unwrap().contains(&json!(pid)));
-        assert!(bundle.ravelin(&["ps", "life"]).succeeds().contains("sh -c trap"));
+        let listed = || bundle.ravelin(&["ps", "life", "-eo", "pid,args"]).succeeds();
+        eventually("both processes", || listed().contains(" sh -c trap") && listed().contains(" sleep 600\n"));
+        assert_eq!(bundle.json(&["ps", "--format", "json", "life"]).as_array().unwrap().len(), 2);
         for refused in [["start", "life"], ["delete", "life"], ["resume", "life"]] {
             assert_eq!(bundle.ravelin(&refused).outcome().status, 1, "{refused:?}");
         }
@@ -289,18 +290,5 @@ bundle_tests! {
         bundle.assert_clean("cycle");
         let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap();
         assert!(!mounts.contains(bundle.site.work.to_str().unwrap()), "{mounts}");
-    }
-
-    fn install_keeps_the_rest_of_dockers_configuration(bundle: &mut Bundle) {
-        bundle.site.write("daemon.json", r#"{"z": 1, "runtimes": {"other": {"path": "x"}}, "a": [2]}"#);
-        let install = |flags: &[&str]| bundle.ravelin(&["install", "--config", "daemon.json"]).args(flags).outcome();
-        assert!(install(&["--", "--platform=ptrace"]).stdout.contains("BinaryName"));
-        assert_eq!(install(&[]).status, 0);
-        let ours = json!({"path": bundle.site.binary, "runtimeArgs": ["--platform=ptrace"]});
-        let expected = json!({"z": 1, "runtimes": {"other": {"path": "x"}, "ravelin": ours}, "a": [2]});
-        assert_eq!(bundle.read("daemon.json"), format!("{expected:#}\n"));
-        bundle.site.write("daemon.json", "{,}");
-        assert!(install(&[]).stderr.contains("line 1"));
-        assert_eq!(bundle.read("daemon.json"), "{,}");
     }
 }

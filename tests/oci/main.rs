@@ -12,6 +12,7 @@ mod window;
 #[allow(dead_code, reason = "the rest is for the other end-to-end tests")]
 mod archive;
 
+mod activation;
 mod bad_input;
 mod building;
 mod bundle;
@@ -23,10 +24,12 @@ mod daemon;
 mod debian;
 mod docker;
 mod images;
+mod install;
 mod lifecycle;
 mod network;
 mod node;
 mod podman;
+mod pods;
 mod registry;
 mod saved_images;
 mod settings;

@@ -82,6 +82,8 @@ fn runs_a_pod(user: User) {
     eventually("the server", || listens.outcome().status == 0);
     assert_eq!(fetch.succeeds(), "copied in\n");
 
+    assert_eq!(podman.command("logs web").outcome().stderr.matches("ravelin:").count(), 0);
+
     let script = "uname -r > /kernel; cd /volume; touch file; chown 7:8 file; chmod 4755 file";
     podman.command("exec web sh -ec").arg(script).succeeds();
     podman.says("cp web:/kernel taken");

@@ -25,8 +25,8 @@ mod sync;
 use std::sync::Arc;
 
 use ravelin_abi::Result;
-use ravelin_platform::monitor::Monitors;
-use ravelin_platform::{Context, Kind, Platform, Timekeeper};
+use ravelin_platform::monitor::{MonitorSource, Monitors};
+use ravelin_platform::{Context, HostPid, Kind, Platform, StubSource, Timekeeper};
 
 use self::context::KvmContext;
 pub use self::host::{Flavour, Host, Limits};
@@ -43,6 +43,18 @@ struct Kvm {
     config: Arc<MachineConfig>,
 }
 
+struct Source {
+    monitors: MonitorSource,
+    config: Arc<MachineConfig>,
+}
+
+impl StubSource for Source {
+    fn create(&self) -> Result<Box<dyn Context>> {
+        let monitor = self.monitors.create()?;
+        Ok(Box::new(KvmContext::first(monitor, self.config.clone(), Default::default())?))
+    }
+}
+
 impl Platform for Kvm {
     fn kind(&self) -> Kind {
         Kind::Kvm
@@ -51,6 +63,11 @@ impl Platform for Kvm {
     fn create(&self) -> Result<Box<dyn Context>> {
         let monitor = self.monitors.create()?;
         Ok(Box::new(KvmContext::first(monitor, self.config.clone(), Default::default())?))
+    }
+
+    fn new_source(&self) -> Result<(Box<dyn StubSource>, HostPid)> {
+        let (monitors, template) = self.monitors.new_source()?;
+        Ok((Box::new(Source { monitors, config: self.config.clone() }), template))
     }
 
     fn clock(&self) -> &Timekeeper {

@@ -133,6 +133,14 @@ impl Folder {
         Ok(())
     }
 
+    /// Under v2, has each ancestor hand this one controller down, as far as the host lets it.
+    pub fn enable(&self, controller: &str) {
+        let ancestors = self.path.ancestors().skip(1).take_while(|it| it.starts_with(&self.mount));
+        for group in Vec::from_iter(ancestors).into_iter().rev() {
+            let _ = write(group, "cgroup.subtree_control", &format!("+{controller}"));
+        }
+    }
+
     pub fn add(&self, pid: i32) -> io::Result<()> {
         self.write("cgroup.procs", &pid.to_string())
     }

@@ -19,12 +19,12 @@ use std::sync::LazyLock;
 use oci_spec::runtime::{Linux, LinuxNamespaceType as Kind, LinuxPersonalityDomain, Process, Spec};
 use ravelin_abi::process::Caps;
 use ravelin_spec::failure::{Attempt, Failure, Result};
-use ravelin_spec::{Isolation, Limits, Network, ResolvedSpec, SandboxKind, spill_folder};
+use ravelin_spec::{Isolation, Network, ResolvedSpec, SandboxKind, spill_folder};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use self::hooks::Point;
-pub use self::mounts::mount_options;
+pub use self::mounts::{grant, mount_options};
 pub use self::process::{CAPABILITIES, capability_bit, read_process};
 use self::process::{take_unknown_capabilities, warn_of_capabilities};
 
@@ -117,12 +117,11 @@ impl Config {
         Some(entry.path().as_deref().filter(|path| !path.as_os_str().is_empty()))
     }
 
-    fn has_callers_network(&self) -> bool {
-        let identity = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
-        match self.namespace(Kind::Network) {
-            Some(Some(path)) => identity(path) == identity("/proc/self/ns/net".as_ref()),
-            listed => listed.is_none(),
-        }
+    /// Whether the container is to be in the same namespace of this kind as a process of the host.
+    pub fn is_in_namespace_of(&self, kind: Kind, process: impl Display) -> bool {
+        let (own, theirs) = (namespace_path("self", kind), namespace_path(process, kind));
+        let path = self.namespace(kind).unwrap_or(Some(&own));
+        path.is_some_and(|it| namespace_identity(it) == namespace_identity(&theirs))
     }
 
     /// Paths below `/proc/sys`, with their values.
@@ -132,7 +131,7 @@ impl Config {
             let refuse = |cause| Err(invalid("linux.sysctl", cause));
             if path.split('/').any(|part| matches!(part, "" | "." | "..")) {
                 return refuse(format!("{name:?} is not the name of a setting"));
-            } else if path.starts_with("net/") && self.has_callers_network() {
+            } else if path.starts_with("net/") && self.is_in_namespace_of(Kind::Network, "self") {
                 return refuse(format!("{name} would change the host's network"));
             }
             Ok((path, value.clone()))
@@ -143,33 +142,25 @@ impl Config {
         Ok(settings)
     }
 
-    pub fn sandbox(&self, isolation: &Isolation) -> Result<ResolvedSpec> {
+    pub fn sandbox(&self, isolation: &Isolation, starts_pod: bool) -> Result<ResolvedSpec> {
         let process = self.process()?;
         let mut command = self.job(process)?;
         command.shows_console = process.terminal() == Some(true);
-        let binds_low_ports = command.capabilities.is_none_or(|it| {
-            Caps::from_bits_retain(it.bounding | it.permitted).contains(Caps::NET_BIND_SERVICE)
-        });
+        // A pod's network gofer also serves the containers that are yet to come.
+        let binds_low_ports = starts_pod
+            || command.capabilities.is_none_or(|it| {
+                Caps::from_bits_retain(it.bounding | it.permitted).contains(Caps::NET_BIND_SERVICE)
+            });
+        let is_init = self.namespace(Kind::Pid) == Some(None);
+        let kind = SandboxKind::Container { is_init, starts_pod };
         Ok(ResolvedSpec {
-            image: None,
-            restore: None,
             isolation: isolation.clone(),
-            command,
-            kind: SandboxKind::Container { is_init: self.namespace(Kind::Pid) == Some(None) },
             hostname: self.spec.hostname().clone().unwrap_or_default(),
             domain_name: self.spec.domainname().clone().filter(|name| !name.is_empty()),
             settings: self.settings()?,
-            mounts: self.mounts()?,
-            changes: None,
             spill: spill_folder(),
-            limits: Limits::NONE,
             network: Network::Shared { binds_low_ports },
-            oversight: Default::default(),
-            is_build_step: false,
-            strace: false,
-            hidden_tracked: Vec::new(),
-            hide_rules: Vec::new(),
-            stats: false,
+            ..ResolvedSpec::container(kind, command, self.mounts()?)
         })
     }
 
@@ -220,6 +211,21 @@ impl Config {
         self.check_namespaces()
     }
 
+    /// For a container that joins no pod.
+    pub fn warn_of_unshared_namespaces(&self) {
+        let listed = self.linux().namespaces().iter().flatten().map(|it| it.typ()).enumerate();
+        for (index, kind) in listed.filter(|it| self.namespace(it.1).flatten().is_some()) {
+            let field = format!("linux.namespaces[{index}].path");
+            match kind {
+                Kind::Pid => ignored(field, "only the containers of a pod share processes"),
+                Kind::Ipc => {
+                    tracing::warn!("{field}: only the containers of a pod share IPC objects")
+                }
+                _ => {}
+            }
+        }
+    }
+
     fn check_namespaces(&self) -> Result<()> {
         let (linux, field) = (self.linux(), "linux.namespaces");
         let listed = linux.namespaces().as_deref().unwrap_or_default();
@@ -234,12 +240,9 @@ impl Config {
                     return Err(invalid(format_args!("{field}.path"), cause));
                 }
                 (Kind::Time, _) => ignored(field, "a sandbox has the host's clocks"),
-                (Kind::Pid | Kind::Mount, Some(_)) => {
-                    ignored(field + ".path", "a sandbox has processes and mounts of its own")
+                (Kind::Mount, Some(_)) => {
+                    ignored(field + ".path", "a container has mounts of its own")
                 }
-                (Kind::Ipc, Some(_)) => tracing::warn!(
-                    "{field}.path: System V and POSIX IPC objects are not shared between sandboxes"
-                ),
                 _ => {}
             }
         }
@@ -258,6 +261,14 @@ impl Config {
         }
         Ok(())
     }
+}
+
+pub fn namespace_path(process: impl Display, kind: Kind) -> PathBuf {
+    format!("/proc/{process}/ns/{kind}").into()
+}
+
+pub fn namespace_identity(path: &Path) -> Option<(u64, u64)> {
+    fs::metadata(path).map(|it| (it.dev(), it.ino())).ok()
 }
 
 /// Whether `path` stands for a namespace of this kind.

@@ -237,7 +237,7 @@ fn mounts_below(folder: &Path) -> Vec<PathBuf> {
     points.filter(|point| point != folder && point.starts_with(folder)).collect()
 }
 
-fn grant(host: &Path, flags: F) -> Grant {
+pub fn grant(host: &Path, flags: F) -> Grant {
     let rights = if flags.contains(F::RDONLY) { Rights::Read } else { Rights::Write };
     Grant { file_owner: FileOwner::Container, shares_locks: true, ..Grant::new(host, rights) }
 }

@@ -66,7 +66,10 @@ impl Cgroup {
         let mut refusal = Failure::new("cannot make a cgroup: /sys/fs/cgroup has no hierarchy");
         let mut joined = Vec::new();
         for folder in &self.folders {
-            let made = folder.make().and_then(|()| folder.add(pid));
+            // systemd has set up the hierarchies that it manages, with the slices above the scope.
+            let is_systemds = self.scope.is_some() && folder.members().contains(&pid);
+            let made =
+                if is_systemds { Ok(()) } else { folder.make().and_then(|()| folder.add(pid)) };
             match made.to(format_args!("join cgroup {folder}")) {
                 Ok(()) => joined.push(folder.clone()),
                 Err(failure) if is_optional => {
@@ -83,6 +86,13 @@ impl Cgroup {
     /// Changes what `resources` names, and leaves the rest.
     pub fn limit(&self, resources: &LinuxResources) -> Result<()> {
         let settings = limits::settings(self, resources)?;
+        // systemd delegates the controllers that it knows, and this is not among them.
+        if self.scope.is_some()
+            && self.is_v2()
+            && settings.iter().any(|it| it.file.starts_with("hugetlb."))
+        {
+            self.folders.iter().for_each(|it| it.enable("hugetlb"));
+        }
         self.apply(&settings)?;
         match &self.scope {
             // systemd writes the files too, with its own rounding.
@@ -111,10 +121,13 @@ impl Cgroup {
 
     /// Kills whatever is left in the group, and removes it.
     pub fn remove(&self) -> Result<()> {
-        self.group.remove()?;
         // A scope that did not start may have the same name as another container's scope.
-        self.scope.iter().filter(|_| !self.folders.is_empty()).for_each(Scope::stop);
-        Ok(())
+        if let Some(scope) = self.scope.as_ref().filter(|_| !self.folders.is_empty()) {
+            self.folders.iter().for_each(Folder::kill_members);
+            let _ = self.thaw();
+            scope.stop();
+        }
+        self.group.remove()
     }
 }
 

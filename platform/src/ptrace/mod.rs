@@ -23,7 +23,7 @@ use crate::stub::boot::Script;
 use crate::stub::{
     self, HostCall, HostProcess, Space, SpareCount, Template, Templates, fd, filter, layout,
 };
-use crate::{Context, HostPid, Kind, Platform, ProcfsProxy, Timekeeper, arch};
+use crate::{Context, HostPid, Kind, Platform, ProcfsProxy, StubSource, Timekeeper, arch};
 
 /// What all contexts share.
 struct Shared {
@@ -59,7 +59,8 @@ pub fn start(procfs: Arc<dyn ProcfsProxy>) -> Result<Arc<dyn Platform>, String> 
 
 fn boot(procfs: Arc<dyn ProcfsProxy>) -> io::Result<(ParkedStub, Timekeeper)> {
     let handover = Handover::new()?;
-    let mut script = Script::new(layout::SCRATCH + PAGE_SIZE)?;
+    let mut script = Script::new(layout::TITLE + PAGE_SIZE)?;
+    procfs.wants_titles().then(|| script.add_title());
     let socket = script.inherit(handover.stubs_end())?;
     script.call("move a descriptor", libc::SYS_dup2, [socket, fd::HANDOVER]);
     let prot = (libc::PROT_READ | libc::PROT_WRITE) as u64;
@@ -99,13 +100,24 @@ impl Template for ParkedStub {
     }
 }
 
+impl StubSource for Arc<Templates<ParkedStub>> {
+    fn create(&self) -> Result<Box<dyn Context>> {
+        self.fork(|template| template.traced(TracedContext::fork))
+    }
+}
+
 impl Platform for Ptrace {
     fn kind(&self) -> Kind {
         Kind::Ptrace
     }
 
     fn create(&self) -> Result<Box<dyn Context>> {
-        self.templates.fork(|template| template.traced(TracedContext::fork))
+        self.templates.create()
+    }
+
+    fn new_source(&self) -> Result<(Box<dyn StubSource>, HostPid)> {
+        let (templates, first) = self.templates.copy()?;
+        Ok((Box::new(templates), first))
     }
 
     fn clock(&self) -> &Timekeeper {

@@ -82,7 +82,7 @@ impl MailboxContext {
     }
 
     /// Takes over the template, once it has booted.
-    pub fn template(shared: Arc<Shared>, thread: Arc<Thread>) -> Result<Self> {
+    pub(super) fn template(shared: Arc<Shared>, thread: Arc<Thread>) -> Result<Self> {
         let space = Space { process: thread.stub.process.clone(), platform: StubState::default() };
         let mut channel = Channel::new(shared, thread);
         channel.await_report(channel.spin_budget(), None)?;

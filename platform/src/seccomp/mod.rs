@@ -43,7 +43,7 @@ use crate::stub::{
     layout,
 };
 use crate::sync::{Mutex, rank};
-use crate::{Context, Kind, Platform, ProcfsProxy, Timekeeper, arch};
+use crate::{Context, HostPid, Kind, Platform, ProcfsProxy, StubSource, Timekeeper, arch};
 
 /// What all contexts share.
 struct Shared {
@@ -85,6 +85,7 @@ fn boot(
     requests: Requests,
     procfs: Arc<dyn ProcfsProxy>,
 ) -> io::Result<Seccomp> {
+    procfs.wants_titles().then(|| script.add_title());
     let process = HostProcess::new(None, procfs.clone());
     let thread = Thread::first(process, &Recycled::default()).map_err(no_shared_memory)?;
     let mut map = protocol::MAP_MAILBOX.args;
@@ -116,8 +117,8 @@ fn boot(
 }
 
 impl Seccomp {
-    fn fresh_stub(&self) -> Result<MailboxContext> {
-        let templates = match &mut *self.templates.lock() {
+    fn templates(&self) -> Result<Arc<Templates<MailboxContext>>> {
+        Ok(match &mut *self.templates.lock() {
             Some(templates) => templates.clone(),
             none => {
                 self.shared.supervisor.start()?;
@@ -125,8 +126,17 @@ impl Seccomp {
                 let first = MailboxContext::template(self.shared.clone(), thread)?;
                 none.insert(Templates::new(first)).clone()
             }
-        };
-        templates.fork(MailboxContext::fork_stub)
+        })
+    }
+
+    fn fresh_stub(&self) -> Result<MailboxContext> {
+        self.templates()?.fork(MailboxContext::fork_stub)
+    }
+}
+
+impl StubSource for Arc<Templates<MailboxContext>> {
+    fn create(&self) -> Result<Box<dyn Context>> {
+        Ok(Box::new(self.fork(MailboxContext::fork_stub)?))
     }
 }
 
@@ -137,6 +147,11 @@ impl Platform for Seccomp {
 
     fn create(&self) -> Result<Box<dyn Context>> {
         Ok(Box::new(self.fresh_stub()?))
+    }
+
+    fn new_source(&self) -> Result<(Box<dyn StubSource>, HostPid)> {
+        let (templates, first) = self.templates()?.copy()?;
+        Ok((Box::new(templates), first))
     }
 
     fn clock(&self) -> &Timekeeper {

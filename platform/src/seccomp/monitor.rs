@@ -20,6 +20,7 @@ use super::protocol::{Header, Order, Report};
 use super::supervisor::Permit;
 pub use crate::arch::cycles;
 pub use crate::host_file::Mapping;
+use crate::stub::Templates;
 use crate::stub::boot::Script;
 pub use crate::stub::filter::Requests;
 pub use crate::stub::layout::{CLOCK, GUEST_VISIBLE, MACHINE};
@@ -56,6 +57,12 @@ impl Monitors {
         self.0.fresh_stub().map(Monitor)
     }
 
+    /// As [`Platform::new_source`].
+    pub fn new_source(&self) -> Result<(MonitorSource, HostPid)> {
+        let (templates, first) = self.0.templates()?.copy()?;
+        Ok((MonitorSource(templates), first))
+    }
+
     pub fn clock(&self) -> &Timekeeper {
         self.0.clock()
     }
@@ -67,6 +74,15 @@ impl Monitors {
 
     pub fn host_syscalls(&self) -> Vec<libc::c_long> {
         self.0.host_syscalls()
+    }
+}
+
+/// Creates monitors from a template of its own.
+pub struct MonitorSource(Arc<Templates<MailboxContext>>);
+
+impl MonitorSource {
+    pub fn create(&self) -> Result<Monitor> {
+        self.0.fork(MailboxContext::fork_stub).map(Monitor)
     }
 }
 

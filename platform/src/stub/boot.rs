@@ -68,6 +68,25 @@ impl Script {
         Ok(script)
     }
 
+    /// Maps [`layout::TITLE`], and makes it the command line, which starts as the stub's name. If the
+    /// arguments do not end in NUL, the host reads on into the environment, up to the first NUL. A
+    /// host without `CONFIG_CHECKPOINT_RESTORE` refuses the change.
+    pub fn add_title(&mut self) {
+        let (start, end) = (layout::TITLE.0, layout::TITLE.0 + PAGE_SIZE);
+        let prot = (libc::PROT_READ | libc::PROT_WRITE) as u64;
+        let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED) as u64;
+        self.call("map a page", libc::SYS_mmap, [start, PAGE_SIZE, prot, flags]);
+        self.try_call(libc::SYS_prctl, [libc::PR_GET_NAME as u64, start]);
+        // A `prctl_mm_map`: the code, then no data, heap or stack, then the arguments and the
+        // environment. The rest keeps the auxiliary vector and the executable as they are.
+        let mut map = [start; 13];
+        map[..2].copy_from_slice(&[layout::BASE.0, layout::SCRIPT.0]);
+        map[7..].copy_from_slice(&[start, start + 1, start + 1, end, 0, u64::MAX << 32]);
+        let [set, whole] = [libc::PR_SET_MM, libc::PR_SET_MM_MAP].map(|it| it as u64);
+        let args = [set, whole, self.value(map), size_of_val(&map) as u64];
+        self.try_call(libc::SYS_prctl, args);
+    }
+
     fn clear_memory(&mut self) {
         let image = GuestRange::at(layout::BASE, layout::IMAGE_LEN);
         // The host remembers the vDSO's last address, and returns there from a 32-bit syscall. In a

@@ -85,6 +85,8 @@ pub mod layout {
     /// The page that holds the pointer arguments of the syscalls that the `ptrace` platform
     /// injects.
     pub const SCRATCH: GuestAddr = page(5);
+    /// The page that the host shows as the stub's command line, if the stub has it.
+    pub const TITLE: GuestAddr = page(6);
     pub const MAILBOX: GuestAddr = page(16);
 
     /// The addresses at which the Sentry may map things.

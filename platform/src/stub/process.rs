@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use ravelin_abi::{Errno, GuestAddr, GuestRange, PAGE_SIZE, Result};
 
-use super::layout::{GUEST_RANGE, VDSO, check_copy};
+use super::layout::{GUEST_RANGE, TITLE, VDSO, check_copy};
 use super::{EXIT_STOP, host_result};
 use crate::sync::{Mutex, RwLock};
 use crate::{AddressSpace, CpuTime, HostPid, ProcFile, ProcfsProxy, Resident};
@@ -227,6 +227,12 @@ impl<T: Send + Sync> AddressSpace for Space<T> {
 
     fn resident(&self) -> Resident {
         self.process.ask(|procfs, pid| procfs.resident(pid)).unwrap_or_default()
+    }
+
+    fn set_title(&self, title: &[u8]) -> Option<HostPid> {
+        let title = &title[..title.len().min(PAGE_SIZE as usize - 1)];
+        let _ = self.process.write(TITLE, &[title, &[0]].concat());
+        self.process.pid()
     }
 }
 

@@ -15,8 +15,8 @@ use std::time::Duration;
 use ravelin_abi::{Errno, Result};
 
 use super::{HostProcess, wait};
-use crate::ProcfsProxy;
 use crate::sync::{Mutex, assert_may_sleep, rank};
+use crate::{HostPid, ProcfsProxy};
 
 /// The second template is made this long after the first stub, so that a short command waits for
 /// neither its start nor its end.
@@ -49,6 +49,14 @@ impl<T: Template> Templates<T> {
         let procfs = first.process().procfs.clone();
         let first = Entry { template: first, is_protected: false };
         Arc::new(Self { all: Mutex::new(vec![first]), watched: Once::new(), procfs })
+    }
+
+    /// Starts another set of templates, and gives its first. Its spare is forked from that one, and
+    /// not before a stub has been.
+    pub fn copy(&self) -> Result<(Arc<Self>, HostPid)> {
+        let first = on_first_alive(&mut self.all.lock(), |entry| entry.template.copy())?;
+        let pid = first.process().pid().ok_or(Errno::ESRCH)?;
+        Ok((Self::new(first), pid))
     }
 
     /// Runs `fork` on a live template. `fork` must fail with `ESRCH` if its template has died.

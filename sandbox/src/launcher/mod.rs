@@ -3,9 +3,10 @@
 //! It stays outside the fences, so it believes nothing that the Sentry says, and never blocks on it.
 //! It has one thread, which is what lets it fork. Whichever process dies, the others follow: the
 //! host kills the gofers and the Sentry with the launcher, and the launcher kills the rest when one
-//! of them has gone.
+//! of them has gone. The launcher of a container that joins a pod has only a gofer.
 
 mod clients;
+mod join;
 mod limits;
 mod machine;
 mod named_sockets;
@@ -27,6 +28,7 @@ use rustix::event::PollFlags;
 
 use self::clients::Clients;
 pub use self::clients::NoticeRelay;
+pub use self::join::Joining;
 use self::limits::LimitMonitor;
 use self::named_sockets::NamedSockets;
 use self::procfs::Processes;
@@ -36,7 +38,8 @@ use crate::proxies::launcher::{Question, Questions};
 
 /// A running sandbox. Dropping it ends its processes, in the order of these fields.
 pub struct Launcher {
-    sentry: Child,
+    /// Missing if the Sentry is that of a pod which this container has joined.
+    sentry: Option<Child>,
     _orphans: Option<Orphans>,
     /// The gofers and their helpers, each with its name for messages.
     helpers: Vec<(&'static str, Child)>,
@@ -74,7 +77,7 @@ impl Launcher {
         let time_left = self.limits.time_left();
         if time_left.is_some_and(|left| left.is_zero()) {
             self.collect_changes();
-            self.sentry.kill();
+            self.sentry.iter().for_each(Child::kill);
             return Ok(Break(Ok(self.limits.time_out())));
         }
         let ours = self.questions.iter().map(AsFd::as_fd).chain(self.clients.sockets());
@@ -106,7 +109,12 @@ impl Launcher {
 
     /// Has the host kill a guest process, and none of ours, when the sandbox's cgroup is out of memory.
     pub fn protect_from_oom(&self) {
-        self.processes.protect_from_oom();
+        self.sentry.as_ref().inspect(|_| self.processes.protect_from_oom());
+    }
+
+    /// The Sentry's id in the host's `/proc`.
+    pub fn sentry_id(&self) -> i32 {
+        self.processes.sentry
     }
 
     /// Answers one question, and says whether the Sentry is still there.
@@ -117,10 +125,12 @@ impl Launcher {
             Question::Stub(stub, topic) => self.processes.answer(stub, topic, sentry),
             Question::Memory(accuracy) => sentry.offer(&vec![self.processes.memory(accuracy)]),
             Question::CpuTime => sentry.offer(&vec![self.processes.cpu_time().as_nanos() as u64]),
-            Question::Connect(grant) => match self.named_sockets.connect(grant) {
-                Ok(socket) => _ = sentry.try_send(&Vec::new(), &[socket.as_fd()]),
-                Err(errno) => sentry.offer(&vec![errno.raw_os_error() as u64]),
-            },
+            Question::Connect { grant, is_datagram } => {
+                match self.named_sockets.connect(grant, is_datagram) {
+                    Ok(socket) => _ = sentry.try_send(&Vec::new(), &[socket.as_fd()]),
+                    Err(errno) => sentry.offer(&vec![errno.raw_os_error() as u64]),
+                }
+            }
             Question::JoinCgroup => {
                 let members = self.processes.members()?;
                 let has_joined = members.map_or(Ok(false), |it| self.limits.join_cgroup(&it))?;
@@ -174,11 +184,14 @@ impl Launcher {
         self.check_children()?;
         if let Some((_, gofer)) = self.helpers.iter_mut().find(|(name, _)| *name == NETWORK_GOFER) {
             // The network gofer may still be sending the guest's last bytes, for a limited time.
-            self.sentry.kill();
+            self.sentry.iter().for_each(Child::kill);
             gofer.join().to("end the network gofer")?;
         }
-        result.or(self.failure.take().map(Err)).unwrap_or_else(|| {
-            Err(self.limits.explain_end("Sentry", self.sentry.finish().to("end the Sentry")?))
+        result.or(self.failure.take().map(Err)).unwrap_or_else(|| match &mut self.sentry {
+            Some(sentry) => {
+                Err(self.limits.explain_end("Sentry", sentry.finish().to("end the Sentry")?))
+            }
+            None => Err(join::pod_has_ended()),
         })
     }
 
@@ -208,7 +221,7 @@ impl Launcher {
         self.collect_changes();
         let (audit, changes) = (self.audit.take(), self.changes.take());
         // The Sentry and the gofer each take a while to exit, so kill both before waiting.
-        [&self.sentry, &self.helpers[0].1].into_iter().for_each(Child::kill);
+        self.sentry.iter().chain([&self.helpers[0].1]).for_each(Child::kill);
         drop(self);
         let result = changes.into_iter().fold(result, |result, it| it.finish(result));
         audit.into_iter().fold(result, |result, audit| audit.finish(result))

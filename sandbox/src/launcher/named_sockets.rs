@@ -31,11 +31,13 @@ impl NamedSockets {
     }
 
     /// Never waits: a listener whose backlog is full gives `EAGAIN`.
-    pub fn connect(&self, grant: u32) -> Result<OwnedFd, Errno> {
+    pub fn connect(&self, grant: u32, is_datagram: bool) -> Result<OwnedFd, Errno> {
         let (_, named) = self.0.iter().find(|(it, _)| *it == grant).ok_or(Errno::CONNREFUSED)?;
-        let address = SocketAddrUnix::new(format!("/proc/self/fd/{}", named.as_raw_fd()))?;
+        // The launcher works in the host's `/proc`, which a container's has outside its root.
+        let address = SocketAddrUnix::new(format!("self/fd/{}", named.as_raw_fd()))?;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        let style = if is_datagram { SocketType::DGRAM } else { SocketType::STREAM };
+        let socket = net::socket_with(AddressFamily::UNIX, style, flags, None)?;
         net::connect(&socket, &address).map(|()| socket)
     }
 }

@@ -4,7 +4,7 @@
 //! children of the Sentry, so a question tells nothing about any other process. It holds a
 //! process's folder open from that check on, so the id cannot come to name another meanwhile.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsFd;
@@ -18,6 +18,8 @@ use crate::proxies::launcher::{Answer, Questions, Topic};
 use crate::proxies::resident::{self, last_number};
 
 const MAX_KNOWN: usize = 1 << 16;
+/// Beyond this many, the scores of containers that have ended are forgotten.
+const MAX_SCORES: usize = 64;
 
 /// A sandbox's host processes, as the host's `/proc` shows them.
 pub struct Processes {
@@ -26,8 +28,9 @@ pub struct Processes {
     pub(super) helpers: Vec<i32>,
     /// The launcher's id for each stub thread, by the Sentry's id. Ids are reused, so this is only a hint.
     known: HashMap<i32, i32>,
-    /// The `oom_score_adj` that a stub had before it was protected.
-    stub_score: Option<String>,
+    /// The `oom_score_adj` that a stub had before it was protected, by the stub's control groups. Each
+    /// container of a pod has its own.
+    stub_scores: HashMap<String, String>,
 }
 
 /// A thread's folder in the host's `/proc`.
@@ -41,7 +44,7 @@ impl Processes {
     /// From now on the launcher works in the host's `/proc`, which it keeps if it changes its root.
     pub fn new(sentry: i32, helpers: Vec<i32>) -> Self {
         let _ = std::env::set_current_dir("/proc");
-        Self { sentry, helpers, known: HashMap::new(), stub_score: None }
+        Self { sentry, helpers, known: HashMap::new(), stub_scores: HashMap::new() }
     }
 
     pub fn answer(&mut self, stub: i32, topic: Topic, sentry: &Questions) {
@@ -69,20 +72,25 @@ impl Processes {
     /// Gives a stub the Sentry's `oom_score_adj`, or else that of the other stubs again.
     fn protect_stub(&mut self, stub: &Folder, is_protected: bool) {
         const FILE: &str = "oom_score_adj";
+        let groups = stub.read("cgroup").unwrap_or_default();
+        if self.stub_scores.len() > MAX_SCORES && !self.stub_scores.contains_key(&groups) {
+            let in_use = HashSet::<_>::from_iter(self.stubs().filter_map(|it| it.read("cgroup")));
+            self.stub_scores.retain(|groups, _| in_use.contains(groups));
+        }
         let score = if is_protected {
             let sentrys = fs::read_to_string(format!("{}/{FILE}", self.sentry)).ok();
             let own = stub.read(FILE).filter(|own| Some(own) != sentrys.as_ref());
-            self.stub_score = own.or(self.stub_score.take());
+            self.stub_scores.extend(own.map(|own| (groups, own)));
             sentrys
         } else {
-            self.stub_score.clone()
+            self.stub_scores.get(&groups).cloned()
         };
         if let Some((score, mut file)) = score.zip(stub.open(FILE, OFlags::WRONLY)) {
             let _ = file.write_all(score.as_bytes());
         }
     }
 
-    fn stub(&mut self, inner_id: i32) -> Option<Folder> {
+    pub(super) fn stub(&mut self, inner_id: i32) -> Option<Folder> {
         let sentry = self.sentry;
         self.find(inner_id, || children(sentry))
     }

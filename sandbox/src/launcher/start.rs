@@ -110,7 +110,8 @@ impl Launcher {
         let sentry = Child::spawn(c"ravelin-sentry", choices, keep, |in_namespaces| {
             let signal_proxy = signal_proxy.filter(|_| !in_namespaces);
             let gofer = Client::new(gofer_socket, owner);
-            let launcher = LauncherClient::new(asking, signal_proxy, pools);
+            let mut launcher = LauncherClient::new(asking, signal_proxy, pools);
+            launcher.wants_titles = matches!(spec.kind, SandboxKind::Container { .. });
             let boot = Boot { spec, machine, gofer, sockets, events, handover, snapshot };
             sentry::run(boot, &requests.into(), launcher, in_namespaces)
         });
@@ -134,7 +135,7 @@ impl Launcher {
         let processes = Processes::new(sentry.outer_pid(), helper_ids);
         limits.host_kills = groups.as_ref().map(OomKills::watch).unwrap_or_default();
         Ok(Self {
-            sentry,
+            sentry: Some(sentry),
             _orphans,
             helpers,
             questions: Some(questions),

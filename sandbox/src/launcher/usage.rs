@@ -23,11 +23,14 @@ impl Processes {
     /// The gofers and the Sentry, and then the stubs. The launcher and the audit writer are left out:
     /// they must not be starved by a guest, nor end with its control group.
     fn all(&self) -> impl Iterator<Item = Folder> {
-        let ours = own_id().into_iter().flat_map(|own| {
+        self.children().chain(self.stubs())
+    }
+
+    fn children(&self) -> impl Iterator<Item = Folder> {
+        own_id().into_iter().flat_map(|own| {
             let ids = self.helpers.iter().chain([&self.sentry]);
             ids.filter_map(move |&id| Folder::of_child(own, id))
-        });
-        ours.chain(self.stubs())
+        })
     }
 
     /// The processes' ids, or `None` if `/proc` is of another pid namespace than the launcher.
@@ -67,18 +70,37 @@ impl Processes {
     /// score for our own processes leaves the stubs' place among the host's as it was, but takes
     /// `CAP_SYS_RESOURCE`.
     pub fn protect_from_oom(&self) {
-        let get = |id| fs::read_to_string(format!("{id}/oom_score_adj")).ok()?.trim().parse().ok();
-        let score: i32 = own_id().and_then(get).unwrap_or(0);
-        let set = |id, score: i32| fs::write(format!("{id}/oom_score_adj"), score.to_string());
-        let (stubs, ours): (Vec<_>, Vec<_>) =
-            self.all().partition(|it| it.number("PPid:") == Some(self.sentry as u64));
-        let mut ours = ours.iter().map(|it| it.id).chain(own_id());
-        if ours.try_for_each(|id| set(id, (score - 1000).max(SAFEST).min(score))).is_err() {
+        self.put_ahead_of_ours(self.stubs());
+    }
+
+    /// For a container that joins a pod: gives its template the score of this process, and then does as
+    /// [`Self::protect_from_oom`]. Returns the template's id on the host.
+    pub fn adopt_template(&mut self, inner_id: i32) -> Result<i32> {
+        let missing = || Failure::new("the pod's Sentry has made no stub for the container");
+        let template = self.stub(inner_id).ok_or_else(missing)?;
+        let id = template.id;
+        own_id().and_then(score_of).map(|score| set_score(id, score));
+        self.put_ahead_of_ours([template].into_iter());
+        Ok(id)
+    }
+
+    fn put_ahead_of_ours(&self, stubs: impl Iterator<Item = Folder>) {
+        let score = own_id().and_then(score_of).unwrap_or(0);
+        let mut ours = self.children().map(|it| it.id).chain(own_id());
+        if ours.try_for_each(|id| set_score(id, (score - 1000).max(SAFEST).min(score))).is_err() {
             let raised = (score + 1000).min(OomScore::LIKELIEST);
-            let lower = stubs.iter().filter(|it| get(it.id) < Some(raised));
-            lower.for_each(|it| _ = set(it.id, raised));
+            let lower = stubs.filter(|it| score_of(it.id) < Some(raised));
+            lower.for_each(|it| _ = set_score(it.id, raised));
         }
     }
+}
+
+fn score_of(id: i32) -> Option<i32> {
+    fs::read_to_string(format!("{id}/oom_score_adj")).ok()?.trim().parse().ok()
+}
+
+fn set_score(id: i32, score: i32) -> std::io::Result<()> {
+    fs::write(format!("{id}/oom_score_adj"), score.to_string())
 }
 
 fn own_id() -> Option<i32> {

@@ -29,7 +29,10 @@ pub enum Question {
     Memory(Accuracy),
     CpuTime,
     /// Connects to the socket that is this grant. The answer is the connection, or an error's number.
-    Connect(u32),
+    Connect {
+        grant: u32,
+        is_datagram: bool,
+    },
     // These get no answer.
     LimitEvent(LimitEvent),
     NoTemplate,
@@ -68,6 +71,8 @@ pub struct LauncherClient {
     kept: Mutex<KeptFiles>,
     signal_proxy: Option<SignalProxy>,
     pools: Pools,
+    /// Whether `ps` on the host is to show the guest's programs.
+    pub wants_titles: bool,
 }
 
 impl LauncherClient {
@@ -76,13 +81,13 @@ impl LauncherClient {
         signal_proxy: Option<SignalProxy>,
         pools: Pools,
     ) -> Self {
-        Self {
-            launcher,
-            turn: Mutex::default(),
-            kept: KeptFiles::new().into(),
-            signal_proxy,
-            pools,
-        }
+        Self { kept: KeptFiles::new().into(), signal_proxy, pools, ..Self::of_container(launcher) }
+    }
+
+    /// For the launcher of a container that joins a pod, which is asked only to connect to sockets.
+    pub fn of_container(launcher: Channel<Question, Answer>) -> Self {
+        let (turn, kept, pools) = Default::default();
+        Self { launcher, turn, kept, signal_proxy: None, pools, wants_titles: false }
     }
 
     /// Tells the launcher why the Sentry cannot go on, and exits.
@@ -125,11 +130,9 @@ impl Supervisor for LauncherClient {
     }
 
     fn memory(&self, accuracy: Accuracy) -> Option<u64> {
-        // The C library keeps what the Sentry has freed, for which no guest should be killed.
-        #[cfg(target_env = "gnu")]
+        // No guest should be killed for what the Sentry has freed.
         if accuracy == Accuracy::Exact {
-            // SAFETY: the call takes no pointers, and touches only memory that is free.
-            unsafe { libc::malloc_trim(0) };
+            ravelin_host::release_free_memory();
         }
         self.number(Question::Memory(accuracy))
     }
@@ -148,8 +151,8 @@ impl Supervisor for LauncherClient {
 }
 
 impl NamedSockets for LauncherClient {
-    fn connect(&self, grant: u32) -> Result<OwnedFd, Errno> {
-        let answer = self.ask(Question::Connect(grant), Channel::receive_with);
+    fn connect(&self, grant: u32, is_datagram: bool) -> Result<OwnedFd, Errno> {
+        let answer = self.ask(Question::Connect { grant, is_datagram }, Channel::receive_with);
         let (error, mut files) = answer.ok_or(Errno::ECONNREFUSED)?;
         files.pop().ok_or(error.first().map_or(Errno::ENFILE, |&it| Errno::from_raw(it as i32)))
     }
@@ -190,6 +193,10 @@ impl ProcfsProxy for LauncherClient {
 
     fn write_as_tracer(&self, process: HostPid, to: GuestAddr, bytes: &[u8]) -> bool {
         self.number(Question::Stub(process.0, Topic::Write(to.0, bytes.into()))).is_some()
+    }
+
+    fn wants_titles(&self) -> bool {
+        self.wants_titles
     }
 
     fn report_no_template(&self) {

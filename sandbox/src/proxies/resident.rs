@@ -19,7 +19,8 @@ struct StubFiles {
     stat: File,
 }
 
-/// The files that the Sentry keeps.
+/// The files that the Sentry keeps. The default has room for none.
+#[derive(Default)]
 pub struct KeptFiles {
     stubs: Vec<(HostPid, StubFiles)>,
     most: usize,

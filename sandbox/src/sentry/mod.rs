@@ -101,7 +101,7 @@ fn serve(
     sockets.widen(filter).install()?;
 
     let (syscalls, hostname) = (ravelin_syscalls::dispatch, spec.hostname.clone().into());
-    let is_command_init = spec.kind == SandboxKind::Container { is_init: true };
+    let is_command_init = matches!(spec.kind, SandboxKind::Container { is_init: true, .. });
     let (outside, published) = sockets.into_parts(launcher.clone());
     let config = KernelConfig {
         platform,
@@ -125,6 +125,8 @@ fn serve(
         }
         None => {
             let kernel = Kernel::new(config);
+            matches!(spec.kind, SandboxKind::Container { starts_pod: true, .. })
+                .then(|| kernel.start_pod());
             impose(&kernel).map(|()| (kernel, None))?
         }
     };

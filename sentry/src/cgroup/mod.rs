@@ -103,12 +103,14 @@ impl Group {
         Arc::new(Self { number, parent, name: name.into(), state, last_number, changed, _share })
     }
 
-    fn root(task: &CurrentTask) -> Arc<Self> {
-        task.kernel().namespaces().cgroup.root.clone()
+    /// Each container of a pod has a tree of its own.
+    fn root(task: &CurrentTask, process: &Process) -> Arc<Self> {
+        let first = task.kernel().namespaces();
+        process.container().map_or(first, |it| &it.namespaces).cgroup.root.clone()
     }
 
     fn of(task: &CurrentTask, process: &Process) -> Arc<Self> {
-        process.cgroup.lock().clone().unwrap_or_else(|| Self::root(task))
+        process.cgroup.lock().clone().unwrap_or_else(|| Self::root(task, process))
     }
 
     /// This group, and those above it.
@@ -174,7 +176,7 @@ impl Group {
         } else if self.lineage().enumerate().any(is_full) {
             return Err(Errno::EAGAIN);
         }
-        let number = Self::root(task).last_number.fetch_add(1, Relaxed) + 1;
+        let number = self.lineage().last().unwrap_or(self).last_number.fetch_add(1, Relaxed) + 1;
         let attributes =
             Attributes::new(new.mode, new.uid, new.gid, task.kernel().clocks().realtime());
         let child = Self::new(number, Some(self.clone()), name, attributes, Some(share));
@@ -206,6 +208,9 @@ impl Group {
     fn admit(self: &Arc<Self>, task: &CurrentTask, process: &Process) -> Result<()> {
         let tree = task.kernel().tasks().write();
         self.check_present()?;
+        if !self.is_within(&Self::root(task, process)) {
+            return Err(Errno::ENOENT);
+        }
         let old =
             process.exit_status().is_none().then(|| process.cgroup.lock().replace(self.clone()));
         drop(tree);

@@ -2,7 +2,7 @@
 //!
 //! Other host processes share these open files. So their flags are never changed, and their
 //! position is the host's own. A host socket appears as a pipe, since all that the guest may do
-//! with it is move bytes.
+//! with it is move bytes. The exception to both is an inherited [`Listener`].
 
 use std::io::{IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -20,6 +20,7 @@ use rustix::io::{ReadWriteFlags, ioctl_fionread, preadv2, pwritev2};
 use super::host_watch::HostWatch;
 use super::{MemoryDevice, host_readiness};
 use crate::fs::host_io::stat;
+use crate::net::Listener;
 use crate::snapshot::{self, Loader, Persist, Stage};
 use crate::sync::{Mutex, RwLock, rank};
 use crate::vfs::{
@@ -37,6 +38,14 @@ pub struct StreamSource {
     /// For a pipe, a non-blocking open file of the same end that nobody else has, if the host lets
     /// the launcher make one.
     pub private: Option<OwnedFd>,
+    /// Set for a socket whose connections the guest is to accept.
+    pub listener: Option<Listener>,
+}
+
+impl From<OwnedFd> for StreamSource {
+    fn from(shared: OwnedFd) -> Self {
+        Self { shared, private: None, listener: None }
+    }
 }
 
 /// One of a job's standard streams.
@@ -71,7 +80,10 @@ struct End {
 impl HostStream {
     /// Makes a file of the guest from a stream that is not a terminal. `/dev` must be there.
     pub fn open(task: &CurrentTask, source: StreamSource) -> Result<Arc<File>> {
-        let StreamSource { shared: fd, private } = source;
+        let StreamSource { shared: fd, private, listener } = source;
+        if let Some(listener) = listener {
+            return listener.open(task, fd);
+        }
         let host = Arc::new(HostFile::new(fd));
         let status = stat(&host)?;
         let flags = OpenFlags::from_bits_truncate(fcntl_getfl(&host)?.bits())

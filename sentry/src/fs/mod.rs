@@ -12,8 +12,8 @@ pub(crate) mod overlayfs;
 mod tmpfs;
 mod types;
 
-pub(crate) use host::Host;
-pub use host::{grant_of_root, host, in_one_epoch, is_host, volume};
+pub(crate) use host::{Host, grant_of_root};
+pub use host::{host, in_one_epoch, is_host, volume};
 pub use image::image;
 pub use overlay::{changed_links, empty_overlay, kept, overlay, upper_names};
 pub use tmpfs::{memfd, tmpfs, tmpfs_of, tmpfs_with};

@@ -22,6 +22,7 @@ pub(crate) use self::table::Futexes;
 use self::table::{Key, Purpose, Waiter};
 use crate::CurrentTask;
 use crate::mm::Object;
+use crate::pod::SharedFile;
 use crate::snapshot::Persist;
 use crate::task::CallProgress;
 use crate::task::Restart;
@@ -75,7 +76,10 @@ impl CurrentTask {
             Object::File(file) if mapping.is_shared() || !mapping.prot.contains(Prot::WRITE) => {
                 // The file may end before this page.
                 self.read::<u32>(address.into())?;
-                Key::File(file.id(), offset)
+                Key::File(
+                    SharedFile::of(self, file.inode()).map_or(file.id(), |it| it.id()),
+                    offset,
+                )
             }
             _ if !mapping.prot.contains(Prot::WRITE) => return Err(Errno::EFAULT),
             _ => Key::Unshared(space, address),

@@ -74,8 +74,9 @@ impl Kernel {
             (self.clone(), &self.limits().enforcer, self.limits().group());
         let own = if by == Enforcer::Sentry { group } else { GroupLimits::default() };
         let reserves = self.limits().reserves();
-        let is_needed =
-            group.memory.is_some() || own.cpu.is_some() || reserves.memory || reserves.disk;
+        let limits_memory = group.memory.is_some()
+            || self.containers().iter().any(|it| it.limits().memory.is_some());
+        let is_needed = limits_memory || own.cpu.is_some() || reserves.memory || reserves.disk;
         if !is_needed || enforcer.thread.get().is_some() {
             return Ok(());
         }

@@ -189,6 +189,16 @@ impl Memory {
         self.space().map(|it| it.resident()).unwrap_or_default()
     }
 
+    /// Has the host show the stub with the program's arguments, or else with `name`. Gives the stub.
+    pub(crate) fn show_command_line(&self, name: &[u8]) -> Option<ravelin_platform::HostPid> {
+        let args = self.image.args;
+        let mut title = vec![0; args.len().min(ravelin_abi::PAGE_SIZE) as usize];
+        self.read_remote(args.start, &mut title);
+        title.iter_mut().filter(|byte| **byte == 0).for_each(|byte| *byte = b' ');
+        let title = Some(title.trim_ascii()).filter(|it| !it.is_empty());
+        self.space().ok()?.set_title(title.unwrap_or(name))
+    }
+
     /// Why the platform has killed the stub, if it has.
     pub(crate) fn take_diagnosis(&self) -> Option<String> {
         self.space.as_ref()?.take_diagnosis()
@@ -217,11 +227,15 @@ impl Memory {
 impl Kernel {
     /// Lists each address space once, however many threads use it.
     pub(crate) fn address_spaces(&self) -> Vec<Arc<Memory>> {
-        let mut all: Vec<_> = self.tasks().threads().iter().filter_map(|it| it.memory()).collect();
-        all.sort_by_key(Arc::as_ptr);
-        all.dedup_by_key(|memory| Arc::as_ptr(memory));
-        all
+        spaces_of(&self.tasks().threads())
     }
+}
+
+pub(crate) fn spaces_of(threads: &[Arc<crate::task::Task>]) -> Vec<Arc<Memory>> {
+    let mut all: Vec<_> = threads.iter().filter_map(|it| it.memory()).collect();
+    all.sort_by_key(Arc::as_ptr);
+    all.dedup_by_key(|memory| Arc::as_ptr(memory));
+    all
 }
 
 impl CurrentTask {

@@ -71,7 +71,7 @@ impl PidNamespace {
         Self::new(header, Some(self.clone()))
     }
 
-    pub(super) fn child(self: &Arc<Self>, header: Header) -> Result<Arc<Self>> {
+    pub(crate) fn child(self: &Arc<Self>, header: Header) -> Result<Arc<Self>> {
         match self.lineage().count() > Self::MOST_ANCESTORS {
             true => Err(Errno::ENOSPC),
             false => Ok(Self::new(header, Some(self.clone()))),

@@ -25,7 +25,7 @@ impl UtsNamespace {
         Self::new(header, hostname, b"(none)".to_vec())
     }
 
-    pub(super) fn copy(&self, header: Header) -> Arc<Self> {
+    pub(crate) fn copy(&self, header: Header) -> Arc<Self> {
         Self::new(header, self.hostname(), self.domain_name())
     }
 

@@ -17,6 +17,7 @@ mod cork;
 mod endpoint;
 mod filter;
 mod inet;
+mod inherited;
 mod interface;
 mod metadata;
 mod namespace;
@@ -39,6 +40,7 @@ use std::sync::Arc;
 
 pub use control::Ancillary;
 pub use inet::{Published, connect_inside};
+pub use inherited::{Listener, ListenerAddress};
 pub use interface::{Interface, LOOPBACK_INDEX, LOOPBACK_NAME, Prefix};
 pub use namespace::NetworkNamespace;
 pub use netlink::KERNEL_PROTOCOLS as NETLINK_PROTOCOLS;

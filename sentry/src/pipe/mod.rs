@@ -16,6 +16,7 @@ use ravelin_abi::{Errno, GuestAddr, Result, ioctl, raw};
 use crate::CurrentTask;
 use crate::dev::HostStream;
 use crate::limits::{ResourceKind, Share};
+use crate::pod::SharedFile;
 use crate::snapshot::Persist;
 use crate::sync::{Mutex, rank};
 use crate::vfs::{Anonymous, File, FileOps, Inode, Location, Opened};
@@ -173,7 +174,10 @@ pub(crate) fn open_fifo(task: &CurrentTask, inode: &Arc<Inode>, flags: OpenFlags
     if flags.contains(OpenFlags::ACCESS_MODE) {
         return Err(Errno::EINVAL);
     }
-    let pipe = inode.attach(Arc::<Pipe>::default)?;
+    let pipe = match SharedFile::of(task, inode) {
+        Some(file) => file.get_or(Arc::<Pipe>::default()).ok_or(Errno::ENXIO)?,
+        None => inode.attach(Arc::<Pipe>::default)?,
+    };
     // A pipe that is opened again through `/proc` never waits for a partner.
     let is_named = inode.fs().magic != raw::PIPEFS_MAGIC;
     let may_wait = !flags.contains(OpenFlags::NONBLOCK);

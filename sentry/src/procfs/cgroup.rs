@@ -1,25 +1,26 @@
-//! The files of the root control group that show the sandbox's limits and usage. None can be changed.
+//! The files of the root control group that show the limits and usage of the sandbox or, in a pod, of
+//! the reader's container. None can be changed.
 
 use ravelin_abi::Result;
 
 use super::entry::{Entry, Subject};
 use super::text::Text;
-use crate::Kernel;
+use crate::CurrentTask;
 use crate::load::MemoryUse;
 
 pub static ROOT: Entry = Entry::folder("", FILES);
 
 const FILES: &[Entry] = &[
-    Entry::global("cpu.max", cpu_limit),
-    Entry::global("cpu.stat", cpu_used),
-    Entry::global("memory.current", memory_used),
+    Entry::of_reader("cpu.max", cpu_limit),
+    Entry::of_reader("cpu.stat", cpu_used),
+    Entry::of_reader("memory.current", memory_used),
     Entry::fixed("memory.high", "max\n"),
-    Entry::global("memory.max", |kernel, out| limit(kernel.limits().shown_group().memory, out)),
-    Entry::global("memory.stat", memory_details),
+    Entry::of_reader("memory.max", |reader, out| limit(reader.shown_limits().memory, out)),
+    Entry::of_reader("memory.stat", memory_details),
     Entry::number("memory.swap.current", 0),
     Entry::number("memory.swap.max", 0),
-    Entry::global("pids.current", |kernel, out| writeln!(out, "{}", kernel.tasks().count())),
-    Entry::global("pids.max", |kernel, out| limit(kernel.limits().shown_group().tasks, out)),
+    Entry::of_reader("pids.current", |reader, out| writeln!(out, "{}", reader.shown_task_count())),
+    Entry::of_reader("pids.max", |reader, out| limit(reader.shown_limits().tasks, out)),
 ];
 
 /// `/proc/cgroups`, where Java learns that there are controllers, and that none is of version 1.
@@ -36,27 +37,27 @@ fn limit(value: Option<u64>, out: &mut Text) {
     out.push_line(value.map_or("max".into(), |value| value.to_string()).as_bytes());
 }
 
-fn cpu_limit(kernel: &Kernel, out: &mut Text) {
-    match kernel.limits().shown_group().cpu {
+fn cpu_limit(reader: &CurrentTask, out: &mut Text) {
+    match reader.shown_limits().cpu {
         Some((quota, period)) => writeln!(out, "{quota} {period}"),
         None => writeln!(out, "max 100000"),
     }
 }
 
-fn memory_used(kernel: &Kernel, out: &mut Text) {
-    let used = kernel.memory_use();
+fn memory_used(reader: &CurrentTask, out: &mut Text) {
+    let used = reader.present_memory_use();
     writeln!(out, "{}", used.private + used.files);
 }
 
-fn memory_details(kernel: &Kernel, out: &mut Text) {
-    let MemoryUse { private, files, .. } = kernel.memory_use();
+fn memory_details(reader: &CurrentTask, out: &mut Text) {
+    let MemoryUse { private, files, .. } = reader.present_memory_use();
     writeln!(out, "anon {private}\nfile {files}\nshmem {files}");
     writeln!(out, "inactive_anon 0\nactive_anon {}", private + files);
     writeln!(out, "inactive_file 0\nactive_file 0");
 }
 
-fn cpu_used(kernel: &Kernel, out: &mut Text) {
-    let used = kernel.tasks().usage().cpu;
+fn cpu_used(reader: &CurrentTask, out: &mut Text) {
+    let used = reader.shown_cpu_time();
     for (label, time) in [("usage", used.total()), ("user", used.user), ("system", used.system)] {
         writeln!(out, "{label}_usec {}", time.as_micros());
     }

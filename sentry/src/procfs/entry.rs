@@ -51,6 +51,8 @@ pub enum Render {
     Fixed(&'static str),
     Number(u64),
     Global(fn(&Kernel, &mut Text)),
+    /// About the reader's container, or else the sandbox.
+    OfReader(fn(&CurrentTask, &mut Text)),
     OfTask(RenderTask),
 }
 
@@ -142,6 +144,10 @@ impl Entry {
 
     pub const fn global(name: &'static str, render: fn(&Kernel, &mut Text)) -> Self {
         Self::file(name, Render::Global(render))
+    }
+
+    pub const fn of_reader(name: &'static str, render: fn(&CurrentTask, &mut Text)) -> Self {
+        Self::file(name, Render::OfReader(render))
     }
 
     pub const fn of_task(name: &'static str, render: RenderTask) -> Self {

@@ -5,7 +5,7 @@ use ravelin_abi::PAGE_SIZE;
 use ravelin_abi::memory::HUGE_PAGE_SIZE;
 
 use super::text::Text;
-use crate::Kernel;
+use crate::CurrentTask;
 use crate::load::MemoryUse;
 
 /// The percentage of memory that `CommitLimit` shows. Nothing is refused for exceeding it.
@@ -19,9 +19,9 @@ const IDLE_COUNTERS: &str = "\
     pgscan_kswapd pgscan_direct";
 
 /// The lines of `meminfo` that are sizes, in kibibytes.
-pub fn lines(kernel: &Kernel) -> impl Iterator<Item = (&'static str, u64)> {
+pub fn lines(reader: &CurrentTask) -> impl Iterator<Item = (&'static str, u64)> {
     let (total, MemoryUse { private, files, free }) =
-        (kernel.limits().memory(), kernel.memory_use());
+        (reader.total_memory(), reader.present_memory_use());
     let lines = [
         ("MemTotal:", total),
         ("MemFree:", free),
@@ -64,18 +64,20 @@ pub fn lines(kernel: &Kernel) -> impl Iterator<Item = (&'static str, u64)> {
     lines.into_iter().map(|(label, bytes)| (label, bytes / 1024))
 }
 
-pub fn meminfo(kernel: &Kernel, out: &mut Text) {
-    lines(kernel).for_each(|(label, size)| writeln!(out, "{label:<15} {size:8} kB"));
+pub fn meminfo(reader: &CurrentTask, out: &mut Text) {
+    lines(reader).for_each(|(label, size)| writeln!(out, "{label:<15} {size:8} kB"));
     for pages in ["Total:", "Free:", "Rsvd:", "Surp:"] {
         writeln!(out, "HugePages_{pages:<9}{:5}", 0);
     }
     writeln!(out, "Hugepagesize:   {:8} kB\nHugetlb:        {:8} kB", HUGE_PAGE_SIZE / 1024, 0);
 }
 
-pub fn vmstat(kernel: &Kernel, out: &mut Text) {
+pub fn vmstat(reader: &CurrentTask, out: &mut Text) {
+    let kernel = reader.kernel();
     // Asking for a process's usage brings its count of faults up to date.
     kernel.tasks().processes().iter().for_each(|process| _ = process.usage());
-    let (MemoryUse { private, files, free }, used) = (kernel.memory_use(), kernel.tasks().usage());
+    let (MemoryUse { private, files, free }, used) =
+        (reader.present_memory_use(), kernel.tasks().usage());
     for (label, bytes) in [
         ("free_pages", free),
         ("active_anon", private + files),
@@ -91,9 +93,9 @@ pub fn vmstat(kernel: &Kernel, out: &mut Text) {
 }
 
 /// One zone, with no reserves.
-pub fn zoneinfo(kernel: &Kernel, out: &mut Text) {
+pub fn zoneinfo(reader: &CurrentTask, out: &mut Text) {
     let [total, free] =
-        [kernel.limits().memory(), kernel.memory_use().free].map(|it| it / PAGE_SIZE);
+        [reader.total_memory(), reader.present_memory_use().free].map(|it| it / PAGE_SIZE);
     writeln!(out, "Node 0, zone   Normal\n  pages free     {free}");
     let marks = ["min", "low", "high"].map(|label| (label, 0));
     for (label, pages) in
@@ -105,9 +107,9 @@ pub fn zoneinfo(kernel: &Kernel, out: &mut Text) {
 }
 
 /// The host hands out single pages, so free memory is never fragmented.
-pub fn buddyinfo(kernel: &Kernel, out: &mut Text) {
+pub fn buddyinfo(reader: &CurrentTask, out: &mut Text) {
     const MOST_ORDER: u32 = 10;
-    let free = kernel.memory_use().free / PAGE_SIZE;
+    let free = reader.present_memory_use().free / PAGE_SIZE;
     write!(out, "Node 0, zone   Normal ");
     (0..MOST_ORDER).for_each(|order| write!(out, "{:6} ", free >> order & 1));
     writeln!(out, "{:6} ", free >> MOST_ORDER);

@@ -53,7 +53,7 @@ static PROC: Entry = Entry::folder("", ENTRIES).and(&Numbered {
 });
 
 const ENTRIES: &[Entry] = &[
-    Entry::global("buddyinfo", memory_use::buddyinfo),
+    Entry::of_reader("buddyinfo", memory_use::buddyinfo),
     Entry::fixed("cgroups", cgroup::CONTROLLERS),
     Entry::fixed("cmdline", "\n"),
     Entry::global("config.gz", config::compressed).plain(),
@@ -67,7 +67,7 @@ const ENTRIES: &[Entry] = &[
     Entry::of_task("keys", keys::keys),
     Entry::global("loadavg", machine::loadavg),
     Entry::of_task("locks", descriptors::locks),
-    Entry::global("meminfo", memory_use::meminfo),
+    Entry::of_reader("meminfo", memory_use::meminfo),
     hardware::MISC,
     Entry::fixed("modules", ""),
     Entry::link("mounts", |_, _| Ok("self/mounts".into())),
@@ -83,8 +83,8 @@ const ENTRIES: &[Entry] = &[
     hardware::TTY,
     Entry::of_task("uptime", machine::uptime),
     Entry::global("version", machine::version),
-    Entry::global("vmstat", memory_use::vmstat),
-    Entry::global("zoneinfo", memory_use::zoneinfo),
+    Entry::of_reader("vmstat", memory_use::vmstat),
+    Entry::of_reader("zoneinfo", memory_use::zoneinfo),
 ];
 
 /// The root of a new `/proc`.

@@ -252,6 +252,7 @@ impl Rendered {
             Render::Fixed(text) => out.push(text.as_bytes()),
             Render::Number(value) => writeln!(out, "{value}"),
             Render::Global(render) => render(reader.kernel(), &mut out),
+            Render::OfReader(render) => render(reader, &mut out),
             Render::OfTask(render) => render(&self.subject(reader)?, &mut out)?,
         }
         Ok(out)

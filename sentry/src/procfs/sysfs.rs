@@ -97,7 +97,7 @@ const NODE: Entry = Entry::folder(
                 Entry::global("cpulist", all),
                 Entry::global("cpumap", mask_of_all),
                 Entry::number("distance", 10),
-                Entry::global("meminfo", node_memory),
+                Entry::of_reader("meminfo", node_memory),
             ],
         ),
         Entry::number("online", 0),
@@ -123,10 +123,10 @@ fn own_mask(it: &Subject, out: &mut Text) -> Result<()> {
     Ok(())
 }
 
-fn node_memory(kernel: &Kernel, out: &mut Text) {
-    let lines: Vec<_> = memory_use::lines(kernel).collect();
+fn node_memory(reader: &CurrentTask, out: &mut Text) {
+    let lines: Vec<_> = memory_use::lines(reader).collect();
     let (total, free) = (lines[0], lines[1]);
-    let files = ("FilePages:", kernel.memory_use().files / 1024);
+    let files = ("FilePages:", reader.present_memory_use().files / 1024);
     for (label, size) in [total, free, ("MemUsed:", total.1 - free.1), files] {
         writeln!(out, "Node 0 {label:<15} {size:8} kB");
     }

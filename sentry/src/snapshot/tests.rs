@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 /// The checksum of all that defines format [`VERSION`](super::VERSION).
-const DEFINITIONS: u32 = 1_825_489_500;
+const DEFINITIONS: u32 = 645_897_422;
 
 /// Collects the types that derive `Persist`, and the code that saves or loads by hand, without comments.
 fn collect(path: &Path, items: &mut Vec<String>) {

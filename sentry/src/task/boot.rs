@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ravelin_abi::signal::Signal;
-use ravelin_abi::{Gid, Pid, Result, Uid};
+use ravelin_abi::{Errno, Gid, Pid, Result, Uid};
 
 use super::{Credentials, Job, Process, ProcessGroup, Task, Tasks, Tree};
 use crate::Kernel;
 use crate::namespace::View;
+use crate::pod::Container;
 use crate::signal::Actions;
 use crate::time::Instant;
 
@@ -67,9 +68,22 @@ impl Kernel {
     /// A job that `is_of_shell` leads neither its session nor its group, like the command. So its end
     /// does not hang up on the processes that it leaves behind.
     pub fn new_job(self: &Arc<Self>, is_of_shell: bool) -> Result<Job> {
-        let pids = self.namespaces().pid_for_children.clone();
+        self.new_job_in(None, is_of_shell)
+    }
+
+    /// As [`Self::new_job`], in a container of a pod if one is given. That must not be closed.
+    pub fn new_job_in(
+        self: &Arc<Self>,
+        container: Option<&Arc<Container>>,
+        is_of_shell: bool,
+    ) -> Result<Job> {
+        let pids =
+            container.map_or(self.namespaces(), |it| &it.namespaces).pid_for_children.clone();
         let view = View { pids, users: self.reaper.exec_namespace() };
         let (now, mut tree) = (self.clocks().now(), self.tasks().write());
+        if container.is_some_and(|it| it.is_closed()) {
+            return Err(Errno::ESRCH);
+        }
         let session = tree.new_id(&view.pids, &[])?;
         let pid = if is_of_shell { tree.new_id(&view.pids, &[])? } else { session };
         let group = ProcessGroup::new_session_for(
@@ -77,6 +91,8 @@ impl Kernel {
             session,
             self.tasks().clone(),
         );
-        Ok(Job::new(self, tree.add_root_process(pid, &view, group, now)))
+        let task = tree.add_root_process(pid, &view, group, now);
+        container.inspect(|&it| _ = task.process.container.set(it.clone()));
+        Ok(Job::new(self, task))
     }
 }

@@ -13,6 +13,8 @@ use ravelin_abi::{Fd, raw};
 use ravelin_platform::Stop;
 
 use super::CurrentTask;
+use crate::fs::HostNode;
+use crate::vfs::Inode;
 
 pub(super) const LONGEST_DELAY: Duration = Duration::from_millis(2);
 
@@ -27,7 +29,7 @@ impl CurrentTask {
 
     /// Must follow whatever may have deferred a request, or may have seen the effect of one.
     pub(crate) fn note_deferred_requests(&self) {
-        let gofer = self.kernel().gofer();
+        let gofer = self.host().gofer();
         if !gofer.has_deferred() {
             self.requests_due.set(None);
         } else if !self.may_defer_requests() {
@@ -37,10 +39,18 @@ impl CurrentTask {
         }
     }
 
+    /// As [`Self::note_deferred_requests`], after a change to the locks on `inode`. In a pod, that file
+    /// may be another container's, whose gofer this thread keeps no track of.
+    pub(crate) fn note_deferred_unlocks(&self, inode: &Inode) {
+        let host = inode.downcast::<HostNode>().map(HostNode::host);
+        host.filter(|&it| !std::ptr::eq(it, &**self.host())).inspect(|it| it.gofer().flush());
+        self.note_deferred_requests();
+    }
+
     /// Must precede anything by which another process could tell how far this thread has come.
     pub(crate) fn finish_deferred_requests(&self) {
         if self.requests_due.take().is_some() {
-            self.kernel().gofer().flush();
+            self.host().gofer().flush();
         }
     }
 
@@ -48,7 +58,7 @@ impl CurrentTask {
     pub(super) fn limit_run_to_deferral(&self) {
         let Some(due) = self.requests_due.get() else { return };
         let left = due.since(self.kernel().clocks().now());
-        if left.is_zero() || !self.kernel().gofer().has_deferred() {
+        if left.is_zero() || !self.host().gofer().has_deferred() {
             self.finish_deferred_requests();
         } else if let Ok(mut context) = self.context() {
             context.limit_next_run(left);

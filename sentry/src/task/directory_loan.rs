@@ -13,7 +13,8 @@ use ravelin_platform::Shortcuts;
 use ravelin_shortcuts::directories::CAPACITY;
 
 use super::CurrentTask;
-use crate::vfs::{DirectoryLoan, may_lend_path};
+use crate::fs::HostNode;
+use crate::vfs::{DirectoryLoan, Location, may_lend_path};
 
 /// A renewal costs a host syscall, so it is made only for this many runs after each use.
 const RENEWALS: u8 = 4;
@@ -42,7 +43,7 @@ impl LentDirectories {
 impl CurrentTask {
     /// Lends `path`, which `readlink` has just found to be a directory, if that is safe.
     pub fn lend_directory(&self, path: &[u8]) {
-        let is_fit = path.starts_with(b"/") && path.len() < CAPACITY;
+        let is_fit = path.starts_with(b"/") && path.len() < CAPACITY && self.has_own_gofers_root();
         let Some(shortcuts) = self.shortcuts_to_lend().filter(|_| is_fit && self.is_alone()) else {
             return;
         };
@@ -58,9 +59,19 @@ impl CurrentTask {
         self.shortcuts.directories.replace(Some(lent));
     }
 
+    /// In a pod, a thread can enter another container's root, whose changes its own gofer does not count.
+    fn has_own_gofers_root(&self) -> bool {
+        let is_own = |root: Location| {
+            root.inode()
+                .downcast::<HostNode>()
+                .is_some_and(|it| std::ptr::eq(it.host(), &**self.host()))
+        };
+        self.process().container().is_none() || self.fs().root().is_ok_and(is_own)
+    }
+
     fn begin_directory_loan(&self, shortcuts: &Shortcuts) -> Option<LentDirectories> {
         let loan = self.kernel().vfs().directory_loans.begin(shortcuts)?;
-        let host_changes = self.kernel().host.count_changes();
+        let host_changes = self.host().count_changes();
         Some(LentDirectories { loan, host_changes, paths: Vec::new(), renewals: 0 })
     }
 
@@ -77,7 +88,7 @@ impl CurrentTask {
     pub(super) fn renew_directory_loan(&self) {
         let mut slot = self.shortcuts.directories.borrow_mut();
         let Some(lent) = slot.as_ref().filter(|it| it.renewals > 0) else { return };
-        if self.is_alone() && self.kernel().host.count_changes() == lent.host_changes {
+        if self.is_alone() && self.host().count_changes() == lent.host_changes {
             lent.loan.hand_over();
         } else {
             *slot = None;

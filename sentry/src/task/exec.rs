@@ -46,7 +46,7 @@ impl CurrentTask {
         let who = program.credentials(self)?;
         let setuid_guard = who.exceeds(&self.credentials()).then_some(setuid_guard);
         self.context()?.expect_long_stop();
-        let mut context = self.kernel().platform.create().map_err(lost_stub)?;
+        let mut context = self.kernel().new_stub(self.process()).map_err(lost_stub)?;
         let loaded = program.load(self, &who, &mut *context).map_err(|it| lost_stub(it.errno))?;
 
         self.process().end_other_threads(self)?;

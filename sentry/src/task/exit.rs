@@ -145,7 +145,11 @@ impl Process {
         let mut removed = RemovedProcesses::new();
         let mut tree = self.tasks.write();
         let _ = self.exit_status.set(status);
-        tree.past_usage = tree.past_usage.and(self.account.lock().reported);
+        let used = self.account.lock().reported;
+        tree.past_usage = tree.past_usage.and(used);
+        if let Some(mut past) = self.container().map(|it| it.past_time.lock()) {
+            *past = *past + used.cpu;
+        }
         tree.reparent_children(self, &mut removed);
         if tree.parent(self).is_some_and(|parent| Tree::controls(parent, self)) {
             tree.hang_up_if_orphaned(&group);

@@ -8,7 +8,7 @@ use ravelin_abi::fs::AtFlags;
 use ravelin_abi::poll::Events;
 use ravelin_abi::signal::{SigInfo, SigSet, Signal};
 use ravelin_abi::{Errno, Fd, Pid, Result, Uid, raw};
-use ravelin_platform::Context;
+use ravelin_platform::{Context, HostPid};
 
 use super::thread::Resources;
 use super::{ChildEvent, CurrentTask, ExitStatus, Process, Session, Task, workers};
@@ -94,9 +94,23 @@ impl Job {
         members.chain([self.process()]).for_each(|it| it.signal(from_outside(signal)));
     }
 
-    /// Sends a signal to every process of the sandbox.
+    /// Sends a signal to every process of the sandbox or, in a pod, of the job's container.
     pub fn signal_all(&self, signal: Signal) {
-        self.kernel.tasks().processes().iter().for_each(|it| it.signal(from_outside(signal)));
+        self.all().for_each(|it| it.signal(from_outside(signal)));
+    }
+
+    fn all(&self) -> impl Iterator<Item = Arc<Process>> {
+        let processes = self.kernel.tasks().processes().into_iter();
+        processes.filter(|it| it.shares_container_with(self.process()))
+    }
+
+    /// The stubs of those same processes. Each is first given its program's command line on the host.
+    pub fn show_stubs(&self) -> Vec<HostPid> {
+        let show = |process: Arc<Process>| {
+            let thread = process.threads().into_iter().next()?;
+            thread.memory()?.show_command_line(&thread.name())
+        };
+        self.all().filter_map(show).collect()
     }
 
     /// Asks every process of the sandbox to end, and waits a moment for that.
@@ -116,10 +130,7 @@ impl Job {
     }
 
     fn have_all_ended(&self) -> bool {
-        let is_alive = |process: &Arc<Process>| {
-            !Arc::ptr_eq(process, &self.kernel.reaper) && process.exit_status().is_none()
-        };
-        !self.kernel.tasks().processes().iter().any(is_alive)
+        self.all().all(|it| Arc::ptr_eq(&it, &self.kernel.reaper) || it.exit_status().is_some())
     }
 
     /// Runs the job, and returns when it has ended.
@@ -171,7 +182,7 @@ impl Job {
     }
 
     pub(crate) fn first_thread(&self) -> Result<CurrentTask> {
-        let context = self.kernel.platform.create()?;
+        let context = self.kernel.new_stub(self.process())?;
         Ok(CurrentTask::without_parent(&self.kernel, self.task.clone(), Some(context)))
     }
 
@@ -194,7 +205,8 @@ impl CurrentTask {
         context: Option<Box<dyn Context>>,
     ) -> Self {
         let memory = Arc::new(Memory::new(context.as_ref().map(|it| it.space())));
-        let namespaces = kernel.namespaces().clone();
+        let namespaces =
+            task.process.container().map_or(kernel.namespaces(), |it| &it.namespaces).clone();
         let files = Arc::new(FdTable::new(kernel));
         let resources = Resources { memory, files, fs: Arc::default(), namespaces };
         let task = Self::new(kernel.clone(), task, context, resources);

@@ -12,6 +12,7 @@ use super::usage::Account;
 use super::{ProcessGroup, Task, Tasks};
 use crate::cgroup::Group;
 use crate::namespace::{PidNamespace, UserNamespace, View};
+use crate::pod::Container;
 use crate::signal::{Actions, ProcessSignals};
 use crate::snapshot::{Early, Persist};
 use crate::sync::{Mutex, rank};
@@ -76,6 +77,9 @@ pub struct Process {
     pub core_filter: AtomicU32,
     /// `None` stands for the root. Changed only with the tree locked for writing.
     pub(crate) cgroup: Mutex<Option<Arc<Group>>>,
+    /// In a pod, set before the process runs.
+    #[persist(skip)]
+    pub(crate) container: OnceLock<Arc<Container>>,
 }
 
 impl Process {
@@ -103,6 +107,7 @@ impl Process {
             oom_score_adjustment: 0.into(),
             core_filter: CoreFilter::DEFAULT.bits().into(),
             cgroup: Mutex::default(),
+            container: OnceLock::new(),
         }
     }
 
@@ -114,6 +119,7 @@ impl Process {
         Self {
             limits: Mutex::new(limits),
             cgroup: Mutex::new(cgroup),
+            container: self.container.clone(),
             personality: self.personality.load(Ordering::Relaxed).into(),
             oom_score_adjustment: self.oom_score_adjustment.load(Ordering::Relaxed).into(),
             core_filter: self.core_filter.load(Ordering::Relaxed).into(),

@@ -188,6 +188,20 @@ impl Tasks {
     }
 }
 
+impl CurrentTask {
+    /// The time that this task's container has used, or else the sandbox.
+    pub(crate) fn shown_cpu_time(&self) -> CpuTime {
+        let (own, tasks) = (self.process(), self.kernel().tasks());
+        let Some(container) = own.container() else { return tasks.usage().cpu };
+        let tree = tasks.read();
+        let past = *container.past_time.lock();
+        let processes = tree.processes.values().map(|it| &it.process);
+        let living =
+            processes.filter(|it| it.shares_container_with(own) && it.exit_status().is_none());
+        living.fold(past, |sum, process| sum + process.account.lock().usage().cpu)
+    }
+}
+
 impl Task {
     /// Takes a round trip to the launcher, if the thread's process has had several threads.
     pub fn cpu_time(&self) -> Duration {

@@ -350,7 +350,7 @@ impl File {
             }
         };
         drop(records);
-        task.note_deferred_requests();
+        task.note_deferred_unlocks(self.inode());
         let Some(held) = held else {
             return Ok(Flock { kind: raw::F_UNLCK as u16, ..request });
         };
@@ -381,7 +381,7 @@ impl File {
             Some(kind) if wait => wait_for_record(task, inode, Record { kind, ..range }),
             Some(kind) => inode.try_record(task, Record { kind, ..range }),
         };
-        task.note_deferred_requests();
+        task.note_deferred_unlocks(self.inode());
         // Taking a shared lock may give up an exclusive one.
         result.inspect(|()| locks.released.notify_all())
     }

@@ -294,6 +294,8 @@ impl<'a> Walk<'a> {
                 link.inode().ops().check_follow(self.task)?;
                 self.forbid(ResolveFlags::NO_MAGICLINKS, Errno::ELOOP)?;
                 self.forbid(Self::SCOPED, Errno::EXDEV)?;
+                // In a pod, the link may lead to the files of another gofer.
+                self.refreshed &= self.task.process().container().is_none();
                 self.cross(link, target).map(Link::Magic)
             }
             path => Ok(path),

@@ -9,6 +9,9 @@ use crate::harness::{PATH, Run, Site, cannot_run};
 
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/oci/node");
 
+/// Names a folder from `install-engines`, whose engines a node then has in place of the host's.
+const ENGINES: &str = "RAVELIN_ENGINES";
+
 /// Which of the host's cgroup hierarchies a node has.
 #[derive(Clone, Copy)]
 pub enum Layout {
@@ -51,6 +54,7 @@ impl Node {
             Layout::V2 => "v2",
         };
         let mut command = site.native(&[&format!("{SCRIPTS}/start.sh"), layout]);
+        command.envs(std::env::var_os(ENGINES).map(|folder| (ENGINES, folder)));
         command.args(first).stdin(Stdio::piped()).stderr(Stdio::inherit());
         let mut node =
             Self { site: site.clone(), keeper: command.spawn().unwrap(), init: String::new() };

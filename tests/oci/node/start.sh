@@ -5,7 +5,8 @@
 #   start.sh LAYOUT INIT...
 #
 # LAYOUT is `host` for the hierarchies that the host has, or `v2` for its cgroup2 tree alone. Once the
-# node is ready, this prints the host's id for its first process.
+# node is ready, this prints the host's id for its first process. RAVELIN_ENGINES may name a folder whose
+# `usr` is laid over the host's.
 # shellcheck disable=SC2086 # Lists of paths are meant to be split.
 set -eu
 
@@ -70,6 +71,7 @@ furnish() {
     for place in /run /var/lib /var/log; do
         mount -t tmpfs -o mode=755 tmpfs $place
     done
+    [ -z "${RAVELIN_ENGINES-}" ] || mount -t overlay -o "lowerdir=$RAVELIN_ENGINES/usr:/usr" overlay /usr
     ip link set lo up
     echo "$pid"
     exec "$@" >&2

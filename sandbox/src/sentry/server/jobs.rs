@@ -16,6 +16,7 @@ use ravelin_control::{Exit, JobId, Mode, Order, Program, Progress, Recipients, S
 use ravelin_platform::HostFile;
 use ravelin_sentry::freezer::Presence;
 use ravelin_sentry::limits::ResourceKind;
+use ravelin_sentry::pod::{Container, ContainerId};
 use ravelin_sentry::sync::Mutex;
 use ravelin_sentry::task::{self, ExitStatus, Job};
 use ravelin_sentry::task::{SavedJob, StartError};
@@ -35,7 +36,7 @@ const ENDING: [Signal; 5] =
 
 pub struct Jobs {
     /// The process that the kernel has reserved for the main command, if the sandbox has one.
-    main: Option<Job>,
+    pub main: Option<Job>,
     next_id: AtomicU64,
     /// Each stays until its call is closed, since its process group may outlive it.
     running: Mutex<BTreeMap<JobId, Arc<Running>>>,
@@ -78,6 +79,10 @@ impl Server {
         // The saver may answer with changes to the files.
         let exit = begun.map_or(Ok(()), |it| (self.kernel.enter(), it.end()).1).and(exit);
         if running.id == JobId::MAIN {
+            // The Sentry ends with the first container, whose program the others do not depend on.
+            if self.jobs.container().is_some_and(|it| it.id() == ContainerId::FIRST) {
+                self.kernel.await_containers(|it| it != ContainerId::FIRST);
+            }
             let _ = exit.as_ref().inspect_err(|failure| tracing::error!("{}", failure.message));
             let statistics = self.kernel.statistics().map(ToString::to_string);
             statistics.inspect(|text| _ = io::stderr().write_all(text.as_bytes()));
@@ -117,7 +122,7 @@ impl Server {
         let (presence, id) = (self.kernel.enter(), self.jobs.new_id());
         let main = self.jobs.main.clone().filter(|_| id == JobId::MAIN);
         let job = main
-            .map_or_else(|| self.kernel.new_job(mode == Mode::Joined), Ok)
+            .map_or_else(|| self.kernel.new_job_in(self.jobs.container(), mode == Mode::Joined), Ok)
             .to("start a process")?;
         // Only detached commands are refused, since an engine may enter a full container.
         let most = self.kernel.limits()[ResourceKind::Tasks].most();
@@ -221,7 +226,10 @@ impl Running {
                 let (hold, released) = mpsc::channel();
                 *this.hold.lock() = Some(hold);
                 this.report(Ok(Progress::Held(this.id)));
-                let _ = released.recv();
+                // Whoever has closed the container may have looked for the hold already.
+                if !this.job.process().container().is_some_and(|it| it.is_closed()) {
+                    let _ = released.recv();
+                }
             }
         };
         self.job.run(prepare, hold, observe)
@@ -312,6 +320,21 @@ impl Jobs {
     /// For a restored sandbox whose commands keep their ids.
     pub fn starting_at(self, next_id: u64) -> Self {
         Self { next_id: next_id.max(1).into(), ..self }
+    }
+
+    /// In a pod, the container that these commands are in.
+    pub fn container(&self) -> Option<&Arc<Container>> {
+        self.main.as_ref()?.process().container()
+    }
+
+    /// Kills every process of a pod's container, whichever stage its commands have reached.
+    pub fn end_container(&self) {
+        let (Some(main), Some(container)) = (&self.main, self.container()) else { return };
+        container.close();
+        (self.new_id() == JobId::MAIN).then(|| main.withdraw());
+        main.signal_all(Signal::SIGKILL);
+        drop(self.find(JobId::MAIN).map(|main| main.hold.lock().take()));
+        main.end_all();
     }
 
     pub fn new_id(&self) -> JobId {

@@ -9,6 +9,7 @@ mod files;
 mod jobs;
 mod layer;
 mod login;
+mod pods;
 mod snapshots;
 mod socket;
 mod standard_user;
@@ -25,13 +26,14 @@ use std::sync::{Arc, OnceLock, mpsc};
 use ravelin_abi::fs::Mode;
 use ravelin_abi::{Errno, Gid, Uid};
 use ravelin_control::{FileRequest, Request, Usage};
-use ravelin_sentry::Kernel;
 use ravelin_sentry::freezer::Presence;
 use ravelin_sentry::fs::in_one_epoch;
 use ravelin_sentry::limits::{Enforcer, ResourceKind};
 use ravelin_sentry::load::MemoryUse;
 use ravelin_sentry::snapshot::Restored;
 use ravelin_sentry::sync::Mutex;
+use ravelin_sentry::task::Job;
+use ravelin_sentry::{CurrentTask, Kernel};
 use ravelin_spec::accounts::USER;
 use ravelin_spec::failure::{Attempt, Cause, Failure};
 use ravelin_spec::{Process, ResolvedSpec, SandboxKind};
@@ -98,19 +100,29 @@ impl Server {
             server.take(request, files)?;
         }
 
-        in_one_epoch(&task, || prepare::sandbox(&task, &spec, restorer)).map_err(Failure::new)?;
-        if server.defaults.has_standard_user {
-            accounts::add_standard_user(&task, &spec);
-            standard_user::equip(&task, &spec);
-        }
-        // This is safe only while no guest runs, which could put a symlink in the way.
-        let Process { cwd, uid, gid, .. } = &spec.command;
-        prepare::make_folder(&task, cwd.as_ref(), Mode::new(0o755), (Uid(*uid), Gid(*gid)))
-            .to(format_args!("start in {}", cwd.display()))?;
-        drop(task);
+        server.set_up(task, &spec, restorer)?;
         (!has_main).then(|| main.withdraw());
         server.booted.get_or_init(|| ());
         Ok(server)
+    }
+
+    fn set_up(
+        &self,
+        task: CurrentTask,
+        spec: &ResolvedSpec,
+        restorer: Option<Restorer>,
+    ) -> Outcome<()> {
+        in_one_epoch(&task, || prepare::sandbox(&task, spec, restorer)).map_err(Failure::new)?;
+        if self.defaults.has_standard_user {
+            accounts::add_standard_user(&task, spec);
+            standard_user::equip(&task, spec);
+        }
+        // This is safe only while no guest runs, which could put a symlink in the way. In a pod, the
+        // symlink could lead only to the container's own files.
+        let Process { cwd, uid, gid, .. } = &spec.command;
+        prepare::make_folder(&task, cwd.as_ref(), Mode::new(0o755), (Uid(*uid), Gid(*gid)))
+            .map(drop)
+            .to(format_args!("start in {}", cwd.display()))
     }
 
     fn new(
@@ -156,9 +168,11 @@ impl Server {
                 }
             }
             (Request::SetLimits(limits), call) => {
-                self.kernel.limits().set_group(limits);
-                // Without the enforcer's thread, a killed sleeper is missed only until it wakes.
-                let _ = self.kernel.enforce_limits(Enforcer::Host);
+                match self.jobs.container() {
+                    Some(container) => self.kernel.limit_container(container, limits),
+                    None => self.kernel.limits().set_group(limits),
+                }
+                self.watch_for_kills();
                 call.inspect(|call| reply(call, Ok(())));
             }
             (Request::Start, Some(call)) => self.jobs.start_main(call),
@@ -181,12 +195,34 @@ impl Server {
         Ok(())
     }
 
+    /// Without the enforcer's thread, a sleeper that the host has killed is missed until it wakes.
+    fn watch_for_kills(&self) {
+        let _ = self.kernel.enforce_limits(Enforcer::Host);
+    }
+
     fn answer(&self, request: Request, call: File) -> Outcome<()> {
         match request {
             Request::Spawn => self.run(call),
+            Request::Join => self.serve_container(call),
+            Request::AwaitEnd(id) => {
+                self.kernel.await_containers(|it| it == id);
+                reply(&call, Ok(()));
+            }
+            Request::ShowStubs => {
+                let _presence = self.kernel.enter();
+                let stubs = self.main().show_stubs();
+                reply(&call, Ok(Vec::from_iter(stubs.into_iter().map(|it| it.0))));
+            }
             Request::SetPaused(is_paused) => {
-                self.kernel.set_paused(is_paused);
+                self.kernel.set_paused_beside(self.main().process(), is_paused);
                 reply(&call, if is_paused { Ok(()) } else { self.resume_restored() });
+            }
+            // The rest concern the whole kernel.
+            _ if self.jobs.container().is_some() => {
+                reply(
+                    &call,
+                    refuse::<()>(Cause::Invalid, "a pod's container does not take that request"),
+                );
             }
             Request::Save => self.save(call)?,
             Request::Measure => reply(&call, Ok(self.usage())),
@@ -219,6 +255,11 @@ impl Server {
             Request::Order(..) | Request::SetLimits(_) | Request::Start => {}
         }
         Ok(())
+    }
+
+    /// The main command. A service has none, and gets the one that was withdrawn.
+    fn main(&self) -> Job {
+        self.jobs.main.clone().unwrap_or_else(|| self.kernel.command())
     }
 
     fn usage(&self) -> Usage {

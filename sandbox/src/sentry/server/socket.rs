@@ -23,7 +23,7 @@ pub struct CallSocket<'a> {
 
 impl<'a> CallSocket<'a> {
     pub fn open(task: &'a CurrentTask, socket: OwnedFd) -> Result<Self> {
-        let file = HostStream::open(task, StreamSource { shared: socket, private: None })?;
+        let file = HostStream::open(task, StreamSource::from(socket))?;
         Ok(Self { task, file })
     }
 

@@ -58,7 +58,7 @@ impl Program {
         let code = task.read_array(request.instructions.into(), len)?;
         code::check(&code)?;
         let _share = task.quota(ResourceKind::Filters).take(1)?;
-        let root = Group::root(task);
+        let root = Group::root(task, task.process());
         let loaded = &mut root.state.lock().loaded;
         loaded.last_id = loaded.last_id.checked_add(1).ok_or(Errno::ENOSPC)?;
         let program = Arc::new(Self { kind, id: loaded.last_id, code, _share });
@@ -68,7 +68,7 @@ impl Program {
     }
 
     pub fn find(task: &CurrentTask, id: u32) -> Result<Arc<Self>> {
-        let all = Group::root(task).state.lock().loaded.programs.clone();
+        let all = Group::root(task, task.process()).state.lock().loaded.programs.clone();
         all.iter().filter_map(Weak::upgrade).find(|it| it.id == id).ok_or(Errno::ENOENT)
     }
 

@@ -25,7 +25,7 @@ const REQUESTS_BEFORE_WATCHING: usize = 96;
 /// How many descriptors stay open in case their files are opened again.
 const CACHED_DESCRIPTORS: usize = 512;
 
-/// What all host file systems share.
+/// What all host file systems of one gofer share.
 pub struct Host {
     gofer: Client,
     epoch: AtomicU64,
@@ -208,7 +208,7 @@ impl Host {
     }
 
     /// Closes every descriptor that is open only in case it is needed.
-    pub(in crate::fs) fn release_all(&self) {
+    pub(crate) fn release_all(&self) {
         self.release(|_| true);
         *self.read_ahead.lock() = ReadAhead::default();
     }

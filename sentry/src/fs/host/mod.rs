@@ -27,7 +27,6 @@ use ravelin_gofer::{FileOwner, Stat};
 
 use super::inode_table::InodeTable;
 use crate::CurrentTask;
-use crate::Kernel;
 use crate::sync::{Mutex, rank};
 use crate::vfs::{Attributes, FileSystem, Inode, Name};
 
@@ -40,14 +39,14 @@ pub fn host(task: &CurrentTask, grant: u32, owner: (Uid, Gid)) -> Result<Arc<Ino
 /// As [`host`], for a container's root or volume, whose owners are the guest's users as they are. If it
 /// `is_shared` with other containers, they see its locks.
 pub fn volume(task: &CurrentTask, grant: u32, is_shared: bool) -> Result<Arc<Inode>> {
-    let (uid, gid) = task.kernel().gofer().owner();
+    let (uid, gid) = task.host().gofer().owner();
     attach(task, grant, FileOwner::Container, (Uid(uid), Gid(gid)), is_shared)
 }
 
 /// Runs `work` as if it were one syscall, so that it asks the host about each name only once. No guest
 /// may run meanwhile, since it would miss the host's edits.
 pub fn in_one_epoch<T>(task: &CurrentTask, work: impl FnOnce() -> T) -> T {
-    let host = &task.kernel().host;
+    let host = task.host();
     host.hold_epoch(true);
     let result = work();
     host.hold_epoch(false);
@@ -59,10 +58,11 @@ pub fn is_host(inode: &Inode) -> bool {
     inode.downcast::<Node>().is_some()
 }
 
-/// The index of the grant whose root this file is.
-pub fn grant_of_root(inode: &Arc<Inode>) -> Option<u32> {
+/// The grant whose root this file is: its gofer's files, and its index.
+pub(crate) fn grant_of_root(inode: &Arc<Inode>) -> Option<(&Arc<Host>, u32)> {
     let volume = &inode.downcast::<Node>()?.volume;
-    volume.root.get().filter(|root| root.as_ptr() == Arc::as_ptr(inode)).map(|_| volume.grant)
+    let root = volume.root.get().filter(|root| root.as_ptr() == Arc::as_ptr(inode));
+    root.map(|_| (&volume.host, volume.grant))
 }
 
 fn attach(
@@ -74,8 +74,7 @@ fn attach(
 ) -> Result<Arc<Inode>> {
     // `statfs` reports the host's own type.
     let fs = task.kernel().vfs().new_host_file_system("hostfs", 0);
-    let (volume, root) =
-        Volume::attach(task.kernel(), grant, fs, (file_owner, owner), shares_locks)?;
+    let (volume, root) = Volume::attach(task.host(), grant, fs, (file_owner, owner), shares_locks)?;
     Node::root(&Arc::new(volume), root)
 }
 
@@ -113,21 +112,21 @@ impl Key {
 impl Volume {
     /// Also returns the grant's root.
     fn attach(
-        kernel: &Kernel,
+        host: &Arc<Host>,
         grant: u32,
         fs: Arc<FileSystem>,
         (file_owner, owner): (FileOwner, (Uid, Gid)),
         shares_locks: bool,
     ) -> Result<(Self, Entry)> {
-        let root = kernel.gofer().attach(grant)?;
+        let root = host.gofer().attach(grant)?;
         let volume = Self {
             grant,
             root: OnceLock::new(),
             fs,
-            host: kernel.host.clone(),
+            host: host.clone(),
             file_owner,
             shares_locks,
-            host_owner: kernel.gofer().owner(),
+            host_owner: host.gofer().owner(),
             owner,
             root_device: root.stat.dev,
             other_devices: Default::default(),

@@ -10,11 +10,9 @@ use std::thread;
 use std::time::Duration;
 
 use ravelin_abi::fs::InotifyMask;
-use ravelin_abi::poll::Events;
 use ravelin_gofer::{Change, Stat, Watch};
 
 use super::{Directory, Host};
-use crate::dev::wait_for_host;
 use crate::sync::{Mutex, rank};
 use crate::vfs::{Dentry, Name};
 use crate::wait::park;
@@ -176,9 +174,7 @@ fn start(host: &Arc<Host>, is_started: &AtomicBool, work: fn(&Arc<Host>)) {
 impl Host {
     /// Applies the host's changes as they come, for a guest that makes no syscall meanwhile.
     fn listen(self: &Arc<Self>) {
-        while let Some(notifier) = self.gofer().notifier()
-            && wait_for_host(notifier, Events::IN).contains(Events::IN)
-        {
+        while self.gofer().wait_for_events() {
             self.take_changes();
         }
     }

@@ -15,6 +15,8 @@ mod shared;
 mod tcp;
 mod wire;
 
+use std::net::SocketAddr;
+
 use addressing::{Addressing, Path};
 pub use connect_inside::connect_inside;
 pub(crate) use datagram::Datagram;
@@ -34,6 +36,11 @@ use crate::CurrentTask;
 
 const TCP: u32 = net::IPPROTO_TCP as u32;
 const UDP: u32 = net::IPPROTO_UDP as u32;
+
+/// A TCP socket that has `address`, but no port in the sandbox.
+pub(super) fn open_inherited(task: &CurrentTask, kind: Kind, address: SocketAddr) -> Socket {
+    tcp::open_at(task, Kind { protocol: TCP, ..kind }, Some(address))
+}
 
 pub fn open(task: &CurrentTask, kind: Kind) -> Result<Socket> {
     match (kind.style, kind.protocol) {

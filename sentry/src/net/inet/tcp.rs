@@ -9,6 +9,7 @@ mod options;
 mod outside;
 mod peer;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub use backlog::Deferral;
@@ -64,8 +65,14 @@ enum Phase {
 }
 
 pub fn open(task: &CurrentTask, kind: Kind) -> Socket {
+    open_at(task, kind, None)
+}
+
+pub(super) fn open_at(task: &CurrentTask, kind: Kind, address: Option<SocketAddr>) -> Socket {
     let endpoint = Endpoint::open(task, kind);
-    let setup = Mutex::new(Setup::new(Addressing::new(&endpoint), Phase::None));
+    let mut addressing = Addressing::new(&endpoint);
+    address.inspect(|&it| (addressing.local, addressing.chosen) = (it, it));
+    let setup = Mutex::new(Setup::new(addressing, Phase::None));
     let (clocks, quota) =
         (task.kernel().clocks().clone(), task.quota(ResourceKind::SocketData).clone());
     Socket::new(Tcp { endpoint, setup, clocks, quota })
@@ -191,6 +198,10 @@ impl Protocol for Tcp {
         let mut setup = self.setup.lock();
         if setup.phase != Phase::None {
             return Err(Errno::EINVAL);
+        }
+        // Only an inherited socket listens without a lease, and its backlog is the host's.
+        if setup.addressing.lease.is_none() && self.endpoint.lock().backlog.is_some() {
+            return Ok(());
         }
         let lease = setup.addressing.lease(task, &self.endpoint)?;
         let host_listener = self.listen_outside(&mut setup.addressing, limit)?;

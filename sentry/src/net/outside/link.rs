@@ -118,12 +118,25 @@ impl Link {
 
     /// Takes a listener's next connection, whose events go to `waiters`.
     pub fn accept(&self, waiters: &WaitQueue) -> Result<(Self, Ends)> {
-        if !self.outside.has_room_for_inbound() {
-            return Err(if self.readiness().is_empty() { Errno::EAGAIN } else { Errno::ENOBUFS });
-        }
+        self.check_room_to_accept()?;
         let (socket, remote) = accept_from(&self.socket)?;
         let local = net::getsockname(&socket).and_then(SocketAddr::try_from)?;
         Ok((self.outside.adopt(socket, waiters)?, (canonical(local), remote)))
+    }
+
+    /// As [`Self::accept`], for a Unix socket.
+    pub fn accept_unnamed(&self, waiters: &WaitQueue) -> Result<Self> {
+        self.check_room_to_accept()?;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        self.outside.adopt(net::accept_with(&self.socket, flags)?, waiters)
+    }
+
+    fn check_room_to_accept(&self) -> Result<()> {
+        match self.outside.has_room_for_inbound() {
+            true => Ok(()),
+            false if self.readiness().is_empty() => Err(Errno::EAGAIN),
+            false => Err(Errno::ENOBUFS),
+        }
     }
 
     pub fn read(&self, buffer: &mut [u8]) -> Result<usize> {

@@ -18,6 +18,7 @@ use ravelin_gofer::net::{
     Transport, Verdict, shared,
 };
 
+use super::endpoint::Endpoint;
 use crate::dev::Poller;
 use crate::wait::WaitQueue;
 
@@ -30,7 +31,7 @@ pub enum Gofer {
 
 /// Connects to the host's Unix sockets that are grants of their own.
 pub trait NamedSockets: Send + Sync {
-    fn connect(&self, grant: u32) -> Result<OwnedFd>;
+    fn connect(&self, grant: u32, is_datagram: bool) -> Result<OwnedFd>;
 }
 
 pub struct Outside {
@@ -79,10 +80,16 @@ impl Outside {
         Ok((self.adopt(socket, waiters)?, source))
     }
 
-    /// Connects to the Unix socket that is this grant.
-    pub(super) fn connect_named(self: &Arc<Self>, grant: u32, waiters: &WaitQueue) -> Result<Link> {
+    /// Connects `endpoint` to the Unix socket that is this grant of `through`, or else of the sandbox.
+    pub(super) fn connect_named(
+        self: &Arc<Self>,
+        through: Option<&Arc<dyn NamedSockets>>,
+        grant: u32,
+        endpoint: &Endpoint,
+    ) -> Result<Link> {
         self.check_room()?;
-        self.adopt(self.named.as_ref().ok_or(Errno::ECONNREFUSED)?.connect(grant)?, waiters)
+        let named = through.or(self.named.as_ref()).ok_or(Errno::ECONNREFUSED)?;
+        self.adopt(named.connect(grant, !endpoint.is_stream())?, &endpoint.waiters)
     }
 
     /// Takes over a host socket, such as a connection that has come to a listener.

@@ -1,7 +1,8 @@
 //! Connections to the host's Unix sockets.
 //!
 //! Only a socket that the user has named as a mount of its own can be reached, and the launcher makes
-//! the connection. It carries bytes alone: no descriptors, and none of the guest's credentials.
+//! the connection. It carries bytes alone: no descriptors, and none of the guest's credentials. So do
+//! the connections to a listener that a container has inherited.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -11,12 +12,13 @@ use ravelin_abi::socket::{MessageFlags, Shutdown};
 use ravelin_abi::{Errno, Result};
 
 use super::Unix;
+use super::names::Name;
 use crate::CurrentTask;
-use crate::net::Address;
 use crate::net::endpoint::{CAN_SEND, Endpoint, State};
 use crate::net::outside::Link;
 use crate::net::protocol::Outgoing;
 use crate::net::queue::{Delivery, Request};
+use crate::net::{Address, NamedSockets, Socket};
 use crate::time::Expire;
 use crate::vfs::{CHUNK, Location};
 
@@ -26,6 +28,8 @@ const RETRY: Duration = Duration::from_millis(10);
 /// A socket that is the root of a grant.
 pub(super) struct HostSocket {
     pub grant: u32,
+    /// For the grant of a container that has joined a pod.
+    pub through: Option<Arc<dyn NamedSockets>>,
     pub place: Location,
 }
 
@@ -49,20 +53,49 @@ impl Unix {
             State { backlog: Some(_), .. } => Err(Errno::EINVAL),
             _ => Ok(()),
         };
-        check_eligible(&self.endpoint.lock())?;
-        let outside = &task.kernel().network().outside;
-        let link = outside.connect_named(host.grant, &self.endpoint.waiters);
-        if matches!(link, Err(Errno::EAGAIN)) {
-            self.retry_soon(task);
+        if self.makes_connections() {
+            check_eligible(&self.endpoint.lock())?;
         }
-        let link = link?;
-        task.audit(|it| it.connected(task, &host.place));
+        let link = self.link_to(task, &host)?;
+        if !self.makes_connections() {
+            self.redirect(None);
+        }
         let _setup = self.claim.lock();
         self.endpoint.update(|state| {
             check_eligible(state)?;
             (state.link, state.host_peer) = (Some(Arc::new(link)), Some(name));
             Ok(())
         })
+    }
+
+    fn link_to(&self, task: &CurrentTask, host: &HostSocket) -> Result<Link> {
+        let outside = &task.kernel().network().outside;
+        let link = outside.connect_named(host.through.as_ref(), host.grant, &self.endpoint);
+        match link {
+            Ok(_) => _ = task.audit(|it| it.connected(task, &host.place)),
+            Err(Errno::EAGAIN) => self.retry_soon(task),
+            Err(_) => {}
+        }
+        link
+    }
+
+    /// Sends a datagram that names its receiver. Any descriptors are dropped, as they are for a
+    /// receiver that has no room for them.
+    pub(super) fn post_to_host(&self, task: &CurrentTask, to: Name, bytes: &[u8]) -> Result<usize> {
+        let link = self.link_to(task, &to.find_on_host(task).ok_or(Errno::ECONNREFUSED)?)?;
+        link.send(bytes).inspect_err(|&it| _ = (it == Errno::EAGAIN).then(|| self.retry_soon(task)))
+    }
+
+    /// The next client of an inherited listener.
+    pub(super) fn accept_from_host(&self, listener: &Link) -> Result<Socket> {
+        let accepted = self.endpoint.offspring(State::default());
+        let link = Arc::new(listener.accept_unnamed(&accepted.waiters)?);
+        let name = self.endpoint.lock().name.clone();
+        accepted.update(|state| {
+            (state.name, state.link) = (name, Some(link));
+            state.host_peer = Some(Name::Unnamed.address());
+        });
+        Ok(Socket::new(Self::around(accepted, &self.in_flight)))
     }
 
     fn retry_soon(&self, task: &CurrentTask) {
@@ -79,10 +112,10 @@ impl Unix {
     }
 
     pub(super) fn send_to_host(&self, link: Option<&Link>, outgoing: Outgoing) -> Result<usize> {
+        let has_files = self.makes_connections() && !outgoing.ancillary.files.is_empty();
         if !outgoing.to.is_empty() {
             return Err(Errno::EISCONN);
-        } else if outgoing.flags.contains(MessageFlags::OOB) || !outgoing.ancillary.files.is_empty()
-        {
+        } else if outgoing.flags.contains(MessageFlags::OOB) || has_files {
             return Err(Errno::EOPNOTSUPP);
         }
         link.ok_or(Errno::EPIPE)?.send(outgoing.bytes)

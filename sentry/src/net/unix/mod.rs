@@ -140,6 +140,7 @@ impl Unix {
 
     /// Changes a datagram socket's peer. Unread data is dropped, and the old peer gets `ECONNRESET`.
     fn redirect(&self, peer: Option<Arc<Endpoint>>) {
+        let _host = self.endpoint.update(|state| (state.link.take(), state.host_peer.take()));
         let left = self.endpoint.update(|state| {
             let stays = peer.as_ref().is_some_and(|peer| state.is_connected_to(peer));
             let old = std::mem::replace(&mut state.peer, peer);
@@ -192,7 +193,7 @@ impl Protocol for Unix {
         let name = name.ok_or(Errno::EINVAL)?;
         self.name_if_needed(task)?;
         let other = match name.find(task, &self.endpoint) {
-            Err(Errno::ECONNREFUSED) if self.endpoint.is_stream() => {
+            Err(Errno::ECONNREFUSED) if self.endpoint.kind.style != SocketType::SeqPacket => {
                 let host = name.find_on_host(task).ok_or(Errno::ECONNREFUSED)?;
                 return self.call_host(task, host, name.address());
             }
@@ -226,8 +227,12 @@ impl Protocol for Unix {
             return Err(Errno::EOPNOTSUPP);
         }
         let mut state = self.endpoint.lock();
-        let next = state.backlog.as_mut().ok_or(Errno::EINVAL)?.pending.pop_front();
-        let accepted = next.ok_or(Errno::EAGAIN)?;
+        let backlog = state.backlog.as_mut().ok_or(Errno::EINVAL)?;
+        if let Some(listener) = backlog.host_listener.clone() {
+            drop(state);
+            return self.accept_from_host(&listener);
+        }
+        let accepted = backlog.pending.pop_front().ok_or(Errno::EAGAIN)?;
         state.announce_room();
         drop(state);
         accepted.lock().listener = None;
@@ -244,7 +249,8 @@ impl Protocol for Unix {
     }
 
     fn send(&self, task: &CurrentTask, outgoing: Outgoing) -> Result<usize> {
-        if let Some(link) = self.host_link() {
+        let is_for_peer = self.makes_connections() || outgoing.to.is_empty();
+        if let Some(link) = self.host_link().filter(|_| is_for_peer) {
             return self.send_to_host(link.as_deref(), outgoing);
         }
         match self.endpoint.is_stream() {
@@ -294,8 +300,10 @@ impl Protocol for Unix {
         }
         let state = self.endpoint.lock();
         let (mut ready, peer) = (state.readiness(), state.peer.clone());
-        if state.backlog.is_some() {
-            return ready;
+        if let Some(backlog) = &state.backlog {
+            let outside =
+                backlog.host_listener.as_ref().map_or(Events::empty(), |it| it.readiness());
+            return ready | (outside & Events::READABLE);
         }
         drop(state);
         let has_room = match peer {

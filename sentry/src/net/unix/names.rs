@@ -11,6 +11,7 @@ use ravelin_abi::{Errno, Result, net};
 use super::host::HostSocket;
 use crate::net::Address;
 use crate::net::endpoint::Endpoint;
+use crate::pod::SharedFile;
 use crate::snapshot::Persist;
 use crate::sync::Mutex;
 use crate::vfs::{self, Location, Path};
@@ -55,7 +56,10 @@ impl<'a> Name<'a> {
             Self::Unnamed => return Err(Errno::EINVAL),
             Self::Path(path) => {
                 let place = vfs::resolve_socket(task, path)?;
-                place.inode().attached::<Weak<Endpoint>>().and_then(|bound| bound.upgrade())
+                match SharedFile::of(task, place.inode()) {
+                    Some(file) => file.get(),
+                    None => place.inode().attached::<Weak<Endpoint>>().and_then(|it| it.upgrade()),
+                }
             }
             Self::Abstract(_) => {
                 let key = (style, self.address());
@@ -81,7 +85,15 @@ impl<'a> Name<'a> {
     pub(super) fn find_on_host(self, task: &CurrentTask) -> Option<HostSocket> {
         let Self::Path(path) = self else { return None };
         let place = vfs::resolve_socket(task, path).ok()?;
-        Some(HostSocket { grant: fs::grant_of_root(place.inode())?, place })
+        let (host, grant) = fs::grant_of_root(place.inode())?;
+        let through = match Arc::ptr_eq(host, &task.kernel().host) {
+            true => None,
+            false => {
+                let mut containers = task.kernel().containers().into_iter();
+                Some(containers.find(|it| Arc::ptr_eq(&it.host, host))?.sockets.clone()?)
+            }
+        };
+        Some(HostSocket { grant, through, place })
     }
 
     /// Makes this the name of `endpoint`, or picks an abstract one if this is unnamed.
@@ -94,7 +106,10 @@ impl<'a> Name<'a> {
                 let (path, mode) = (Path::new(path), Mode::new(0o777));
                 let place = vfs::make_node(task, path, FileType::Socket, mode, DeviceId::default())
                     .map_err(|it| if it == Errno::EEXIST { Errno::EADDRINUSE } else { it })?;
-                place.inode().attach(|| Arc::new(Arc::downgrade(endpoint)))?;
+                match SharedFile::of(task, place.inode()) {
+                    Some(file) => _ = file.get_or(endpoint.clone()),
+                    None => _ = place.inode().attach(|| Arc::new(Arc::downgrade(endpoint)))?,
+                }
                 Ok(Claim { address: self.address(), _place: Some(place), table: None })
             }
         }

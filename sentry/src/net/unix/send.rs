@@ -75,7 +75,10 @@ impl Unix {
         self.endpoint.lock().check_can_send()?;
         self.endpoint.send_room()?;
         let receiver = match name {
-            Some(name) => name.find(task, &self.endpoint)?,
+            Some(name) => match name.find(task, &self.endpoint) {
+                Err(Errno::ECONNREFUSED) => return self.post_to_host(task, name, outgoing.bytes),
+                found => found?,
+            },
             None => self.endpoint.lock().peer.clone().ok_or(Errno::ENOTCONN)?,
         };
         let Some(kept) = receiver.filter(|| Frame::of(outgoing.bytes)) else {

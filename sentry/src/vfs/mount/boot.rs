@@ -34,7 +34,10 @@ pub fn mount_at_boot(
     task.audit(|it| it.note_mount(&root, path));
     let source = root.fs().name.as_bytes().into();
     let fs = task.kernel().vfs().superblocks.add(Superblock::new(root, None, flags));
-    task.kernel().vfs().boot_mounts.lock().push((path.into(), Arc::downgrade(&fs)));
+    // The list is for snapshots, and would grow with each container that a pod starts.
+    if task.process().container().is_none() {
+        task.kernel().vfs().boot_mounts.lock().push((path.into(), Arc::downgrade(&fs)));
+    }
     let mut edit = edit(task);
     let place = edit.target(task, &place)?;
     edit.reserve(1)?;

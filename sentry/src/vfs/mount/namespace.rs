@@ -33,6 +33,13 @@ pub fn may_mount(task: &CurrentTask) -> Result<()> {
     task.namespaces().mount.header.require(task, Caps::SYS_ADMIN)
 }
 
+/// Also gives the tree's bottom.
+fn new_empty_tree(task: &CurrentTask) -> (TreeId, Location) {
+    let mut edit = edit(task);
+    let bottom = edit.create(&anonymous::rootfs(), b"rootfs"[..].into(), MountFlags::empty());
+    (edit.new_tree(bottom.clone(), task.credentials().namespace.clone(), None), bottom.root())
+}
+
 impl MountNamespace {
     /// The initial namespace, which has no mounts until [`mount_at_boot`](super::mount_at_boot).
     pub(crate) fn first(header: Header) -> Arc<Self> {
@@ -41,13 +48,13 @@ impl MountNamespace {
 
     /// As [`Self::root`], for the task that sets the sandbox up.
     pub(super) fn root_at_boot(&self, task: &CurrentTask) -> Result<Location> {
-        self.root(task).or_else(|_| {
-            let mut edit = edit(task);
-            let bottom =
-                edit.create(&anonymous::rootfs(), b"rootfs"[..].into(), MountFlags::empty());
-            edit.new_tree(bottom.clone(), task.credentials().namespace.clone(), None);
-            Ok(bottom.root())
-        })
+        self.root(task).or_else(|_| Ok(new_empty_tree(task).1))
+    }
+
+    /// The namespace of a container that joins a pod, which is filled as the initial one is.
+    pub(crate) fn empty(task: &CurrentTask, header: Header) -> Arc<Self> {
+        let (tree, _) = new_empty_tree(task);
+        Arc::new(Self { header, tree, _guard: Some(TreeGuard::new(task, tree)) })
     }
 
     /// A copy, into which the root and working directory of `fs` are moved. Nobody shares `fs`.

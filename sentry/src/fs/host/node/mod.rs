@@ -171,7 +171,16 @@ impl Node {
         inode.downcast().ok_or(Errno::EXDEV)
     }
 
-    fn host(&self) -> &Host {
+    /// The host's device and inode numbers.
+    pub(crate) fn identity(&self) -> (u64, u64) {
+        self.identity
+    }
+
+    pub(crate) fn birth_time(&self) -> Option<(i64, u32)> {
+        self.state.lock().last.stat.btime
+    }
+
+    pub(crate) fn host(&self) -> &Host {
         &self.volume.host
     }
 

@@ -38,7 +38,9 @@ impl Node {
     /// Makes a change without waiting for the gofer, if possible. Returns whether it did.
     pub(super) fn change_new_file(&self, task: &CurrentTask, new: Attributes) -> bool {
         // The relay can tell the guest's own events from the host's only during the syscall.
-        let may_defer = task.may_defer_requests() && !self.host().relays.is_used();
+        let may_defer = task.may_defer_requests()
+            && Arc::ptr_eq(&self.volume.host, task.host())
+            && !self.host().relays.is_used();
         let mut state = self.state.lock();
         let Some((age, writer)) = self.newest_writer(&state) else { return false };
         if age > STAYS_NEW || !self.is_sure_to_succeed(&state, new) {

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use ravelin_abi::fs::{Mode, OpenFlags, StatFs};
+use ravelin_abi::fs::{FileType, Mode, OpenFlags, StatFs};
 use ravelin_abi::{Errno, Result};
 use ravelin_gofer::{self as gofer, Access, Client, FileOwner, Handle, Time};
 
@@ -14,6 +14,7 @@ use crate::CurrentTask;
 use crate::fs::host::file::{OpenFile, Writer};
 use crate::fs::host::locks::HostLocks;
 use crate::fs::host_io;
+use crate::pod::SharedFile;
 use crate::vfs::{
     Attributes, CAPABILITY, Change, Dentry, DirEntry, ExternalLocks, Inode, InodeOps, Link, Name,
     NamedFile, NewFile, Opened, Rename, XattrChange,
@@ -88,8 +89,12 @@ impl InodeOps for Node {
             && Mode::new(self.state.lock().last.stat.mode).intersects(Mode::SET_UID | Mode::SET_GID)
     }
 
-    fn refresh(&self, _: &CurrentTask) {
+    /// A walk refreshes once, and from another container's file a symlink may lead to the task's own.
+    fn refresh(&self, task: &CurrentTask) {
         self.host().refresh();
+        if !Arc::ptr_eq(&self.volume.host, task.host()) {
+            task.host().refresh();
+        }
     }
 
     fn usage(&self, _: &CurrentTask) -> Result<StatFs> {
@@ -241,7 +246,11 @@ impl InodeOps for Node {
     ) -> Result<Arc<Inode>> {
         self.check_new_file(task)?;
         let _own = self.own_edit(&[name]);
-        Self::chown_to_creator(self.make(name, new)?, new)
+        let made = self.make(name, new)?;
+        if matches!(new.kind, FileType::Fifo | FileType::Socket) {
+            SharedFile::of(task, &made).inspect(SharedFile::forget);
+        }
+        Self::chown_to_creator(made, new)
     }
 
     fn tmpfile(&self, task: &CurrentTask, _: &Inode, new: &NewFile) -> Result<Arc<Inode>> {

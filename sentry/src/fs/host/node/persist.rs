@@ -93,7 +93,7 @@ impl Persist for Volume {
             )));
         };
         let file_owner = if is_containers { FileOwner::Container } else { FileOwner::Caller };
-        let attached = Self::attach(&from.blank, grant, fs, (file_owner, owner), shares_locks);
+        let attached = Self::attach(&from.blank.host, grant, fs, (file_owner, owner), shares_locks);
         Ok(attached.map_err(|errno| Error::refused(format_args!("cannot show {name}: {errno}")))?.0)
     }
 }
