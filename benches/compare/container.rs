@@ -24,6 +24,13 @@ pub fn prepare(folder: &Path, ravelin: &Path) -> io::Result<()> {
 }
 
 pub fn command(target: &Target, folder: &Path) -> Command {
+    let mut command = runtime(target, folder);
+    command.args(["run", &format!("compare-{}", std::process::id())]).current_dir(folder);
+    command
+}
+
+/// The target's program, up to its subcommand.
+pub fn runtime(target: &Target, folder: &Path) -> Command {
     let (program, flag) = match target {
         Target::Ravelin { program, platform, .. } => {
             (program.as_path(), Some(format!("--platform={platform}")))
@@ -33,6 +40,5 @@ pub fn command(target: &Target, folder: &Path) -> Command {
     };
     let mut command = Command::new(program);
     command.args(flag).arg("--root").arg(folder.join(format!("state-{}", target.name())));
-    command.args(["run", &format!("compare-{}", std::process::id())]).current_dir(folder);
     command
 }

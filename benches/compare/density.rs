@@ -68,7 +68,7 @@ pub fn megabytes(pid: impl std::fmt::Display) -> io::Result<f64> {
 }
 
 /// The same, with all of its descendants.
-fn tree_megabytes(pid: u32) -> io::Result<f64> {
+pub fn tree_megabytes(pid: u32) -> io::Result<f64> {
     let mut total = megabytes(pid)?;
     for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
         let children = fs::read_to_string(thread?.path().join("children"))?;

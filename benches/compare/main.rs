@@ -19,6 +19,7 @@ mod load;
 mod meter;
 mod options;
 mod page;
+mod pod;
 mod pull;
 mod report;
 mod review;
@@ -88,7 +89,7 @@ fn compare(options: &Options) -> io::Result<()> {
 fn columns(method: Method, load: Load, sandboxes: &[Target], are_named: bool) -> Vec<Target> {
     let baseline = match method {
         Method::Start | Method::Memory | Method::Density => Target::Bwrap,
-        Method::Container => Target::Runc,
+        Method::Container | Method::PodStart | Method::PodMemory => Target::Runc,
         Method::Serve => return one_platform(sandboxes, &serve::NAMES),
         Method::Interpreter => return one_platform(sandboxes, &interpreter::COLUMNS),
         Method::Images => return one_platform(sandboxes, &images::COLUMNS),

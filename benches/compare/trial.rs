@@ -11,7 +11,7 @@ use crate::rows::{self, Group, Method, Row};
 use crate::samples::Samples;
 use crate::target::Target;
 use crate::{
-    container, density, folder, images, interpreter, lasting, pull, review, secret, serve,
+    container, density, folder, images, interpreter, lasting, pod, pull, review, secret, serve,
     snapshots, throughput,
 };
 
@@ -92,6 +92,10 @@ impl Trial<'_> {
             Method::Container => {
                 self.alternate(STARTS_PER_ROUND, |it| milli(container::command(it, bench.folder())))
             }
+            Method::PodStart => {
+                self.alternate(STARTS_PER_ROUND, |it| Ok(pod::start_time(bench, it)?.times(1e3)))
+            }
+            Method::PodMemory => self.alternate(1, |it| pod::memory(bench, it, size)),
             Method::Serve => {
                 let server =
                     serve::Server::start(bench, &self.targets).map_err(|error| error.to_string());
