@@ -266,3 +266,15 @@ TEST(a_connect_to_no_name_gives_the_socket_none) {
     CHECK_ERRNO(connect(own, (void *)&address, sizeof address.sun_family), EINVAL);
     CHECK_OK(bind(own, (void *)&address, sizeof address));
 }
+
+TEST(losing_a_datagram_peer_is_no_edge_for_a_reader) {
+    int ends[2], epoll = CHECK_OK(epoll_create1(0));
+    struct epoll_event event = {EPOLLIN | EPOLLET};
+    CHECK_OK(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
+    CHECK_OK(shutdown(ends[0], SHUT_RD));
+    CHECK_OK(epoll_ctl(epoll, EPOLL_CTL_ADD, ends[0], &event));
+    CHECK_EQ(epoll_wait(epoll, &event, 1, 0), 1);
+    close(ends[1]);
+    CHECK_ERRNO(write(ends[0], "a", 1), ECONNREFUSED);
+    CHECK_EQ(epoll_wait(epoll, &event, 1, 0), 0);
+}

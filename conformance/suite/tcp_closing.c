@@ -118,6 +118,17 @@ TEST(an_accepted_connection_holds_only_its_own_address_by_its_own_options) {
     CHECK_OK(try_bind(name_of(server), true));
 }
 
+TEST(a_socket_that_is_bound_to_any_address_holds_only_one_while_it_is_connected) {
+    enter_network();
+    int listener = listening(LOOPBACK, SOCK_STREAM, 1), client = new_socket(false);
+    CHECK_OK(bind_to(client, ip("0.0.0.0", 90)));
+    CHECK_OK(connect_to(client, name_of(listener)));
+    CHECK_ERRNO(try_bind(ip("127.0.0.1", 90), false), EADDRINUSE);
+    CHECK_OK(try_bind(ip("127.0.0.2", 90), false));
+    CHECK_OK(connect(client, &(struct sockaddr){AF_UNSPEC}, sizeof(struct sockaddr)));
+    CHECK_ERRNO(try_bind(ip("127.0.0.2", 90), false), EADDRINUSE);
+}
+
 TEST(two_sockets_at_one_port_cannot_have_the_same_peer_at_once) {
     int listener = listening(LOOPBACK, SOCK_STREAM, 2), one = new_socket(true), two = new_socket(true);
     CHECK_OK(bind_to(one, LOOPBACK));

@@ -264,6 +264,7 @@ impl Addressing {
     pub fn forget_peer(&mut self) {
         self.local.set_ip(self.chosen.ip());
         self.remote = None;
+        self.lease.iter().for_each(|lease| lease.update(|it| it.address.set_ip(self.chosen.ip())));
     }
 
     /// Gives up a port that the guest did not choose.

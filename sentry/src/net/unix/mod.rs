@@ -140,12 +140,13 @@ impl Unix {
 
     /// Changes a datagram socket's peer. Unread data is dropped, and the old peer gets `ECONNRESET`.
     fn redirect(&self, peer: Option<Arc<Endpoint>>) {
-        let left = self.endpoint.update(|state| {
-            let stays = peer.as_ref().is_some_and(|peer| state.is_connected_to(peer));
-            let old = std::mem::replace(&mut state.peer, peer);
-            state.announce_room();
-            old.filter(|_| !stays).map(|old| (old, std::mem::take(&mut state.queue)))
-        });
+        let mut state = self.endpoint.lock();
+        let stays = peer.as_ref().is_some_and(|peer| state.is_connected_to(peer));
+        let old = std::mem::replace(&mut state.peer, peer).filter(|_| !stays);
+        state.announce_room();
+        let left = old.map(|old| (old, std::mem::take(&mut state.queue)));
+        drop(state);
+        self.endpoint.waiters.notify(CAN_SEND);
         if let Some((old, _unread)) = left.filter(|(_, unread)| !unread.is_empty()) {
             old.update(|state| {
                 if state.is_connected_to(&self.endpoint) {

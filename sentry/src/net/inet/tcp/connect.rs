@@ -44,7 +44,7 @@ impl Tcp {
             if addressing.ports().connected(source, target).iter().any(|it| has_peer(&it.lock())) {
                 return Err(Errno::EADDRNOTAVAIL);
             }
-            lease.update(|binding| binding.remote = Some(target));
+            lease.update(|binding| (binding.address, binding.remote) = (source, Some(target)));
         }
         drop(lease);
         self.endpoint.lock().error = None;
