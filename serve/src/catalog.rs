@@ -1,26 +1,25 @@
-//! The templates that clients have built: their builds and tags, in memory and in `catalog.json`.
+//! The templates that a tenant has built: their builds and tags, in memory and in `catalog.json`.
 //!
 //! A build can start sandboxes while it has a tag, or is the newest of its template that has succeeded.
 //! For that long, a file with its id keeps its OCI image from being pruned.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use chrono::{DateTime, Utc};
 use ravelin_images::Cancel;
-use ravelin_spec::failure::{self, Attempt, Failure};
+use ravelin_spec::failure::{self, Failure};
+use ravelin_spec::warn;
 use serde::{Deserialize, Serialize};
-use tokio::task::block_in_place;
 
 use crate::error::{Kind, Result};
 use crate::log::{Keep, Log};
 use crate::sandbox::lock;
 use crate::snapshots::DEFAULT_TAG;
 use crate::starter::{Recipe, Starter};
-use crate::store::{Saved, make_private, parse_versioned, replace_file};
+use crate::store::{Kept, Saved, Store, Subject, make_private, read_versioned, replace_file};
 
 const VERSION: u32 = 1;
 const FILE: &str = "catalog.json";
@@ -56,6 +55,9 @@ pub struct Build {
     /// Whether it needs a snapshot of files.
     pub has_files: bool,
     pub reason: Option<Reason>,
+    /// In a cluster, the replica that has run it, and that has its log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica: Option<String>,
     #[serde(skip)]
     pub starter: Option<Arc<Starter>>,
     #[serde(skip, default = "new_log")]
@@ -98,6 +100,7 @@ impl Build {
             recipe,
             has_files: false,
             reason: None,
+            replica: None,
             starter: None,
             log: new_log(),
             cancel: Cancel::default(),
@@ -138,41 +141,62 @@ impl Catalog {
         Self { folder, builds: Mutex::default() }
     }
 
-    /// Takes up what an earlier server has left. `files` are the snapshots of builds, by their ids.
-    pub async fn recover(&self, mut files: BTreeMap<String, Saved>) -> failure::Result<()> {
-        let Some(path) = self.folder.as_ref().map(|it| it.join(FILE)) else { return Ok(()) };
-        let mut builds = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-            text => {
-                let text = text.to(format_args!("read {}", path.display()))?;
-                let refuse =
-                    |cause| Failure::new(format_args!("cannot use {}: {cause}", path.display()));
-                parse_versioned::<Stored>(&text, VERSION).map_err(refuse)?.builds
-            }
-        };
+    /// Takes up what another server has written. `images` are all that the tenant has in `store`.
+    pub fn reload(&self, store: &Store, images: &[Arc<Kept>]) -> failure::Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
+        let stored: Option<Stored> = read_versioned(&folder.join(FILE), VERSION)?;
+        let mut builds = stored.map_or(Vec::new(), |it| it.builds);
+        let mut known =
+            BTreeMap::from_iter(lock(&self.builds).iter().map(|it| (it.id.clone(), it.clone())));
         for build in &mut builds {
-            let own = files.remove(&build.id).map(Arc::new);
-            match build.status {
-                Status::Waiting | Status::Building => {
-                    build.fail(Reason {
-                        message: "the server has ended".into(),
-                        step: "base".into(),
-                    });
-                }
-                Status::Ready
-                    if self.marker(&build.id).exists() && own.is_some() == build.has_files =>
-                {
-                    build.starter = Some(Starter::new(build.recipe.clone(), own));
-                    continue;
-                }
-                _ => {}
+            if let Some(old) = known.remove(&build.id) {
+                (build.starter, build.log, build.cancel) = (old.starter, old.log, old.cancel);
             }
-            self.release(&build.id, own).await;
+            if build.status != Status::Ready || !fs::exists(self.marker(&build.id))? {
+                build.starter = None;
+            } else if build.starter.is_none() {
+                let own = Subject::Build(build.id.clone());
+                let files = images.iter().find(|it| it.subject() == Some(&own));
+                let files = files.map(|it| store.open_image(it)).transpose()?.flatten();
+                if files.is_some() == build.has_files {
+                    build.starter = Some(Starter::new(build.recipe.clone(), files.map(Arc::new)));
+                }
+            }
         }
-        for (id, unused) in files {
-            self.release(&id, Some(unused.into())).await;
-        }
+        // Their templates have been deleted.
+        known.values().for_each(|it| it.cancel.cancel());
         *lock(&self.builds) = builds;
+        Ok(())
+    }
+
+    /// Fails the unfinished builds that are `abandoned`, and frees the disk of all that are not in use.
+    pub fn clean_up(
+        &self,
+        store: &Store,
+        images: &[Arc<Kept>],
+        abandoned: impl Fn(&Build) -> bool,
+    ) -> failure::Result<()> {
+        let (mut builds, mut has_changed) = (lock(&self.builds), false);
+        for build in builds.iter_mut() {
+            if matches!(build.status, Status::Waiting | Status::Building) && abandoned(build) {
+                build.fail(Reason { message: "the server has ended".into(), step: "base".into() });
+                has_changed = true;
+            }
+        }
+        let is_in_use = |it: &&Build| it.starter.is_some() || it.status == Status::Building;
+        builds.iter().filter(|it| !is_in_use(it)).for_each(|it| self.release(&it.id, None));
+        for kept in images {
+            if let Some(Subject::Build(id)) = kept.subject()
+                && !builds.iter().filter(is_in_use).any(|it| it.id == *id)
+            {
+                self.release(id, store.open_image(kept)?.as_ref());
+            }
+        }
+        if has_changed
+            && let Err(error) = self.write(&Stored { version: VERSION, builds: builds.clone() })
+        {
+            warn(&error.message);
+        }
         Ok(())
     }
 
@@ -182,11 +206,9 @@ impl Catalog {
     }
 
     /// Frees the disk of a build that can start no more sandboxes.
-    pub async fn release(&self, id: &str, files: Option<Arc<Saved>>) {
+    pub fn release(&self, id: &str, files: Option<&Saved>) {
         let _ = fs::remove_file(self.marker(id));
-        if let Some(files) = files {
-            files.image.clone().discard().await;
-        }
+        files.iter().for_each(|it| it.image.discard_now());
     }
 
     pub fn find(&self, matches: impl Fn(&Build) -> bool) -> Option<Build> {
@@ -207,21 +229,18 @@ impl Catalog {
     }
 
     /// Nothing changes unless `change` succeeds, and its result has reached the disk.
-    pub async fn change<T>(&self, change: impl FnOnce(&mut Vec<Build>) -> Result<T>) -> Result<T> {
-        let (result, unused) = block_in_place(|| -> Result<_> {
-            let mut builds = lock(&self.builds);
-            let mut new = builds.clone();
-            let result = change(&mut new)?;
-            let new = Stored { version: VERSION, builds: tidy(new) };
-            self.write(&new)?;
-            let old = std::mem::replace(&mut *builds, new.builds);
-            let in_use = |it: &&Build| it.starter.is_some();
-            let kept = BTreeSet::from_iter(builds.iter().filter(in_use).map(|it| &it.id));
-            let unused = old.iter().filter(in_use).filter(|it| !kept.contains(&it.id));
-            Ok((result, Vec::from_iter(unused.cloned())))
-        })?;
-        for Build { id, starter, .. } in unused {
-            self.release(&id, starter.and_then(|it| it.files.clone())).await;
+    pub fn change<T>(&self, change: impl FnOnce(&mut Vec<Build>) -> Result<T>) -> Result<T> {
+        let mut builds = lock(&self.builds);
+        let mut new = builds.clone();
+        let result = change(&mut new)?;
+        let new = Stored { version: VERSION, builds: tidy(new) };
+        self.write(&new)?;
+        let old = std::mem::replace(&mut *builds, new.builds);
+        let kept = builds.iter().filter(|it| it.starter.is_some()).map(|it| it.id.clone());
+        let kept = BTreeSet::from_iter(kept);
+        drop(builds);
+        for Build { id, starter, .. } in old.iter().filter(|it| !kept.contains(&it.id)) {
+            starter.iter().for_each(|it| self.release(id, it.files.as_deref()));
         }
         Ok(result)
     }

@@ -16,6 +16,9 @@ const ID_VARIABLE: &str = "E2B_SANDBOX_ID";
 /// What a sandbox was created with. It is part of a [record](crate::store::Record) on disk.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Config {
+    /// Missing for the default tenant.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<String>,
     pub template: String,
     /// The longest that its template lets it last. It is the template of today that counts.
     #[serde(skip)]
@@ -100,6 +103,10 @@ pub struct Attempt {
 
 impl Config {
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+
+    pub fn tenant(&self) -> &str {
+        self.tenant.as_deref().unwrap_or(crate::tenant::DEFAULT)
+    }
 
     /// The name of the operator's template that says what the sandbox may have.
     pub fn policy(&self) -> &str {

@@ -4,17 +4,18 @@ use std::fmt::Display;
 
 use hyper::StatusCode;
 use ravelin_spec::failure::{Cause, Failure};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Error {
     pub kind: Kind,
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     Invalid,
     Unauthenticated,
@@ -77,6 +78,15 @@ impl Error {
     /// The SDK looks for the words "was not found".
     pub fn gone(id: &str, why: &str) -> Self {
         Kind::Unreachable.because(format!("sandbox {id:.64} was not found: {why}"))
+    }
+
+    pub fn unknown_sandbox(id: &str) -> Self {
+        Self::gone(id, "it has ended, or never was")
+    }
+
+    /// As the routes that manage sandboxes give it, for which a sandbox that has ended is missing.
+    pub fn for_api(self) -> Self {
+        if self.kind == Kind::Unreachable { Self { kind: Kind::Missing, ..self } } else { self }
     }
 
     pub fn closing() -> Self {

@@ -78,9 +78,9 @@ fn check_header(name: &str, value: &str, vault: &Vault) -> Result<(), String> {
     })
 }
 
-pub fn is_used(secret: &Stored, rules: &HeaderRules) -> bool {
+pub fn is_used(placeholder: &str, rules: &HeaderRules) -> bool {
     let mut values = rules.values().flat_map(BTreeMap::values);
-    values.any(|it| it.to_ascii_lowercase().contains(&secret.placeholder()))
+    values.any(|it| it.to_ascii_lowercase().contains(placeholder))
 }
 
 impl Injections {

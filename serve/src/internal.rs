@@ -11,6 +11,7 @@ use crate::script::{Script, request};
 use crate::server::Server;
 use crate::starter::Recipe;
 use crate::store::Saved;
+use crate::tenant::Tenant;
 
 /// The longest that a build, or the start of a template, may take.
 pub const BUILD_TIME: Duration = Duration::from_secs(3600);
@@ -19,8 +20,10 @@ pub const BUILD_TIME: Duration = Duration::from_secs(3600);
 pub struct Internal(pub Arc<Sandbox>);
 
 impl Internal {
+    /// What is saved of it for good counts against the limit of `tenant`.
     pub async fn start(
         server: &Arc<Server>,
+        tenant: Arc<Tenant>,
         recipe: &Recipe,
         files: Option<Arc<Saved>>,
     ) -> Result<Self> {
@@ -28,11 +31,10 @@ impl Internal {
         let mut config = Config { template, timeout: BUILD_TIME, ..Config::default() };
         recipe.complete(&mut config);
         server.policy_of(&config)?;
-        let (mut sandbox, orders) = Sandbox::new(new_id(), config);
+        let (mut sandbox, orders) = Sandbox::new(new_id(), tenant, config);
         sandbox.is_internal = true;
         let sandbox = Arc::new(sandbox);
-        server.sandboxes.make_room().await;
-        server.sandboxes.admit(&sandbox)?;
+        server.admit(&sandbox).await?;
         let start = files.map_or(Start::Boot, Start::Copy);
         tokio::spawn(lifecycle::run(server.clone(), sandbox.clone(), orders, start));
         let internal = Self(sandbox);

@@ -10,10 +10,12 @@
 //! about a sandbox's commands and files, and `proxy` passes requests to its ports. `lifecycle`
 //! starts, pauses and ends each sandbox, and `store` has those that are on disk. `template` has the
 //! operator's templates, `catalog` those that clients `build`, and `warm` runs their start commands.
+//! `tenant` has what belongs to each API key, and `cluster` lets several servers act as one.
 
 mod api;
 mod build;
 mod catalog;
+mod cluster;
 mod config;
 mod envd;
 mod error;
@@ -27,6 +29,7 @@ mod log;
 mod metrics;
 mod options;
 mod proxy;
+mod room;
 mod router;
 mod run;
 mod sandbox;
@@ -37,10 +40,13 @@ mod snapshots;
 mod starter;
 mod store;
 mod template;
+mod tenant;
 mod vault;
+mod visits;
 mod volume_content;
 mod volumes;
 mod warm;
+mod watched;
 
 pub use self::options::Options;
 pub use self::run::run;

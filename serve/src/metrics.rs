@@ -1,4 +1,4 @@
-//! The server's own figures, in Prometheus's text format.
+//! The figures of the server, or of one tenant, in Prometheus's text format.
 
 use std::fmt::{Display, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 
-use crate::sandbox::{End, Registry, lock};
+use crate::error::Result;
+use crate::sandbox::{End, lock};
+use crate::server::Server;
+use crate::tenant::Tenant;
 
 #[derive(Default)]
 pub struct Metrics {
@@ -19,13 +22,6 @@ pub struct Metrics {
     responses: [AtomicU64; 5],
     pub commands: AtomicU64,
     pub connections: AtomicU64,
-}
-
-/// What the server has on disk.
-pub struct Kept {
-    pub snapshots: usize,
-    pub bytes: u64,
-    pub most_bytes: u64,
 }
 
 impl Metrics {
@@ -49,17 +45,8 @@ impl Metrics {
         self.responses[usize::from(status.as_u16() / 100).clamp(1, 5) - 1].fetch_add(1, Relaxed);
     }
 
-    pub fn render(&self, registry: &Registry, kept: Kept) -> String {
-        let (sandboxes, mut page) = (registry.alive(), Page::default());
-        let paused = sandboxes.iter().filter(|it| it.state().is_paused()).count();
-        let commands: usize = sandboxes.iter().map(|it| lock(&it.processes).len()).sum();
+    fn render(&self, page: &mut Page) {
         let started = self.started.load(Relaxed);
-
-        page.family("sandboxes", "gauge", "Sandboxes that are alive.");
-        page.sample("{state=\"running\"}", sandboxes.len() - paused);
-        page.sample("{state=\"paused\"}", paused);
-        page.family("sandboxes_max", "gauge", "The most sandboxes at once.");
-        page.sample("", registry.most);
         page.family("sandboxes_created_total", "counter", "Sandboxes that have started.");
         page.sample("", started);
         page.family("sandboxes_ended_total", "counter", "Sandboxes that have ended.");
@@ -69,14 +56,6 @@ impl Metrics {
         page.family("sandbox_start_seconds", "summary", "The time that sandboxes took to start.");
         page.sample("_sum", Duration::from_micros(self.starting.load(Relaxed)).as_secs_f64());
         page.sample("_count", started);
-        page.family("snapshots", "gauge", "Snapshots that are kept.");
-        page.sample("", kept.snapshots);
-        page.family("saved_bytes", "gauge", "The disk that paused sandboxes and snapshots take.");
-        page.sample("", kept.bytes);
-        page.family("saved_bytes_max", "gauge", "The most disk that they may take.");
-        page.sample("", kept.most_bytes);
-        page.family("commands", "gauge", "Commands and terminals that are running.");
-        page.sample("", commands);
         let help = "Commands and terminals that have started.";
         page.family("commands_started_total", "counter", help);
         page.sample("", self.commands.load(Relaxed));
@@ -86,8 +65,40 @@ impl Metrics {
         for (class, count) in (1..).zip(&self.responses) {
             page.sample(&format!("{{code=\"{class}xx\"}}"), count.load(Relaxed));
         }
-        page.text
     }
+}
+
+/// What `reader` may know: the figures of the whole server, or else only its own.
+pub fn render(server: &Server, reader: &Tenant) -> Result<String> {
+    let (grant, mut page) = (server.grant(reader), Page::default());
+    let only = (!grant.sees_server).then_some(&*reader.name);
+    let is_shown = |tenant: &Tenant| only.is_none_or(|name| name == tenant.name);
+    let mut sandboxes = server.sandboxes.alive();
+    sandboxes.retain(|it| is_shown(&it.tenant));
+    let paused = sandboxes.iter().filter(|it| it.state().is_paused()).count();
+    let commands: usize = sandboxes.iter().map(|it| lock(&it.processes).len()).sum();
+    let tenants = server.tenants.all().into_iter().filter(|it| is_shown(it));
+
+    page.family("sandboxes", "gauge", "Sandboxes that are alive.");
+    page.sample("{state=\"running\"}", sandboxes.len() - paused);
+    page.sample("{state=\"paused\"}", paused);
+    page.family("sandboxes_max", "gauge", "The most sandboxes at once.");
+    page.sample("", only.and(grant.max_sandboxes).unwrap_or(server.sandboxes.most));
+    page.family("snapshots", "gauge", "Snapshots that are kept.");
+    page.sample("", tenants.map(|it| it.snapshots.count()).sum::<usize>());
+    page.family("saved_bytes", "gauge", "The disk that paused sandboxes and snapshots take.");
+    page.sample("", server.store.as_ref().map_or(Ok(0), |it| it.used(only))?);
+    page.family("saved_bytes_max", "gauge", "The most disk that they may take.");
+    page.sample("", only.and(grant.max_saved).unwrap_or(server.options.max_saved));
+    page.family("commands", "gauge", "Commands and terminals that are running.");
+    page.sample("", commands);
+    if grant.sees_server {
+        let help = "The share of the room for sandboxes that is taken. At 1 there is none left.";
+        page.family("load", "gauge", help);
+        page.sample("", server.room.load(&server.sandboxes));
+        server.metrics.render(&mut page);
+    }
+    Ok(page.text)
 }
 
 #[derive(Default)]

@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZero;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Subcommand, ValueHint};
 use ravelin_spec::quantity;
@@ -21,6 +22,10 @@ pub struct Options {
     /// Offer each policy file NAME.toml in DIR as the template NAME
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub(crate) templates: Option<PathBuf>,
+
+    /// Accept the API keys in this TOML file, each with its own sandboxes, templates and quota
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub(crate) keys: Option<PathBuf>,
 
     /// The most sandboxes at once, running or paused; beyond it, create gets 429
     #[arg(long, value_name = "N", default_value = "500")]
@@ -57,6 +62,14 @@ pub struct Options {
     /// The PEM file with the private key of --tls-cert
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, requires = "tls_cert")]
     pub(crate) tls_key: Option<PathBuf>,
+
+    /// Be one of the replicas that share the store of --instance, and listen here for the others
+    #[arg(long, value_name = "ADDR:PORT", value_parser = replica_address, requires = "instance")]
+    pub(crate) cluster: Option<SocketAddr>,
+
+    /// How long a replica that is to end lets requests finish, before it breaks them off
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = quantity::time, requires = "cluster")]
+    pub(crate) drain_time: Duration,
 }
 
 #[derive(Subcommand)]
@@ -96,6 +109,17 @@ fn domain(text: &str) -> Result<String, &'static str> {
     match host.split('.').all(is_label) && port.parse::<NonZero<u16>>().is_ok() {
         true => Ok(text.into()),
         false => Err("expected a host name such as sandbox.example.org, with or without :PORT"),
+    }
+}
+
+/// Kubernetes gives a pod's IPv6 address without brackets.
+fn replica_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let bracketed = text.rsplit_once(':').map(|(host, port)| format!("[{host}]:{port}"));
+    match address(text).or_else(|cause| bracketed.and_then(|it| it.parse().ok()).ok_or(cause))? {
+        it if it.ip().is_unspecified() => {
+            Err("expected an address that the other replicas can reach")
+        }
+        it => Ok(it),
     }
 }
 

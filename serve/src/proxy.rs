@@ -18,7 +18,7 @@ use super::http::{
     self, Broken, KEY_HEADER, PORT_HEADER, Request, Response, SANDBOX_HEADER, TOKEN_HEADER,
     TRAFFIC_HEADER,
 };
-use super::sandbox::{Permit, Sandbox};
+use super::sandbox::Sandbox;
 use crate::interpreter;
 use crate::server::Server;
 
@@ -62,16 +62,26 @@ pub async fn forward(
         drop(held);
     });
 
-    let client = request.headers().contains_key(header::UPGRADE).then(|| upgrade::on(&mut request));
     address(&mut request, server, sandbox, port);
+    relay(request, permit, async |request| guest.send_request(request).await.map_err(failed)).await
+}
+
+/// Has `send` pass `request` to another server, and returns that server's response. If the two switch
+/// protocols, their connections are joined, and `held` is kept for as long as they last.
+pub async fn relay(
+    mut request: Request,
+    held: impl Send + 'static,
+    send: impl AsyncFnOnce(Request) -> Result<hyper::Response<hyper::body::Incoming>>,
+) -> Result<Response> {
+    let client = request.headers().contains_key(header::UPGRADE).then(|| upgrade::on(&mut request));
     drop_hop_headers(request.headers_mut(), client.is_some());
-    let mut response = guest.send_request(request).await.map_err(failed)?;
+    let mut response = send(request).await?;
     let is_upgraded = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     if is_upgraded {
         let client = client.ok_or_else(|| {
             Kind::Unreachable.because("the sandbox's server has switched protocols unasked")
         })?;
-        tokio::spawn(splice(client, upgrade::on(&mut response), permit));
+        tokio::spawn(splice(client, upgrade::on(&mut response), held));
     }
     drop_hop_headers(response.headers_mut(), is_upgraded);
     *response.version_mut() = Version::HTTP_11;
@@ -83,10 +93,11 @@ fn address(request: &mut Request, server: &Server, sandbox: &Sandbox, port: u16)
     *request.uri_mut() = request.uri().path_and_query().cloned().map_or(Uri::default(), Uri::from);
     let headers = request.headers_mut();
     // A guest's server may use these headers too, so only our own secrets are removed.
-    let secrets = [&server.key, &sandbox.token, &sandbox.traffic_token];
+    let tokens = [&sandbox.token, &sandbox.traffic_token];
     let is_ours = |value: &HeaderValue| {
         let value = value.as_bytes();
-        secrets.iter().any(|it| it.is(value.strip_prefix(b"Bearer ").unwrap_or(value)))
+        let value = value.strip_prefix(b"Bearer ").unwrap_or(value);
+        tokens.iter().any(|it| it.is(value)) || server.keys.owner(value).is_some()
     };
     for name in [KEY_HEADER, TOKEN_HEADER, header::AUTHORIZATION.as_str()] {
         if headers.get_all(name).iter().any(is_ours) {
@@ -139,7 +150,7 @@ fn drop_hop_headers(headers: &mut HeaderMap, is_upgrade: bool) {
 }
 
 /// The guest's socket cannot be half closed, so its end ends both directions.
-async fn splice(client: OnUpgrade, guest: OnUpgrade, _permit: Arc<Permit>) {
+async fn splice(client: OnUpgrade, guest: OnUpgrade, _held: impl Send) {
     let Ok((client, guest)) = tokio::try_join!(client, guest) else { return };
     let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client));
     let (mut from_guest, mut to_guest) = tokio::io::split(TokioIo::new(guest));

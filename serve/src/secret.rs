@@ -2,10 +2,12 @@
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 /// A key or a token, which cannot be printed or compared by mistake.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Secret(String);
 
 impl Secret {

@@ -1,13 +1,14 @@
-//! All snapshots, by their ids. An id is `NAME:TAG`.
+//! A tenant's snapshots, by their ids. An id is `NAME:TAG`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use chrono::{DateTime, Utc};
+use ravelin_spec::failure::Result;
 
 use crate::config::Attempt;
 use crate::sandbox::lock;
-use crate::store::{Image, Role, Saved};
+use crate::store::{Image, Kept, Role, Saved, Store, Subject};
 
 pub const DEFAULT_TAG: &str = "default";
 
@@ -49,30 +50,44 @@ impl Snapshot {
 }
 
 impl Snapshots {
-    /// Of two snapshots with one id, the older is deleted.
-    pub async fn add(&self, snapshot: Arc<Snapshot>) {
+    /// Brings the list in line with the tenant's `images`.
+    pub fn reload(&self, store: &Store, images: &[Arc<Kept>]) -> Result<()> {
+        let names = BTreeSet::from_iter(images.iter().map(|it| &*it.name));
+        lock(&self.0).retain(|_, it| names.contains(it.image.name()));
+        let known = self.all();
+        let known = BTreeSet::from_iter(known.iter().map(|it| it.image.name()));
+        for kept in images.iter().filter(|it| it.subject() == Some(&Subject::Snapshot)) {
+            if !known.contains(&*kept.name)
+                && let Some(snapshot) = store.open_image(kept)?.and_then(Snapshot::of)
+            {
+                self.add(snapshot.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Of two snapshots with one id, the older is deleted. It waits for the disk.
+    pub fn add(&self, snapshot: Arc<Snapshot>) {
         let older = {
             let mut all = lock(&self.0);
             match all.get(&snapshot.id) {
+                // A reload has found it on disk first.
+                Some(known) if known.image.name() == snapshot.image.name() => None,
                 Some(known) if known.saved_at > snapshot.saved_at => Some(snapshot),
                 _ => all.insert(snapshot.id.clone(), snapshot),
             }
         };
-        if let Some(image) = older.map(|it| it.image.clone()) {
-            image.discard().await;
-        }
+        older.iter().for_each(|it| it.image.discard_now());
     }
 
     pub fn find(&self, name: &str) -> Option<Arc<Snapshot>> {
         lock(&self.0).get(&id_of(name)).cloned()
     }
 
-    /// Says whether there was such a snapshot.
-    pub async fn delete(&self, name: &str) -> bool {
-        let image = lock(&self.0).remove(&id_of(name)).map(|it| it.image.clone());
-        let Some(image) = image else { return false };
-        image.discard().await;
-        true
+    /// Says whether there was such a snapshot. It waits for the disk.
+    pub fn delete(&self, name: &str) -> bool {
+        let removed = lock(&self.0).remove(&id_of(name));
+        removed.inspect(|it| it.image.discard_now()).is_some()
     }
 
     pub fn all(&self) -> Vec<Arc<Snapshot>> {

@@ -36,8 +36,8 @@ pub struct Starter {
     pub files: Option<Arc<Saved>>,
     /// It is locked while the start command runs.
     pub warm: tokio::sync::Mutex<Warm>,
-    /// How many sandboxes this server has created from it, and when the last.
-    uses: Mutex<(u64, Option<DateTime<Utc>>)>,
+    /// How many sandboxes this server has created from it for each tenant, and when the last.
+    uses: Mutex<BTreeMap<String, (u64, Option<DateTime<Utc>>)>>,
 }
 
 /// The snapshot in which the start command runs. It lasts only as long as the server, so no upgrade of
@@ -69,13 +69,14 @@ impl Starter {
         Arc::new(Self { recipe, files, warm: Default::default(), uses: Mutex::default() })
     }
 
-    pub fn count_use(&self) {
-        let mut uses = lock(&self.uses);
+    pub fn count_use(&self, tenant: &str) {
+        let mut all = lock(&self.uses);
+        let uses = all.entry(tenant.into()).or_default();
         *uses = (uses.0 + 1, Some(Utc::now()));
     }
 
-    pub fn uses(&self) -> (u64, Option<DateTime<Utc>>) {
-        *lock(&self.uses)
+    pub fn uses(&self, tenant: &str) -> (u64, Option<DateTime<Utc>>) {
+        lock(&self.uses).get(tenant).copied().unwrap_or_default()
     }
 
     /// Whether `saved` is, or was, its warm snapshot rather than the files of its build.

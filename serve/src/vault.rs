@@ -1,8 +1,6 @@
 //! The secrets that clients have stored. Their values leave the server only for network gofers.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Kind, Result};
 use crate::sandbox::lock;
 use crate::secret::random_hex;
-use crate::store::{make_private, parse_versioned, replace_file};
+use crate::store::{make_private, read_versioned, replace_file};
 
 const VERSION: u32 = 1;
 const FILE: &str = "secrets.json";
@@ -68,20 +66,16 @@ impl Stored {
 }
 
 impl Vault {
+    pub fn new(folder: Option<PathBuf>) -> Self {
+        Self { folder, secrets: Mutex::default() }
+    }
+
     /// Fails for a file that cannot be read, which the next change would otherwise overwrite.
-    pub fn open(folder: Option<PathBuf>) -> failure::Result<Self> {
-        let mut secrets = Vec::new();
-        if let Some(path) = folder.as_ref().map(|it| it.join(FILE)) {
-            let record = match fs::read(&path) {
-                Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-                Err(error) => Err(error.to_string()),
-                Ok(bytes) => parse_versioned(&bytes, VERSION).map(|it: Record| it.secrets),
-            };
-            let refuse =
-                |cause| Failure::new(format_args!("cannot use {}: {cause}", path.display()));
-            secrets.extend(record.map_err(refuse)?.into_iter().map(Arc::new));
-        }
-        Ok(Self { folder, secrets: secrets.into() })
+    pub fn reload(&self) -> failure::Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
+        let record: Option<Record> = read_versioned(&folder.join(FILE), VERSION)?;
+        *lock(&self.secrets) = record.into_iter().flat_map(|it| it.secrets).map(Arc::new).collect();
+        Ok(())
     }
 
     pub fn all(&self) -> Vec<Arc<Stored>> {
@@ -107,7 +101,7 @@ impl Vault {
         self.change(|all| match position(all, &new.name) {
             Ok(_) => Kind::Conflict.fail(format!("there is a secret '{}' already", new.name)),
             _ if all.len() >= MOST_SECRETS => {
-                Kind::Exhausted.fail(format!("the server has {MOST_SECRETS} secrets; delete some"))
+                Kind::Exhausted.fail(format!("this key has {MOST_SECRETS} secrets; delete some"))
             }
             _ => Ok(all.push_mut(new.into()).clone()),
         })

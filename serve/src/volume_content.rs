@@ -48,7 +48,7 @@ struct Attributes {
 pub async fn answer(server: &Server, request: Request) -> Result<Response> {
     let (route, query) = (request.uri().path()[ROUTE.len()..].to_owned(), Query::of(&request));
     let (id, subject) = route.split_once('/').unwrap_or((&route, ""));
-    let volume = server.volumes()?.require(id)?;
+    let volume = find(server, id)?;
     let claim = header(&request, AUTHORIZATION).and_then(|it| it.strip_prefix("Bearer "));
     if !volume.token.is(claim.unwrap_or_default().as_bytes()) {
         return Kind::Unauthenticated
@@ -97,6 +97,18 @@ pub async fn answer(server: &Server, request: Request) -> Result<Response> {
     };
     let entry = describe(&target.place()?, &target.path).map_err(|it| target.error(it))?;
     Ok(http::json(status, &entry))
+}
+
+/// The request has no key, and so does not say whose the volume is.
+fn find(server: &Server, id: &str) -> Result<Arc<Volume>> {
+    server.require_store()?;
+    for name in server.keys.table().keys() {
+        // One tenant's damaged files are no reason to refuse another.
+        if let Ok(volume) = server.tenant(name).and_then(|it| it.volumes()?.require(id)) {
+            return Ok(volume);
+        }
+    }
+    Kind::Missing.fail(format!("volume {id:.64} not found"))
 }
 
 impl Attributes {
@@ -175,7 +187,7 @@ impl Target {
             return Kind::Conflict
                 .fail(format!("{} exists; pass force to replace it", self.path.display()));
         }
-        let draft = self.volume.draft().map_err(|it| self.error(it))?;
+        let draft = self.volume.draft(server.require_store()?).map_err(|it| self.error(it))?;
         let upload = Upload::new(request, server.options.max_upload)?;
         server.require_store()?.receive(upload, draft.as_file()).await?;
         let old = place.metadata().ok().filter(|it| it.is_file()).map(|it| it.mode() & 0o777);

@@ -16,6 +16,7 @@ use crate::secret;
 use crate::server::Server;
 use crate::snapshots::{DEFAULT_TAG, untagged};
 use crate::starter::Recipe;
+use crate::tenant::Tenant;
 
 const MOST_TEMPLATES: usize = 256;
 /// Those that run, and those that wait for their turn.
@@ -34,7 +35,7 @@ pub struct NewBuild {
 }
 
 /// `POST /v3/templates`.
-pub async fn request(server: &Server, asked: NewBuild) -> Result<Response> {
+pub fn request(server: &Server, tenant: &Tenant, asked: NewBuild) -> Result<Response> {
     server.require_store()?;
     let reference = asked.name.or(asked.alias).unwrap_or_default();
     check_name(server, "template", &reference)?;
@@ -43,7 +44,7 @@ pub async fn request(server: &Server, asked: NewBuild) -> Result<Response> {
         return Kind::Invalid
             .fail(format!("'{name}' is a word of the API's paths; choose another name"));
     }
-    if server.snapshots.all().iter().any(|it| untagged(&it.id) == name) {
+    if tenant.snapshots.all().iter().any(|it| untagged(&it.id) == name) {
         return Kind::Conflict.fail(format!("'{name}' is a snapshot; choose another name"));
     }
     let mut tags = asked.tags.unwrap_or_default();
@@ -61,16 +62,15 @@ pub async fn request(server: &Server, asked: NewBuild) -> Result<Response> {
         "templateID": name, "buildID": build.id, "public": false,
         "names": [name], "aliases": [name], "tags": tags,
     });
-    let names = server.catalog.names();
+    let names = tenant.catalog.names();
     if names.len() >= MOST_TEMPLATES && !names.contains(name) {
         return Kind::Exhausted
-            .fail(format!("the server has {MOST_TEMPLATES} built templates; delete some"));
+            .fail(format!("this key has {MOST_TEMPLATES} built templates; delete some"));
     }
-    let add = server.catalog.change(|builds| {
+    tenant.change_builds(|builds| {
         builds.push(build);
         Ok(http::json(StatusCode::ACCEPTED, &body))
-    });
-    add.await
+    })
 }
 
 pub fn check_tags(tags: &[String]) -> Result<()> {
@@ -87,9 +87,15 @@ fn missing(name: &str, id: &str) -> Error {
 }
 
 /// `POST /v2/templates/NAME/builds/ID`.
-pub async fn start(server: &Arc<Server>, name: &str, id: &str, body: &[u8]) -> Result<Response> {
-    let plan = Plan::parse(server, body)?;
-    let begin = server.catalog.change(|builds| {
+pub fn start(
+    server: &Arc<Server>,
+    tenant: &Arc<Tenant>,
+    name: &str,
+    id: &str,
+    body: &[u8],
+) -> Result<Response> {
+    let plan = Plan::parse(tenant, body)?;
+    let begin = tenant.change_builds(|builds| {
         if builds.iter().filter(|it| it.status == Status::Building).count() >= MOST_UNDER_WAY {
             return Kind::Exhausted
                 .fail(format!("{MOST_UNDER_WAY} builds are under way; wait for some"));
@@ -100,18 +106,19 @@ pub async fn start(server: &Arc<Server>, name: &str, id: &str, body: &[u8]) -> R
             return Kind::Conflict.fail(format!("build {id} has been started already"));
         }
         build.set_status(Status::Building);
+        build.replica = server.cluster.as_ref().map(|it| it.replicas.own.clone());
         Ok(build.clone())
     });
-    tokio::spawn(build::run(server.clone(), begin.await?, plan));
+    tokio::spawn(build::run(server.clone(), tenant.clone(), begin?, plan));
     Ok(http::json(StatusCode::ACCEPTED, &json!({})))
 }
 
-fn require(server: &Server, name: &str, id: &str) -> Result<Build> {
-    server.catalog.find(|it| it.name == name && it.id == id).ok_or_else(|| missing(name, id))
+fn require(tenant: &Tenant, name: &str, id: &str) -> Result<Build> {
+    tenant.catalog.find(|it| it.name == name && it.id == id).ok_or_else(|| missing(name, id))
 }
 
-pub fn status(server: &Server, name: &str, id: &str, query: &Query) -> Result<Response> {
-    let build = require(server, name, id)?;
+pub fn status(tenant: &Tenant, name: &str, id: &str, query: &Query) -> Result<Response> {
+    let build = require(tenant, name, id)?;
     let entries = logs::select(&build.log, query, query.parse("logsOffset")?.unwrap_or(0))?;
     let mut body = json!({
         "templateID": name, "buildID": id, "status": build.status, "logs": [], "logEntries": entries,
@@ -122,7 +129,7 @@ pub fn status(server: &Server, name: &str, id: &str, query: &Query) -> Result<Re
     Ok(http::json(StatusCode::OK, &body))
 }
 
-pub fn log(server: &Server, name: &str, id: &str, query: &Query) -> Result<Response> {
-    let entries = logs::select(&require(server, name, id)?.log, query, 0)?;
+pub fn log(tenant: &Tenant, name: &str, id: &str, query: &Query) -> Result<Response> {
+    let entries = logs::select(&require(tenant, name, id)?.log, query, 0)?;
     Ok(http::json(StatusCode::OK, &json!({ "logs": entries })))
 }

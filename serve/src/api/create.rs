@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::sync::Arc;
 
 use hyper::StatusCode;
-use hyper::header::{HeaderMap, HeaderValue};
+use hyper::header::{CONNECTION, HeaderValue};
 use ravelin_sandbox::Command;
 use ravelin_spec::Limits;
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,7 @@ use crate::snapshots::untagged;
 use crate::starter::Starter;
 use crate::store::{Record, Saved};
 use crate::template::BASE;
+use crate::tenant::Tenant;
 use crate::warm;
 
 #[derive(Deserialize)]
@@ -74,19 +75,39 @@ struct Network {
     rest: Map<String, Value>,
 }
 
-pub async fn create(server: &Arc<Server>, request: Request) -> Result<Response> {
+pub async fn create(
+    server: &Arc<Server>,
+    tenant: &Arc<Tenant>,
+    request: Request,
+) -> Result<Response> {
     let headers = request.headers().clone();
     let body = read_bytes(server, request).await?;
-    Ok(http::json(StatusCode::CREATED, &create_from(server, headers, body).await?))
+    let attempt = Attempt::of(&headers, "sandbox", &body);
+    let Some(cluster) = &server.cluster else {
+        return Ok(http::json(
+            StatusCode::CREATED,
+            &create_from(server, tenant, attempt, &body).await?,
+        ));
+    };
+    let created = cluster.create(server, tenant, attempt, body).await?;
+    let mut response = http::json(StatusCode::CREATED, &created);
+    // A client that kept its connection would put all of its sandboxes on one replica.
+    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    Ok(response)
 }
 
-/// Returns what a client needs to use the new sandbox.
-pub async fn create_from(server: &Arc<Server>, headers: HeaderMap, body: Vec<u8>) -> Result<Value> {
-    let asked: CreateRequest = http::parse_json(&body)?;
+/// Creates the sandbox in this server, and returns what a client needs to use it.
+pub async fn create_from(
+    server: &Arc<Server>,
+    tenant: &Arc<Tenant>,
+    attempt: Option<Attempt>,
+    body: &[u8],
+) -> Result<Value> {
+    let asked: CreateRequest = http::parse_json(body)?;
     let name = asked.template.as_deref().filter(|name| !name.is_empty()).unwrap_or(BASE).to_owned();
-    let starter = server.starter(&name)?;
-    let mut config = asked.into_config(server)?;
-    (config.template, config.attempt) = (name.clone(), Attempt::of(&headers, "sandbox", &body));
+    let starter = server.starter(tenant, &name)?;
+    let mut config = asked.into_config(server, tenant)?;
+    (config.template, config.attempt) = (name.clone(), attempt);
     let mut saved = None;
     match &starter {
         Some(starter) => {
@@ -94,23 +115,29 @@ pub async fn create_from(server: &Arc<Server>, headers: HeaderMap, body: Vec<u8>
             starter.recipe.complete(&mut config);
         }
         None => {
-            let snapshot = server.snapshots.find(&name).ok_or_else(|| server.no_template(&name))?;
+            let snapshot =
+                tenant.snapshots.find(&name).ok_or_else(|| server.no_template(tenant, &name))?;
             inherit(
                 &mut config,
                 &saved.insert(Arc::new(Saved::read(snapshot.image.clone()).await?)).record,
             );
         }
     }
-    let template = server.apply_policy(&mut config)?;
+    let template = server.apply_policy(tenant, &mut config)?;
     network::check(&template, &config.narrowing)?;
     let started = match &starter {
-        Some(starter) => start_from(server, starter, config).await?,
-        None => start(server, config, saved).await??,
+        Some(starter) => start_from(server, tenant, starter, config).await?,
+        None => start(server, tenant, config, saved).await??,
     };
     Ok(started)
 }
 
-async fn start_from(server: &Arc<Server>, starter: &Arc<Starter>, config: Config) -> Result<Value> {
+async fn start_from(
+    server: &Arc<Server>,
+    tenant: &Arc<Tenant>,
+    starter: &Arc<Starter>,
+    config: Config,
+) -> Result<Value> {
     let origin = || async {
         warm::origin(server, starter, None).await.map_err(|error| Error {
             message: format!("the template '{}' did not start: {}", config.template, error.message),
@@ -118,29 +145,29 @@ async fn start_from(server: &Arc<Server>, starter: &Arc<Starter>, config: Config
         })
     };
     let saved = origin().await?;
-    let mut started = start(server, config.clone(), saved.clone()).await?;
+    let mut started = start(server, tenant, config.clone(), saved.clone()).await?;
     if started.as_ref().is_err_and(|it| it.kind == Kind::Internal)
         && let Some(saved) = saved
         && warm::is_stale(server, starter, &saved).await
     {
         starter.forget(&saved).await;
-        started = start(server, config.clone(), origin().await?).await?;
+        started = start(server, tenant, config.clone(), origin().await?).await?;
     }
-    started.inspect(|_| starter.count_use())
+    started.inspect(|_| starter.count_use(&tenant.name))
 }
 
 /// The outer error is a refusal to try, and the inner one is that of a sandbox that did not start.
 pub async fn start(
     server: &Arc<Server>,
+    tenant: &Arc<Tenant>,
     mut config: Config,
     saved: Option<Arc<Saved>>,
 ) -> Result<Result<Value>> {
     let id = new_id();
     config.add_standard_env(&id);
-    server.sandboxes.make_room().await;
-    let (new, orders) = Sandbox::new(id, config);
+    let (new, orders) = Sandbox::new(id, tenant.clone(), config);
     let new = Arc::new(new);
-    let sandbox = server.sandboxes.admit(&new)?.unwrap_or_else(|| {
+    let sandbox = server.admit(&new).await?.unwrap_or_else(|| {
         let start = saved.map_or(Start::Boot, Start::Copy);
         tokio::spawn(lifecycle::run(server.clone(), new.clone(), orders, start));
         new
@@ -190,7 +217,7 @@ pub fn size(
 }
 
 impl CreateRequest {
-    fn into_config(self, server: &Server) -> Result<Config> {
+    fn into_config(self, server: &Server, tenant: &Tenant) -> Result<Config> {
         let (memory, cpus) = size(self.megabytes, self.cpu_count)?;
         let (mut network, env) =
             (self.network.unwrap_or_default(), self.env_vars.unwrap_or_default());
@@ -210,9 +237,9 @@ impl CreateRequest {
         Ok(Config {
             memory,
             cpus,
-            volumes: volumes::mounts(server, self.volume_mounts.unwrap_or_default())?,
+            volumes: volumes::mounts(tenant, self.volume_mounts.unwrap_or_default())?,
             narrowing,
-            header_rules: header_rules::check(&network.rules, &server.vault)?,
+            header_rules: header_rules::check(&network.rules, &tenant.vault)?,
             timeout: self.timeout.map_or(Config::DEFAULT_TIMEOUT, seconds),
             retention: self.paused_retention_seconds.map(seconds),
             pauses_itself: self.auto_pause.unwrap_or_default(),

@@ -41,7 +41,9 @@ pub async fn fork(
     }
     let mut config = parent.current_config();
     // The SDK would take a 404 to mean that the sandbox is missing.
-    server.apply_policy(&mut config).map_err(|it| Kind::Conflict.because(it.message))?;
+    server
+        .apply_policy(&parent.tenant, &mut config)
+        .map_err(|it| Kind::Conflict.because(it.message))?;
     let configs = Vec::from_iter((0..count).map(|index| Config {
         timeout: timeout.map_or(Config::DEFAULT_TIMEOUT, seconds),
         retention: parent.state().retention,
@@ -64,10 +66,9 @@ pub async fn start(
     for mut config in configs {
         let id = new_id();
         config.add_standard_env(&id);
-        let (new, orders) = Sandbox::new(id, config);
+        let (new, orders) = Sandbox::new(id, parent.tenant.clone(), config);
         let new = Arc::new(new);
-        server.sandboxes.make_room().await;
-        forks.push(server.sandboxes.admit(&new).map(|twin| {
+        forks.push(server.admit(&new).await.map(|twin| {
             twin.unwrap_or_else(|| {
                 unstarted.push((new.clone(), orders));
                 new
@@ -78,7 +79,7 @@ pub async fn start(
     if !unstarted.is_empty() {
         let saved = parent.copy(Purpose::Fork).await.map(Arc::new).inspect_err(|_| {
             for (fork, _) in &unstarted {
-                server.sandboxes.withdraw(fork, End::Failed("its parent was not saved".into()));
+                server.withdraw(fork, End::Failed("its parent was not saved".into()));
             }
         })?;
         for (fork, orders) in unstarted {

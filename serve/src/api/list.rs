@@ -7,26 +7,65 @@ use chrono::{DateTime, Utc};
 use hyper::StatusCode;
 use hyper::header::HeaderValue;
 use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::view;
 use crate::error::{Kind, Result};
 use crate::http::{self, Query, Response};
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Phase, Sandbox};
 use crate::server::Server;
+use crate::tenant::Tenant;
 
 pub const PAGE: usize = 100;
 
+/// A sandbox as a list has it.
+#[derive(Serialize, Deserialize)]
+pub struct Listed {
+    pub id: String,
+    created_at: DateTime<Utc>,
+    shown: Value,
+}
+
+impl Listed {
+    pub fn of(sandbox: &Sandbox) -> Self {
+        Self {
+            id: sandbox.id.clone(),
+            created_at: sandbox.created_at,
+            shown: view::summary(sandbox),
+        }
+    }
+}
+
+/// The tenant's sandboxes in this server. It waits for those that are just coming from another.
+pub async fn local(server: &Server, tenant: &Tenant) -> Vec<Listed> {
+    let mut found = Vec::new();
+    for sandbox in server.sandboxes.of(tenant).iter().filter(|it| it.has_started()) {
+        if sandbox.until(|state| state.phase != Phase::Starting).await.is_alive() {
+            found.push(Listed::of(sandbox));
+        }
+    }
+    found
+}
+
 /// Only the second version has pages, and paused sandboxes.
-pub fn list(server: &Server, query: &Query, is_paged: bool) -> Result<Response> {
+pub async fn list(
+    server: &Server,
+    tenant: &Tenant,
+    query: &Query,
+    is_paged: bool,
+) -> Result<Response> {
     let filter = Filter::new(query, is_paged)?;
     let is_ascending = match query.get("order") {
         None | Some("desc") => false,
         Some("asc") => true,
         Some(_) => return Kind::Invalid.fail("order must be asc or desc"),
     };
-    let mut found = server.sandboxes.alive();
-    found.retain(|it| filter.admits(it));
+    let found = match &server.cluster {
+        Some(cluster) => cluster.list(server, tenant).await?,
+        None => local(server, tenant).await,
+    };
+    let found = found.into_iter().filter(|it| filter.admits(it)).map(Arc::new).collect();
     let limit = if is_paged { PAGE } else { usize::MAX };
     page(
         found,
@@ -34,7 +73,7 @@ pub fn list(server: &Server, query: &Query, is_paged: bool) -> Result<Response> 
         limit,
         is_ascending,
         |it| (it.created_at.timestamp_micros(), &it.id),
-        view::summary,
+        |it| it.shown.clone(),
     )
 }
 
@@ -95,11 +134,10 @@ impl<'a> Filter<'a> {
         Ok(Self { metadata, states, template: query.get("template"), started_after })
     }
 
-    fn admits(&self, sandbox: &Sandbox) -> bool {
-        let config = &sandbox.config;
-        self.states.contains(if sandbox.state().is_paused() { &"paused" } else { &"running" })
-            && self.template.is_none_or(|name| name == config.template)
-            && self.started_after.is_none_or(|time| sandbox.created_at >= time)
-            && self.metadata.iter().all(|(name, value)| config.metadata.get(name) == Some(value))
+    fn admits(&self, Listed { created_at, shown, .. }: &Listed) -> bool {
+        self.states.iter().any(|state| shown["state"] == *state)
+            && self.template.is_none_or(|name| shown["templateID"] == name)
+            && self.started_after.is_none_or(|time| *created_at >= time)
+            && self.metadata.iter().all(|(name, value)| shown["metadata"][name] == *value)
     }
 }

@@ -1,16 +1,16 @@
-//! The routes that manage sandboxes. The router has checked the key.
+//! The routes that manage sandboxes. The router has checked the key, and found its tenant.
 
 mod builds;
-mod create;
+pub mod create;
 mod fork;
-mod list;
+pub mod list;
 mod logs;
 pub mod mcp;
 mod network;
-mod secrets;
+pub mod secrets;
 mod snapshots;
 mod templates;
-mod usage;
+pub mod usage;
 mod view;
 mod volumes;
 
@@ -33,6 +33,7 @@ use crate::interpreter;
 use crate::sandbox::{End, Sandbox};
 use crate::server::Server;
 use crate::snapshots::untagged;
+use crate::tenant::Tenant;
 
 /// A sandbox keeps much of its create request, so the API's bodies have a lower limit than others.
 const MAX_BODY: u64 = 1 << 20;
@@ -57,15 +58,38 @@ fn decoded(name: &str) -> Cow<'_, str> {
     percent_decode_str(name).decode_utf8_lossy()
 }
 
-pub async fn answer(server: &Arc<Server>, request: Request) -> Result<Response> {
+/// What a request is about, as far as that decides which replica of a cluster answers it.
+pub enum Topic<'a> {
+    Sandbox(&'a str),
+    /// The build with this id has been started.
+    Build(&'a str),
+    StartOfBuild,
+}
+
+pub fn topic(path: &str) -> Option<Topic<'_>> {
+    match names(path)[..] {
+        ["sandboxes", id, ..] => Some(Topic::Sandbox(id)),
+        ["templates", _, "builds", _] => Some(Topic::StartOfBuild),
+        ["templates", _, "builds", id, _] => Some(Topic::Build(id)),
+        _ => None,
+    }
+}
+
+pub async fn answer(
+    server: &Arc<Server>,
+    tenant: &Arc<Tenant>,
+    request: Request,
+) -> Result<Response> {
     let (method, uri, query) =
         (request.method().clone(), request.uri().clone(), Query::of(&request));
-    let find = |id| server.sandboxes.require(id);
+    let find = |id| server.sandboxes.require_of(tenant, id);
     let answer = async {
         match (method.as_str(), &names(uri.path())[..]) {
-            ("POST", ["sandboxes"]) => create::create(server, request).await,
-            ("GET", ["sandboxes"]) => list::list(server, &query, uri.path().starts_with("/v2/")),
-            ("GET", ["sandboxes", "metrics"]) => usage::of_many(server, &query).await,
+            ("POST", ["sandboxes"]) => create::create(server, tenant, request).await,
+            ("GET", ["sandboxes"]) => {
+                list::list(server, tenant, &query, uri.path().starts_with("/v2/")).await
+            }
+            ("GET", ["sandboxes", "metrics"]) => usage::of_many(server, tenant, &query).await,
             ("GET", ["sandboxes", id]) => {
                 Ok(http::json(StatusCode::OK, &view::details(server, &*find(id)?)))
             }
@@ -81,7 +105,7 @@ pub async fn answer(server: &Arc<Server>, request: Request) -> Result<Response> 
             ("POST", ["sandboxes", id, "snapshots"]) => {
                 snapshots::create(server, find(id)?, request).await
             }
-            ("GET", ["snapshots"]) => snapshots::list(server, &query),
+            ("GET", ["snapshots"]) => snapshots::list(tenant, &query),
             ("GET", ["sandboxes", id, "logs"]) => {
                 logs::of_sandbox(&*find(id)?, &query, uri.path().starts_with("/v2/"))
             }
@@ -97,33 +121,33 @@ pub async fn answer(server: &Arc<Server>, request: Request) -> Result<Response> 
             ("PUT", ["sandboxes", id, "paused-retention"]) => {
                 set_retention(&*find(id)?, read(server, request).await?).await
             }
-            (_, ["templates", rest @ ..]) => about_templates(server, rest, request).await,
-            ("POST", ["secrets"]) => secrets::create(server, read(server, request).await?).await,
-            ("GET", ["secrets"]) => secrets::list(server, &query),
-            ("GET", ["secrets", key]) => secrets::get(server, key, &query),
-            ("POST", ["secrets", key]) => {
-                secrets::update(server, key, read(server, request).await?).await
+            (_, ["templates", rest @ ..]) => about_templates(server, tenant, rest, request).await,
+            ("POST", ["secrets"]) => {
+                secrets::create(server, tenant, read(server, request).await?).await
             }
-            ("DELETE", ["secrets", key]) => secrets::delete(server, key).await,
-            ("POST", ["volumes"]) => volumes::create(server, read(server, request).await?),
-            ("GET", ["volumes"]) => volumes::list(server),
-            ("GET", ["volumes", id]) => volumes::get(server, id),
-            ("DELETE", ["volumes", id]) => volumes::delete(server, id),
+            ("GET", ["secrets"]) => secrets::list(tenant, &query),
+            ("GET", ["secrets", key]) => secrets::get(tenant, key, &query),
+            ("POST", ["secrets", key]) => {
+                secrets::update(server, tenant, key, read(server, request).await?).await
+            }
+            ("DELETE", ["secrets", key]) => secrets::delete(server, tenant, key).await,
+            ("POST", ["volumes"]) => volumes::create(server, tenant, read(server, request).await?),
+            ("GET", ["volumes"]) => volumes::list(tenant),
+            ("GET", ["volumes", id]) => volumes::get(server, tenant, id),
+            ("DELETE", ["volumes", id]) => volumes::delete(server, tenant, id),
             (_, ["sandboxes"] | ["sandboxes", _]) => Err(not_served(Kind::WrongMethod, &request)),
             // The SDK would take a 404 to mean that the sandbox or the template is missing.
             _ => Err(not_served(Kind::NotServed, &request)),
         }
     };
     // A sandbox that ends during the request is reported as missing.
-    answer.await.map_err(|error| match error.kind {
-        Kind::Unreachable => Error { kind: Kind::Missing, ..error },
-        _ => error,
-    })
+    answer.await.map_err(Error::for_api)
 }
 
 /// `names` are those that follow `templates` in the path.
 async fn about_templates(
     server: &Arc<Server>,
+    tenant: &Arc<Tenant>,
     names: &[&str],
     request: Request,
 ) -> Result<Response> {
@@ -131,22 +155,24 @@ async fn about_templates(
     let names = Vec::from_iter(names.iter().map(|it| decoded(it)));
     match (method.as_str(), &Vec::from_iter(names.iter().map(|it| &**it))[..]) {
         ("POST", []) if request.uri().path().starts_with("/v3/") => {
-            builds::request(server, read(server, request).await?).await
+            builds::request(server, tenant, read(server, request).await?)
         }
-        ("GET", []) => templates::list(server, &query),
-        ("GET", ["aliases", name]) => templates::alias(server, name),
-        ("POST", ["tags"]) => templates::assign_tags(server, read(server, request).await?).await,
-        ("DELETE", ["tags"]) => templates::remove_tags(server, read(server, request).await?).await,
-        ("GET", [name]) => templates::get(server, name),
-        ("DELETE", [name]) => templates::delete(server, name).await,
-        ("GET", [name, "tags"]) => templates::list_tags(server, name),
-        ("GET", [_, "files", hash]) => uploads::link(server, hash, &request),
-        ("GET", [name, "builds"]) => templates::list_builds(server, name, &query),
+        ("GET", []) => templates::list(server, tenant, &query),
+        ("GET", ["aliases", name]) => templates::alias(server, tenant, name),
+        ("POST", ["tags"]) => templates::assign_tags(server, tenant, read(server, request).await?),
+        ("DELETE", ["tags"]) => {
+            templates::remove_tags(server, tenant, read(server, request).await?)
+        }
+        ("GET", [name]) => templates::get(server, tenant, name),
+        ("DELETE", [name]) => templates::delete(server, tenant, name),
+        ("GET", [name, "tags"]) => templates::list_tags(server, tenant, name),
+        ("GET", [_, "files", hash]) => uploads::link(server, tenant, hash, &request),
+        ("GET", [name, "builds"]) => templates::list_builds(server, tenant, name, &query),
         ("POST", [name, "builds", id]) => {
-            builds::start(server, name, id, &read_bytes(server, request).await?).await
+            builds::start(server, tenant, name, id, &read_bytes(server, request).await?)
         }
-        ("GET", [name, "builds", id, "status"]) => builds::status(server, name, id, &query),
-        ("GET", [name, "builds", id, "logs"]) => builds::log(server, name, id, &query),
+        ("GET", [name, "builds", id, "status"]) => builds::status(tenant, name, id, &query),
+        ("GET", [name, "builds", id, "logs"]) => builds::log(tenant, name, id, &query),
         _ => Err(not_served(Kind::NotServed, &request)),
     }
 }

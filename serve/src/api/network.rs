@@ -38,7 +38,7 @@ pub async fn update(server: &Server, sandbox: &Sandbox, asked: Update) -> Result
         // The SDK would take a 404 to mean that the sandbox is missing.
         Err(error) => return Kind::Conflict.fail(error.message),
     }
-    let headers = header_rules::check(&asked.rules, &server.vault)?;
+    let headers = header_rules::check(&asked.rules, &sandbox.tenant.vault)?;
     let mut shown = sandbox.config.network.as_object().cloned().unwrap_or_default();
     let fields = [
         ("allowOut", json!(asked.allow_out)),

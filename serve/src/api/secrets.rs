@@ -6,14 +6,16 @@ use std::sync::Arc;
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tokio::task::{JoinSet, block_in_place};
+use tokio::task::JoinSet;
 
 use super::list::{PAGE, page};
 use super::{MAX_NAME, refuse_unknown};
-use crate::error::{Kind, Result};
+use crate::cluster::Call;
+use crate::error::{Error, Kind, Result};
 use crate::header_rules::{is_used, is_value};
 use crate::http::{self, Query, Response};
 use crate::server::Server;
+use crate::tenant::Tenant;
 use crate::vault::{ID_PREFIX, Stored};
 
 const MAX_METADATA: usize = 8192;
@@ -54,7 +56,11 @@ impl NewVersion {
     }
 }
 
-pub async fn create(server: &Arc<Server>, asked: NewSecret) -> Result<Response> {
+pub async fn create(
+    server: &Arc<Server>,
+    tenant: &Arc<Tenant>,
+    asked: NewSecret,
+) -> Result<Response> {
     let (name, (value, metadata)) = (asked.name.to_ascii_lowercase(), asked.version.checked()?);
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
     if !is_plain || !(1..=MAX_NAME).contains(&name.len()) || name.starts_with(ID_PREFIX) {
@@ -64,14 +70,14 @@ pub async fn create(server: &Arc<Server>, asked: NewSecret) -> Result<Response> 
     }
     let is_random = asked.randomized_placeholder.unwrap_or_default();
     let new = Stored::new(name, value, metadata.unwrap_or_default(), is_random);
-    let secret = block_in_place(|| server.vault.add(new))?;
+    let secret = tenant.change(|| tenant.vault.add(new))?;
     // A sandbox may have a rule for an earlier secret of this name.
-    tokio::spawn(pass_on(server.clone(), secret.clone())).await??;
+    pass_on(server, tenant, &secret).await?;
     Ok(http::json(StatusCode::CREATED, &show(&secret)))
 }
 
-pub fn get(server: &Server, key: &str, query: &Query) -> Result<Response> {
-    let mut shown = show(&*server.vault.require(key)?);
+pub fn get(tenant: &Tenant, key: &str, query: &Query) -> Result<Response> {
+    let mut shown = show(&*tenant.vault.require(key)?);
     if query.parse("includePlaceholder")? == Some(false) {
         shown.as_object_mut().map(|it| it.remove("placeholder"));
     }
@@ -79,9 +85,9 @@ pub fn get(server: &Server, key: &str, query: &Query) -> Result<Response> {
 }
 
 /// Newest first.
-pub fn list(server: &Server, query: &Query) -> Result<Response> {
+pub fn list(tenant: &Tenant, query: &Query) -> Result<Response> {
     page(
-        server.vault.all(),
+        tenant.vault.all(),
         query,
         PAGE,
         false,
@@ -90,33 +96,50 @@ pub fn list(server: &Server, query: &Query) -> Result<Response> {
     )
 }
 
-pub async fn update(server: &Arc<Server>, key: &str, asked: NewVersion) -> Result<Response> {
+pub async fn update(
+    server: &Arc<Server>,
+    tenant: &Arc<Tenant>,
+    key: &str,
+    asked: NewVersion,
+) -> Result<Response> {
     let (value, metadata) = asked.checked()?;
-    let secret = block_in_place(|| server.vault.update(key, value, metadata))?;
-    tokio::spawn(pass_on(server.clone(), secret.clone())).await??;
+    let secret = tenant.change(|| tenant.vault.update(key, value, metadata))?;
+    pass_on(server, tenant, &secret).await?;
     Ok(http::json(StatusCode::OK, &show(&secret)))
 }
 
-pub async fn delete(server: &Arc<Server>, key: &str) -> Result<Response> {
-    let secret = block_in_place(|| server.vault.delete(key))?;
-    tokio::spawn(pass_on(server.clone(), secret)).await??;
+pub async fn delete(server: &Arc<Server>, tenant: &Arc<Tenant>, key: &str) -> Result<Response> {
+    let secret = tenant.change(|| tenant.vault.delete(key))?;
+    pass_on(server, tenant, &secret).await?;
     Ok(http::no_content())
 }
 
-/// Returns once no sandbox sends an earlier value. It runs in a task of its own, so that it does not stop
-/// if the client hangs up.
-async fn pass_on(server: Arc<Server>, secret: Arc<Stored>) -> Result<()> {
-    let users = server
-        .sandboxes
-        .all()
-        .into_iter()
-        .filter(|it| is_used(&secret, &it.current_config().header_rules));
+/// Returns once no sandbox sends an earlier value.
+async fn pass_on(server: &Arc<Server>, tenant: &Arc<Tenant>, secret: &Stored) -> Result<()> {
+    let (server, tenant, placeholder) = (server.clone(), tenant.clone(), secret.placeholder());
+    // In a task of its own, it does not stop if the client hangs up.
+    let task = tokio::spawn(async move {
+        let elsewhere = async {
+            let Some(cluster) = &server.cluster else { return Ok(Vec::new()) };
+            let call =
+                Call::Renew { tenant: tenant.name.clone(), placeholder: placeholder.clone() };
+            cluster.call_all::<()>(&call).await
+        };
+        let (here, elsewhere) = tokio::join!(renew(&server, &tenant, &placeholder), elsewhere);
+        let refuse = |error: Error| format!("the secret has changed, but {}", error.message);
+        elsewhere.and(here).map_err(|error| Kind::Unavailable.because(refuse(error)))
+    });
+    task.await?
+}
+
+/// Gives this server's sandboxes the value that the secret behind `placeholder` has now.
+pub async fn renew(server: &Server, tenant: &Tenant, placeholder: &str) -> Result<()> {
+    let all = server.sandboxes.of(tenant).into_iter();
+    let users = all.filter(|it| is_used(placeholder, &it.current_config().header_rules));
     let renewals = JoinSet::from_iter(users.map(|sandbox| async move {
         sandbox.set_network(None).await.or_else(|error| match sandbox.state().end() {
             Some(_) => Ok(()),
-            None => {
-                Kind::Unavailable.fail(format!("the secret has changed, but {}", error.message))
-            }
+            None => Err(error),
         })
     }));
     renewals.join_all().await.into_iter().collect()

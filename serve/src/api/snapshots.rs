@@ -16,6 +16,7 @@ use crate::secret;
 use crate::server::Server;
 use crate::snapshots::{Snapshot, id_of, untagged};
 use crate::store::Role;
+use crate::tenant::Tenant;
 
 #[derive(Deserialize)]
 struct SnapshotRequest {
@@ -30,26 +31,26 @@ pub async fn create(
     sandbox: Arc<Sandbox>,
     request: Request,
 ) -> Result<Response> {
-    let headers = request.headers().clone();
+    let (tenant, headers) = (sandbox.tenant.clone(), request.headers().clone());
     let body = read_bytes(server, request).await?;
     let SnapshotRequest { name, memory, rest } = http::parse_json(&body)?;
     refuse_unknown(&rest)?;
     let name = name.filter(|name| !name.is_empty());
     if let Some(name) = &name {
         check_name(server, "snapshot", name)?;
-        if server.catalog.names().contains(untagged(name)) {
+        if tenant.catalog.names().contains(untagged(name)) {
             return Kind::Conflict.fail(format!("'{name}' is a template; choose another name"));
         }
     }
     let attempt = Attempt::of(&headers, &sandbox.id, &body);
     if let Some(attempt) = &attempt {
-        for earlier in server.snapshots.all() {
+        for earlier in tenant.snapshots.all() {
             if attempt.repeats(earlier.attempt.as_ref())? {
                 return Ok(http::json(StatusCode::CREATED, &show(&earlier)));
             }
         }
     }
-    let (server, is_named) = (server.clone(), name.is_some());
+    let is_named = name.is_some();
     let id = id_of(&name.unwrap_or_else(|| secret::random_hex(10)));
     // In a task of its own, a snapshot that is on disk gets listed even if the client hangs up.
     let create = tokio::spawn(async move {
@@ -58,15 +59,14 @@ pub async fn create(
         saved.record.role = Role::Snapshot { id, is_named, attempt };
         let snapshot = Snapshot::of(saved.keep().await?).expect("it has the role of one");
         let response = http::json(StatusCode::CREATED, &show(&snapshot));
-        server.snapshots.add(snapshot.into()).await;
-        Ok(response)
+        tenant.add_snapshot(snapshot).map(|()| response)
     });
     create.await?
 }
 
 /// Newest first. A name without a tag matches all of its tags.
-pub fn list(server: &Server, query: &Query) -> Result<Response> {
-    let mut found = server.snapshots.all();
+pub fn list(tenant: &Tenant, query: &Query) -> Result<Response> {
+    let mut found = tenant.snapshots.all();
     found.retain(|it| {
         query.get("sandboxID").is_none_or(|id| id == it.sandbox_id)
             && query.get("name").is_none_or(|name| name == it.id || name == untagged(&it.id))

@@ -18,6 +18,7 @@ use crate::http::{self, Query, Response};
 use crate::server::Server;
 use crate::snapshots::untagged;
 use crate::starter::Recipe;
+use crate::tenant::Tenant;
 
 /// A template or a build as JSON, with its place in a list.
 struct Item {
@@ -69,15 +70,15 @@ fn show_build(server: &Server, build: &Build) -> Value {
     merge(shown, size(server, &build.recipe))
 }
 
-fn describe(server: &Server, name: &str) -> Result<Item> {
-    let (own, builds) = (server.templates.load(name)?, server.catalog.builds_of(name));
+fn describe(server: &Server, tenant: &Tenant, name: &str) -> Result<Item> {
+    let (own, builds) = (server.offered(tenant, name)?, tenant.catalog.builds_of(name));
     let starters = builds.iter().flat_map(|it| &it.starter).chain(own.iter().map(|it| &it.starter));
-    let uses = Vec::from_iter(starters.map(|it| it.uses()));
+    let uses = Vec::from_iter(starters.map(|it| it.uses(&tenant.name)));
     let default = builds.iter().find(|it| it.answers_to(name));
     let (created_at, updated_at, id, status, recipe) = match (&own, default.or(builds.last())) {
         (Some(own), _) => (own.loaded_at, own.loaded_at, "", Status::Ready, &own.starter.recipe),
         (_, Some(it)) => (builds[0].created_at, it.updated_at, &*it.id, it.status, &it.recipe),
-        _ => return Err(server.no_template(name)),
+        _ => return Err(server.no_template(tenant, name)),
     };
     let mut shown = json!({
         "templateID": name,
@@ -101,41 +102,49 @@ fn describe(server: &Server, name: &str) -> Result<Item> {
 }
 
 /// A file that cannot be used is left out.
-pub fn list(server: &Server, query: &Query) -> Result<Response> {
-    let names = &server.templates.names()? | &server.catalog.names();
-    list_of(names.iter().filter_map(|name| describe(server, name).ok()), query)
+pub fn list(server: &Server, tenant: &Tenant, query: &Query) -> Result<Response> {
+    let names = &server.template_names(tenant)? | &tenant.catalog.names();
+    list_of(names.iter().filter_map(|name| describe(server, tenant, name).ok()), query)
 }
 
-pub fn get(server: &Server, name: &str) -> Result<Response> {
-    Ok(http::json(StatusCode::OK, &describe(server, name)?.shown))
+pub fn get(server: &Server, tenant: &Tenant, name: &str) -> Result<Response> {
+    Ok(http::json(StatusCode::OK, &describe(server, tenant, name)?.shown))
 }
 
-pub fn alias(server: &Server, name: &str) -> Result<Response> {
+pub fn alias(server: &Server, tenant: &Tenant, name: &str) -> Result<Response> {
     let is_built = || {
         !name.contains(':')
-            && server.catalog.find(|it| it.name == name && it.starter.is_some()).is_some()
+            && tenant.catalog.find(|it| it.name == name && it.starter.is_some()).is_some()
     };
-    match server.starter(name)?.is_some() || is_built() || server.snapshots.find(name).is_some() {
+    match server.starter(tenant, name)?.is_some()
+        || is_built()
+        || tenant.snapshots.find(name).is_some()
+    {
         true => Ok(http::json(StatusCode::OK, &view::alias(name))),
-        false => Err(server.no_template(name)),
+        false => Err(server.no_template(tenant, name)),
     }
 }
 
 /// An operator's template has none.
-fn builds_of(server: &Server, name: &str) -> Result<Vec<Build>> {
-    let builds = server.catalog.builds_of(name);
-    if builds.is_empty() && !server.templates.has(name) {
-        Err(server.no_template(name))
+fn builds_of(server: &Server, tenant: &Tenant, name: &str) -> Result<Vec<Build>> {
+    let builds = tenant.catalog.builds_of(name);
+    if builds.is_empty() && !(server.templates.has(name) && server.grant(tenant).allows(name)) {
+        Err(server.no_template(tenant, name))
     } else {
         Ok(builds)
     }
 }
 
-pub fn list_builds(server: &Server, name: &str, query: &Query) -> Result<Response> {
+pub fn list_builds(
+    server: &Server,
+    tenant: &Tenant,
+    name: &str,
+    query: &Query,
+) -> Result<Response> {
     let among = |filter, has: &dyn Fn(&str) -> bool| {
         query.get(filter).is_none_or(|it| it.split(',').any(has))
     };
-    let builds = builds_of(server, name)?.into_iter().filter(|build| {
+    let builds = builds_of(server, tenant, name)?.into_iter().filter(|build| {
         among("statuses", &|it| json!(build.status) == it)
             && among("tags", &|it| build.tags.contains_key(it))
     });
@@ -145,9 +154,9 @@ pub fn list_builds(server: &Server, name: &str, query: &Query) -> Result<Respons
     )
 }
 
-pub fn list_tags(server: &Server, name: &str) -> Result<Response> {
+pub fn list_tags(server: &Server, tenant: &Tenant, name: &str) -> Result<Response> {
     let mut found = Vec::new();
-    for build in builds_of(server, name)?.iter().filter(|it| it.starter.is_some()) {
+    for build in builds_of(server, tenant, name)?.iter().filter(|it| it.starter.is_some()) {
         found.extend(
             build
                 .tags
@@ -173,51 +182,56 @@ fn refuse_operators(server: &Server, name: &str) -> Result<()> {
     }
 }
 
-pub async fn assign_tags(server: &Server, Tags { target, tags }: Tags) -> Result<Response> {
+pub fn assign_tags(
+    server: &Server,
+    tenant: &Tenant,
+    Tags { target, tags }: Tags,
+) -> Result<Response> {
     refuse_operators(server, &target)?;
     // The SDK also lets a tag be written as `NAME:TAG`.
     let prefix = format!("{}:", untagged(&target));
     let tags =
         Vec::from_iter(tags.iter().map(|it| it.strip_prefix(&prefix).unwrap_or(it).to_owned()));
     check_tags(&tags)?;
-    let missing = server.no_template(&target);
-    let assign = server.catalog.change(|builds| {
+    let missing = server.no_template(tenant, &target);
+    tenant.change_builds(|builds| {
         let index = builds.iter().position(|it| it.answers_to(&target)).ok_or(missing)?;
         move_tags(builds, index, &tags);
         if builds[index].tags.len() > MOST_TAGS {
             return Kind::Invalid.fail(format!("a build has at most {MOST_TAGS} tags"));
         }
         Ok(http::json(StatusCode::CREATED, &json!({ "buildID": builds[index].id, "tags": tags })))
-    });
-    assign.await
+    })
 }
 
-pub async fn remove_tags(server: &Server, Tags { target, tags }: Tags) -> Result<Response> {
+pub fn remove_tags(
+    server: &Server,
+    tenant: &Tenant,
+    Tags { target, tags }: Tags,
+) -> Result<Response> {
     refuse_operators(server, &target)?;
-    builds_of(server, &target)?;
-    let remove = server.catalog.change(|builds| {
+    builds_of(server, tenant, &target)?;
+    tenant.change_builds(|builds| {
         for build in builds.iter_mut().filter(|it| it.name == target && it.status == Status::Ready)
         {
             build.tags.retain(|tag, _| !tags.contains(tag));
         }
         Ok(http::no_content())
-    });
-    remove.await
+    })
 }
 
 /// Deletes a built template with all of its builds, or else a snapshot, even if a policy file has
 /// taken its name since. Their sandboxes go on.
-pub async fn delete(server: &Server, name: &str) -> Result<Response> {
-    if server.catalog.builds_of(name).is_empty() {
-        if server.snapshots.delete(name).await {
+pub fn delete(server: &Server, tenant: &Tenant, name: &str) -> Result<Response> {
+    if tenant.catalog.builds_of(name).is_empty() {
+        if tenant.change(|| Ok(tenant.snapshots.delete(name)))? {
             return Ok(http::no_content());
         }
         refuse_operators(server, name)?;
         return Kind::Missing.fail(format!("template or snapshot '{name:.200}' not found"));
     }
-    let delete = server.catalog.change(|builds| {
+    tenant.change_builds(|builds| {
         builds.extract_if(.., |it| it.name == name).for_each(|it| it.cancel.cancel());
         Ok(http::no_content())
-    });
-    delete.await
+    })
 }

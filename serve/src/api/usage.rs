@@ -6,10 +6,12 @@ use hyper::StatusCode;
 use serde_json::{Map, Value, json};
 
 use super::view;
+use crate::cluster::Call;
 use crate::error::Result;
 use crate::http::{self, Query, Response};
 use crate::sandbox::{Sample, Sandbox, lock};
 use crate::server::Server;
+use crate::tenant::Tenant;
 
 pub async fn of_one(sandbox: &Arc<Sandbox>, query: &Query) -> Result<Response> {
     let span = query.parse("start")?.unwrap_or(0)..=query.parse("end")?.unwrap_or(i64::MAX);
@@ -20,16 +22,27 @@ pub async fn of_one(sandbox: &Arc<Sandbox>, query: &Query) -> Result<Response> {
 }
 
 /// The latest sample of each sandbox. Sandboxes that have ended are left out.
-pub async fn of_many(server: &Server, query: &Query) -> Result<Response> {
+pub async fn of_many(server: &Server, tenant: &Tenant, query: &Query) -> Result<Response> {
+    let ids = query.get("sandbox_ids").unwrap_or_default();
+    let mut all = latest(server, tenant, ids).await;
+    if let Some(cluster) = &server.cluster {
+        let call = Call::Measure { tenant: tenant.name.clone(), ids: ids.into() };
+        all.extend(cluster.call_all::<Map<_, _>>(&call).await?.into_iter().flatten());
+    }
+    Ok(http::json(StatusCode::OK, &json!({ "sandboxes": all })))
+}
+
+/// For those of the `ids`, which have commas between them, that are in this server.
+pub async fn latest(server: &Server, tenant: &Tenant, ids: &str) -> Map<String, Value> {
     let mut latest = Map::new();
-    for id in query.get("sandbox_ids").unwrap_or_default().split(',') {
-        if let Ok(sandbox) = server.sandboxes.require(id)
+    for id in ids.split(',') {
+        if let Ok(sandbox) = server.sandboxes.require_of(tenant, id)
             && sandbox.measure().await.is_ok()
         {
             latest.extend(lock(&sandbox.history).0.back().map(|it| (id.into(), show(it))));
         }
     }
-    Ok(http::json(StatusCode::OK, &json!({ "sandboxes": latest })))
+    latest
 }
 
 fn show(Sample { time, usage, load }: &Sample) -> Value {

@@ -9,6 +9,7 @@ use crate::config::{VolumeMount, clean_path};
 use crate::error::{Kind, Result};
 use crate::http::{self, Response};
 use crate::server::Server;
+use crate::tenant::Tenant;
 use crate::volumes::{FILES, Volume};
 
 const MOST_MOUNTS: usize = 32;
@@ -30,32 +31,40 @@ fn with_token(server: &Server, volume: &Volume) -> Value {
     json!({ "volumeID": volume.id, "name": volume.name, "token": token, "domain": domain })
 }
 
-pub fn create(server: &Server, NewVolume { name }: NewVolume) -> Result<Response> {
-    let volume = block_in_place(|| server.volumes()?.create(name))?;
+pub fn create(server: &Server, tenant: &Tenant, NewVolume { name }: NewVolume) -> Result<Response> {
+    let most = server.grant(tenant).max_volumes;
+    let volume = tenant.change(|| tenant.volumes()?.create(name, most))?;
     Ok(http::json(StatusCode::CREATED, &with_token(server, &volume)))
 }
 
-pub fn get(server: &Server, id: &str) -> Result<Response> {
-    Ok(http::json(StatusCode::OK, &with_token(server, &*server.volumes()?.require(id)?)))
+pub fn get(server: &Server, tenant: &Tenant, id: &str) -> Result<Response> {
+    Ok(http::json(StatusCode::OK, &with_token(server, &*tenant.volumes()?.require(id)?)))
 }
 
-pub fn list(server: &Server) -> Result<Response> {
+pub fn list(tenant: &Tenant) -> Result<Response> {
     let all =
-        server.volumes()?.all().into_iter().map(|it| json!({ "volumeID": it.id, "name": it.name }));
+        tenant.volumes()?.all().into_iter().map(|it| json!({ "volumeID": it.id, "name": it.name }));
     Ok(http::json(StatusCode::OK, &all.collect()))
 }
 
-pub fn delete(server: &Server, id: &str) -> Result<Response> {
-    let volume = server.volumes()?.require(id)?;
+pub fn delete(server: &Server, tenant: &Tenant, id: &str) -> Result<Response> {
     let check_unused = || {
-        let all = server.sandboxes.all();
-        match all.iter().find(|it| it.config.volumes.iter().any(|it| it.id == id)) {
-            Some(user) => Kind::Conflict
-                .fail(format!("sandbox {} has mounted the volume; kill it first", user.id)),
-            None => Ok(()),
-        }
+        let user = match &server.cluster {
+            Some(cluster) => cluster.user_of_volume(id)?,
+            None => {
+                let mut all = server.sandboxes.of(tenant).into_iter();
+                all.find(|it| it.config.volumes.iter().any(|it| it.id == id))
+                    .map(|it| it.id.clone())
+            }
+        };
+        user.map_or(Ok(()), |user| {
+            Kind::Conflict.fail(format!("sandbox {user} has mounted the volume; kill it first"))
+        })
     };
-    block_in_place(|| server.volumes()?.delete(&volume, check_unused).map(|()| http::no_content()))
+    let volumes = tenant.volumes()?;
+    let deleted = tenant.change(|| volumes.delete(id, check_unused))?;
+    block_in_place(|| deleted.remove_files());
+    Ok(http::no_content())
 }
 
 /// Fails if one of `mounts` is `why` a sandbox did not start. Only its kernel can tell whether a path
@@ -69,12 +78,12 @@ pub fn check_mounted(mounts: &[VolumeMount], why: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn mounts(server: &Server, asked: Vec<MountRequest>) -> Result<Vec<VolumeMount>> {
+pub fn mounts(tenant: &Tenant, asked: Vec<MountRequest>) -> Result<Vec<VolumeMount>> {
     if asked.len() > MOST_MOUNTS {
         return Kind::Invalid.fail(format!("a sandbox may mount at most {MOST_MOUNTS} volumes"));
     }
     let mount = |MountRequest { name, path }| {
-        let Some(volume) = server.volumes()?.all().into_iter().find(|it| it.name == name) else {
+        let Some(volume) = tenant.volumes()?.all().into_iter().find(|it| it.name == name) else {
             return Kind::Invalid.fail(format!("there is no volume '{name:.100}'"));
         };
         if !path.starts_with('/') || path.contains('\0') || path.len() > 1024 {

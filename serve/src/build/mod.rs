@@ -15,6 +15,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ravelin_spec::accounts::USER;
+use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 
 pub use self::plan::Plan;
@@ -28,8 +29,11 @@ use crate::server::Server;
 use crate::starter::{Recipe, Starter};
 use crate::store::{Role, Saved};
 use crate::template::BASE;
+use crate::tenant::Tenant;
 use crate::warm;
 
+/// How many templates are built at once. The others wait.
+pub const MOST_BUILDS: usize = 2;
 /// How often a build looks at the flag that cancels it.
 const TICK: Duration = Duration::from_millis(100);
 
@@ -39,6 +43,7 @@ const CHECK: &str =
 /// A build that is under way.
 struct Job {
     server: Arc<Server>,
+    tenant: Arc<Tenant>,
     build: Build,
     plan: Plan,
     /// What [`Reason::step`] would be if it failed now.
@@ -46,17 +51,18 @@ struct Job {
 }
 
 /// Carries `plan` out, and puts the outcome in the catalog.
-pub async fn run(server: Arc<Server>, build: Build, plan: Plan) {
-    let job = Arc::new(Job { server, build, plan, step: Mutex::new("base".into()) });
-    let (Job { server, build, .. }, mut files) = (&*job, None);
+pub async fn run(server: Arc<Server>, tenant: Arc<Tenant>, build: Build, plan: Plan) {
+    let job = Arc::new(Job { server, tenant, build, plan, step: Mutex::new("base".into()) });
+    let (Job { server, tenant, build, .. }, mut files) = (&*job, None);
     let cancelled = async {
         while build.cancel.check().is_ok() {
             sleep(TICK).await;
         }
     };
     let work = async {
-        let _turn = server.build_turns.acquire().await;
+        let _turns = (tenant.build_turns.acquire().await, server.build_turns.acquire().await);
         let (mut recipe, below) = job.base()?;
+        server.check_allowed(tenant, &recipe.policy)?;
         let policy = server.template(&recipe.policy)?;
         policy.check_file(recipe.policy_file.as_deref())?;
         recipe.policy_file.clone_from(&policy.file);
@@ -69,16 +75,16 @@ pub async fn run(server: Arc<Server>, build: Build, plan: Plan) {
         made = work => made,
         () = cancelled => Kind::Unavailable.fail("the build was cancelled"),
     };
-    let Err(error) = async { job.publish(made?).await }.await else { return };
+    let Err(error) = made.and_then(|it| job.publish(it)) else { return };
     build.cancel.cancel();
-    server.catalog.release(&build.id, files).await;
+    block_in_place(|| tenant.catalog.release(&build.id, files.as_deref()));
     build.log.add(Level::Error, &error.message);
     let reason = Reason { message: error.message, step: lock(&job.step).clone() };
-    let failed = server.catalog.change(|builds| {
+    let failed = tenant.change_builds(|builds| {
         builds.iter_mut().filter(|it| it.id == build.id).for_each(|it| it.fail(reason.clone()));
         Ok(())
     });
-    if let Err(error) = failed.await {
+    if let Err(error) = failed {
         ravelin_spec::warn(&format!("build {}: {}", build.id, error.message));
     }
 }
@@ -94,7 +100,7 @@ impl Job {
         let (server, build) = (&self.server, &self.build);
         (recipe.memory, recipe.cpus) =
             (build.recipe.memory.or(recipe.memory), build.recipe.cpus.or(recipe.cpus));
-        File::create(server.catalog.marker(&build.id))?;
+        File::create(self.tenant.catalog.marker(&build.id))?;
         if recipe.image.is_some() || matches!(self.plan.source, Source::Image(..)) {
             let job = self.clone();
             recipe = tokio::task::spawn_blocking(move || on_image::build(&job, recipe)).await??;
@@ -110,7 +116,8 @@ impl Job {
         recipe.ready = self.plan.ready.clone().or(recipe.ready);
         let starter = Starter::new(recipe, files.clone());
         // A missing user or shell should fail the build, and not each sandbox.
-        let sandbox = Internal::start(server, &starter.recipe, files.clone()).await?;
+        let sandbox =
+            Internal::start(server, self.tenant.clone(), &starter.recipe, files.clone()).await?;
         sandbox.spawn(CHECK, &starter.recipe).await?.finish(Some(&build.log)).await?;
         sandbox.end().await;
         warm::origin(server, &starter, Some(build.log.clone())).await?;
@@ -126,8 +133,8 @@ impl Job {
             }
             Source::Template(name) => {
                 self.begin("base", &format!("FROM TEMPLATE {name}"));
-                let starter =
-                    self.server.starter(name)?.ok_or_else(|| self.server.no_template(name))?;
+                let starter = self.server.starter(&self.tenant, name)?;
+                let starter = starter.ok_or_else(|| self.server.no_template(&self.tenant, name))?;
                 let (mut recipe, files) = (starter.recipe.clone(), starter.files.clone());
                 recipe.cwd.get_or_insert(self.server.template(&recipe.policy)?.cwd.clone());
                 Ok((recipe, files))
@@ -140,9 +147,9 @@ impl Job {
         self.build.log.info(format_args!("[{step}] {text}"));
     }
 
-    async fn publish(&self, starter: Arc<Starter>) -> Result<()> {
+    fn publish(&self, starter: Arc<Starter>) -> Result<()> {
         self.build.log.info("The template is ready");
-        let publish = self.server.catalog.change(|builds| {
+        self.tenant.change_builds(|builds| {
             let index = builds.iter().position(|it| it.id == self.build.id);
             let index =
                 index.ok_or_else(|| Kind::Missing.because("the template has been deleted"))?;
@@ -152,7 +159,6 @@ impl Job {
             build.starter = Some(starter);
             build.set_status(Status::Ready);
             Ok(())
-        });
-        publish.await
+        })
     }
 }

@@ -27,8 +27,8 @@ pub fn standard_variables() -> BTreeMap<String, String> {
 
 /// Sets in `recipe` what the steps set.
 pub async fn build(job: &Job, recipe: &mut Recipe, below: Option<Arc<Saved>>) -> Result<Saved> {
-    let (sandbox, log) = (Internal::start(&job.server, recipe, below).await?, &*job.build.log);
-    let policy = job.server.template(&recipe.policy)?;
+    let sandbox = Internal::start(&job.server, job.tenant.clone(), recipe, below).await?;
+    let (policy, log) = (job.server.template(&recipe.policy)?, &*job.build.log);
     for (number, step) in (1..).zip(&job.plan.steps) {
         job.begin(&u32::to_string(&number), &step.text);
         let user = recipe.user.as_ref().unwrap_or(&policy.owner).clone();

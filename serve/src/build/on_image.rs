@@ -17,6 +17,7 @@ use crate::error::{Error, Kind, Result};
 use crate::script::{printable, shell, with_last_line};
 use crate::starter::Recipe;
 use crate::template::Template;
+use crate::tenant;
 
 /// Gives the steps what a sandbox gets at its start, and all of `/usr/local` as E2B does.
 const ADD_USER: &str = include_str!("add_user.sh");
@@ -33,10 +34,14 @@ pub fn build(job: &Arc<Job>, mut recipe: Recipe) -> Result<Recipe> {
     };
     let base = base_image(job, &recipe, &template, pull.clone())?;
     let options = Options {
-        ceiling: job.server.spec(&template, &config)?,
+        ceiling: job.server.spec(&job.tenant, &template, &config)?,
         pull,
         notices: Notices::Discarded,
-        cache_scope: format!("serve {}", recipe.policy),
+        cache_scope: match &*job.tenant.name {
+            tenant::DEFAULT => format!("serve {}", recipe.policy),
+            // No policy's name has a slash.
+            name => format!("serve {name}/{}", recipe.policy),
+        },
     };
     let last_line = RefCell::new(String::new());
     let mut build = Build::new(options, |event| match event {
@@ -88,7 +93,7 @@ pub fn build(job: &Arc<Job>, mut recipe: Recipe) -> Result<Recipe> {
         }
     }
     let image = build.finish(None)?;
-    ravelin_images::keep_for(&image, &job.server.catalog.marker(&job.build.id))?;
+    ravelin_images::keep_for(&image, &job.tenant.catalog.marker(&job.build.id))?;
     Ok(Recipe { image: Some(image.id.to_string()), ..recipe })
 }
 
@@ -106,8 +111,10 @@ fn base_image(job: &Job, recipe: &Recipe, template: &Template, pull: PullOptions
     }
     let pull =
         PullOptions { registries: Some(allowed.into()), credentials: credentials.clone(), ..pull };
+    // Another tenant may have pulled it with a password that this one lacks.
+    let asks_again = job.plan.skips_cache || job.server.options.keys.is_some();
     // Only an image that was loaded or built here has no registry to ask again.
-    match store.resolve(reference)?.filter(|_| !job.plan.skips_cache || registry == "localhost") {
+    match store.resolve(reference)?.filter(|_| !asks_again || registry == "localhost") {
         Some(image) => Ok(image),
         None => Ok(store.pull(reference, &pull)?),
     }

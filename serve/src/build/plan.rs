@@ -12,9 +12,9 @@ use super::uploads;
 use crate::config::clean_path;
 use crate::error::{Kind, Result};
 use crate::http;
-use crate::server::Server;
 use crate::starter::Recipe;
 use crate::template::BASE;
+use crate::tenant::Tenant;
 
 /// What the SDK builds on unless it is told otherwise. The template `base` stands in for it.
 const DEFAULT_IMAGE: &str = "e2bdev/base";
@@ -97,7 +97,7 @@ fn given(text: Option<&String>) -> Option<String> {
 }
 
 impl Plan {
-    pub fn parse(server: &Server, body: &[u8]) -> Result<Self> {
+    pub fn parse(tenant: &Tenant, body: &[u8]) -> Result<Self> {
         let asked: Request = http::parse_json(body)?;
         let source = match (given(asked.from_image.as_ref()), given(asked.from_template.as_ref())) {
             (Some(image), None) if image == DEFAULT_IMAGE => Source::Template(BASE.into()),
@@ -116,7 +116,7 @@ impl Plan {
         }
         Ok(Self {
             source,
-            steps: steps.into_iter().map(|it| Step::new(server, it)).collect::<Result<_>>()?,
+            steps: steps.into_iter().map(|it| Step::new(tenant, it)).collect::<Result<_>>()?,
             skips_cache: asked.force.unwrap_or_default(),
             start: given(asked.start_cmd.as_ref()),
             ready: given(asked.ready_cmd.as_ref()),
@@ -140,7 +140,7 @@ fn credentials(login: Option<Login>) -> Result<Credentials> {
 }
 
 impl Step {
-    fn new(server: &Server, asked: StepRequest) -> Result<Self> {
+    fn new(tenant: &Tenant, asked: StepRequest) -> Result<Self> {
         let (kind, args) = (asked.r#type.to_ascii_uppercase(), asked.args.unwrap_or_default());
         let invalid =
             |cause: &str| Kind::Invalid.because(format!("cannot use the step {kind:.20}: {cause}"));
@@ -156,7 +156,7 @@ impl Step {
                     .map(|it| u32::from_str_radix(&it, 8).ok().filter(|&it| it <= 0o7777));
                 Action::Copy(Copy {
                     archive: uploads::find(
-                        server,
+                        tenant,
                         asked.files_hash.as_deref().unwrap_or_default(),
                     )?,
                     source,

@@ -14,6 +14,7 @@ use super::rpc::{Caller, user_of};
 use crate::error::{Kind, Result};
 use crate::http::{self, Multipart, Part, Query, Request, Response, Upload};
 use crate::sandbox::{Sandbox, malformed};
+use crate::secret::Secret;
 
 const METADATA_HEADER: &str = "x-metadata-";
 /// Linux's limit on the name of an extended attribute.
@@ -23,8 +24,13 @@ const MAX_METADATA: usize = 4096;
 /// The most bytes in the answer to an upload, which names each file.
 const MAX_ANSWER: usize = 4 << 20;
 
-/// The sandbox whose token has signed the request's URL, or `None` if the URL has no signature.
-pub fn signer(request: &Request, sandboxes: Vec<Arc<Sandbox>>) -> Result<Option<Arc<Sandbox>>> {
+/// The one of `sandboxes` whose `token` has signed the request's URL, or `None` if the URL has no
+/// signature.
+pub fn signer<T>(
+    request: &Request,
+    sandboxes: impl FnOnce() -> Result<Vec<T>>,
+    token: fn(&T) -> &Secret,
+) -> Result<Option<T>> {
     let query = Query::of(request);
     let Some(signature) = query.get("signature").filter(|_| request.uri().path() == "/files")
     else {
@@ -35,7 +41,10 @@ pub fn signer(request: &Request, sandboxes: Vec<Arc<Sandbox>>) -> Result<Option<
     let expiry = query.parse::<i64>("signature_expiration")?;
     let before = Sha256::new_with_prefix(format!("{path}:{operation}:{user}:"));
     let after = expiry.map(|time| format!(":{time}")).unwrap_or_default();
-    match sandboxes.into_iter().find(|it| it.token.sign(&before, &after).is(signature.as_bytes())) {
+    match sandboxes()?
+        .into_iter()
+        .find(|it| token(it).sign(&before, &after).is(signature.as_bytes()))
+    {
         None => Kind::Unauthenticated.fail("the signature is wrong, or its sandbox has ended"),
         Some(_) if expiry.is_some_and(|time| time < Utc::now().timestamp()) => {
             Kind::Unauthenticated.fail("the signature has expired")

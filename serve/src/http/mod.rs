@@ -155,6 +155,15 @@ pub fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
 }
 
+/// The same response, which keeps `held` until its body has been sent or dropped.
+pub fn holding(response: Response, held: impl Send + 'static) -> Response {
+    let keep = move |error| {
+        let _ = &held;
+        error
+    };
+    response.map(|body| body.map_err(keep).boxed_unsync())
+}
+
 pub fn json(status: StatusCode, value: &Value) -> Response {
     respond(status, "application/json", whole(value.to_string()))
 }

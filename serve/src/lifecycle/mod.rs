@@ -26,7 +26,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use self::kernel::{Kernel, SILENT};
-pub use self::restart::{close_all, recover};
+pub use self::restart::{close, close_all, recover, restored, take_up};
 use crate::error::{Kind, Result};
 use crate::header_rules::Injections;
 use crate::sandbox::{End, Order, Orders, Process, Sandbox, State, lock};
@@ -66,7 +66,7 @@ pub async fn run(server: Arc<Server>, sandbox: Arc<Sandbox>, mut orders: Orders,
         .templates
         .known(name)
         .ok_or_else(missing)
-        .and_then(|it| server.spec(&it, &sandbox.config));
+        .and_then(|it| server.spec(&sandbox.tenant, &it, &sandbox.config));
     let mut life = Lifecycle {
         server,
         sandbox,
@@ -247,6 +247,8 @@ impl Lifecycle {
             end => tracing::info!(id, "a sandbox has ended: {}", end.explanation()),
         }
         self.server.metrics.count_end(&end);
-        self.server.sandboxes.withdraw(&sandbox, end);
+        // The replica that takes the sandbox up needs the lock on its changes.
+        drop(self.served.take());
+        self.server.withdraw(&sandbox, end);
     }
 }

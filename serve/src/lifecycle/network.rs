@@ -13,7 +13,6 @@ use tokio::time::timeout;
 use super::Lifecycle;
 use crate::config::NetworkRules;
 use crate::error::{Error, Kind, Result};
-use crate::header_rules::Injections;
 use crate::sandbox::lock;
 use crate::store::{Bound, Saved};
 
@@ -39,7 +38,7 @@ impl Lifecycle {
             (spec.network, spec.oversight.hook) = (today.network, today.oversight.hook);
         }
         let is_new = self.spec.as_ref().is_ok_and(|old| network_of(old) != network_of(&spec))
-            || Injections::of(&rules.headers, &self.server.vault) != self.injections;
+            || self.injections_for(&rules.headers)? != self.injections;
         let refuse = |error: Error| {
             let kind = if error.kind == Kind::NoSpace { error.kind } else { Kind::Unavailable };
             kind.because(format!(

@@ -1,69 +1,83 @@
 //! Hands sandboxes from one server to the next: parks them at the end, and recovers them at the start.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
-use ravelin_spec::failure::Result;
 use ravelin_spec::warn;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::{Lifecycle, Start, run};
-use crate::sandbox::{End, Phase, Sandbox, lock};
+use crate::error::{Kind, Result};
+use crate::sandbox::{End, Orders, Phase, Sandbox, lock};
 use crate::server::Server;
-use crate::snapshots::Snapshot;
-use crate::store::{Role, Saved};
+use crate::store::{Record, Role, Saved, Subject};
 
 /// How long clients have to take the output that parked commands have left in their pipes.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
 /// How long the last events then have to reach the sockets.
 const FLUSH_TIME: Duration = Duration::from_millis(50);
 
-/// Takes up all that is in the store. Returns once the sandboxes that were running run again.
+/// Takes up the sandboxes in the store, or in a cluster those that it has not met yet. Returns once the
+/// ones that were running run again.
 pub async fn recover(server: &Arc<Server>) -> Result<()> {
     let Some(store) = &server.store else { return Ok(()) };
-    let (mut sandboxes, mut snapshots, mut files) = (Vec::new(), Vec::new(), BTreeMap::new());
     // The server has no client yet, so it can wait for the disk here.
-    store.load(|saved| match &saved.record.role {
-        Role::Sandbox(_) => sandboxes.push(saved),
-        Role::Build { id } => _ = files.insert(id.clone(), saved),
-        _ => snapshots.extend(Snapshot::of(saved)),
-    })?;
-    server.catalog.recover(files).await?;
-    for snapshot in snapshots {
-        server.snapshots.add(snapshot.into()).await;
-    }
-    // A server that is killed while it replaces an image leaves two.
-    sandboxes.sort_by_key(|it| it.record.saved_at);
-    let mut newest = BTreeMap::new();
-    for saved in sandboxes {
-        if let Some(older) = newest.insert(saved.record.sandbox_id.clone(), saved) {
-            older.image.discard().await;
+    let (images, mut sandboxes) = (store.kept()?, Vec::new());
+    let ids = images.iter().filter_map(|it| match it.subject()? {
+        Subject::Sandbox(id) => Some(id),
+        _ => None,
+    });
+    for id in BTreeSet::from_iter(ids) {
+        let taken = match &server.cluster {
+            Some(cluster) => cluster.adopt_unclaimed(server, id),
+            None => store
+                .images_of(id, &images)
+                .map_err(Into::into)
+                .and_then(|own| take_up(server, own, |_| Ok(()))),
+        };
+        match taken {
+            Ok(sandbox) => sandboxes.extend(sandbox),
+            Err(error) => warn(&format!("sandbox {id} stays on disk: {}", error.message)),
         }
     }
-    for sandbox in Vec::from_iter(newest.into_values().filter_map(|it| take_up(server, it))) {
+    for sandbox in sandboxes {
         sandbox.until(|state| state.phase != Phase::Starting).await;
     }
     Ok(())
 }
 
-fn take_up(server: &Arc<Server>, saved: Saved) -> Option<Arc<Sandbox>> {
-    let record = &saved.record;
-    let Role::Sandbox(own) = &record.role else { return None };
-    let mut config = record.config.clone();
+/// Has a sandbox go on from the last of its `images`, if it has any, and if `claim` succeeds. It waits
+/// for the disk.
+pub fn take_up(
+    server: &Arc<Server>,
+    mut images: Vec<Saved>,
+    claim: impl FnOnce(&Sandbox) -> Result<()>,
+) -> Result<Option<Arc<Sandbox>>> {
+    let Some(saved) = images.pop() else { return Ok(None) };
+    let (sandbox, orders) = restored(server, &saved.record)?;
+    claim(&sandbox)?;
+    images.iter().for_each(|older| older.image.discard_now());
+    let sandbox = Arc::new(sandbox);
+    server.sandboxes.add(sandbox.clone());
+    tokio::spawn(run(server.clone(), sandbox.clone(), orders, Start::Recovered(saved.into())));
+    Ok(Some(sandbox))
+}
+
+/// The sandbox that `record` describes, before it has started.
+pub fn restored(server: &Server, record: &Record) -> Result<(Sandbox, Orders)> {
+    let Role::Sandbox(own) = &record.role else { return Kind::Internal.fail("it is no sandbox") };
+    let (tenant, mut config) = (server.tenant(record.config.tenant())?, record.config.clone());
     config.lifetime = server.templates.known(config.policy()).and_then(|it| it.lifetime());
-    let (mut sandbox, orders) = Sandbox::new(record.sandbox_id.clone(), config);
+    let (mut sandbox, orders) = Sandbox::new(record.sandbox_id.clone(), tenant, config);
     (sandbox.token, sandbox.traffic_token) =
         (own.token.clone().into(), own.traffic_token.clone().into());
     sandbox.created_at = own.created_at;
     sandbox.change(|state| (state.end_at, state.retention) = (own.end_at, own.retention));
     lock(&sandbox.history).add(record.saved_at, record.usage);
-    let sandbox = Arc::new(sandbox);
-    server.sandboxes.add(sandbox.clone());
-    tokio::spawn(run(server.clone(), sandbox.clone(), orders, Start::Recovered(saved.into())));
-    Some(sandbox)
+    Ok((sandbox, orders))
 }
 
 impl Lifecycle {
@@ -97,30 +111,36 @@ impl Lifecycle {
 pub async fn close_all(server: &Server, parks_running: bool) {
     let is_lasting = server.store.as_ref().is_some_and(|it| it.is_lasting());
     let mut closing = JoinSet::new();
-    server.catalog.cancel_all();
+    server.tenants.all().iter().for_each(|it| it.catalog.cancel_all());
     for sandbox in server.sandboxes.close() {
         let parks =
             is_lasting && !sandbox.is_internal && (parks_running || sandbox.state().is_paused());
-        closing.spawn(async move {
-            let processes = sandbox.processes();
-            if parks
-                && let Err(error) = sandbox.park().await
-                && sandbox.state().end().is_none()
-            {
-                sandbox.end(End::Failed(format!("it could not be saved: {}", error.message)));
-            }
-            sandbox.end(End::Killed);
-            sandbox.gone().await;
-            if parks && !processes.is_empty() {
-                let drain = async {
-                    for process in processes {
-                        process.end().await;
-                    }
-                };
-                let _ = timeout(DRAIN_TIME, drain).await;
-                sleep(FLUSH_TIME).await;
-            }
-        });
+        closing.spawn(async move { close(&sandbox, parks).await.await });
     }
     closing.join_all().await;
+}
+
+/// Ends a sandbox, and returns when it has gone. What it returns then waits for the sandbox's clients to
+/// take their last output.
+pub async fn close(sandbox: &Sandbox, parks: bool) -> impl Future<Output = ()> + use<> {
+    let processes = sandbox.processes();
+    if parks
+        && let Err(error) = sandbox.park().await
+        && sandbox.state().end().is_none()
+    {
+        sandbox.end(End::Failed(format!("it could not be saved: {}", error.message)));
+    }
+    sandbox.end(End::Killed);
+    sandbox.gone().await;
+    async move {
+        if parks && !processes.is_empty() {
+            let drain = async {
+                for process in processes {
+                    process.end().await;
+                }
+            };
+            let _ = timeout(DRAIN_TIME, drain).await;
+            sleep(FLUSH_TIME).await;
+        }
+    }
 }

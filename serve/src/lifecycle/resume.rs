@@ -4,11 +4,14 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use chrono::Utc;
-use ravelin_spec::Spec;
+use ravelin_spec::failure::Attempt;
+use ravelin_spec::{Spec, warn};
+use tokio::task::block_in_place;
 use tokio::time::timeout;
 
 use super::Lifecycle;
 use super::kernel::{DISK_TIMEOUT, Kernel, SILENT};
+use crate::config::HeaderRules;
 use crate::error::{Kind, Result};
 use crate::header_rules::Injections;
 use crate::sandbox::{Attachment, TIMEOUT, lock};
@@ -33,22 +36,33 @@ impl Lifecycle {
 
     /// Lets the guest of a paused sandbox run. Unless it `has_memory`, its processes are killed first.
     pub(super) async fn go_on(&mut self, has_memory: bool) -> Result<()> {
-        if let Some((kernel, _)) = &self.kernel {
-            let go_on = move |kernel: &ravelin_sandbox::Sandbox| {
-                (!has_memory).then(|| kernel.kill_processes()).transpose()?;
-                kernel.resume()
-            };
-            kernel.work(&self.sandbox, TIMEOUT, go_on).await?;
-        } else {
-            let saved = self.saved.take();
-            let launched = self.launch(saved.as_ref(), has_memory).await;
-            self.saved = saved;
-            launched?;
+        let saved = self.saved.take();
+        let was_kept = saved.as_ref().is_some_and(|it| it.image.is_kept());
+        let outcome = match &self.kernel {
+            Some((kernel, _)) => {
+                let go_on = move |kernel: &ravelin_sandbox::Sandbox| {
+                    (!has_memory).then(|| kernel.kill_processes()).transpose()?;
+                    kernel.resume()
+                };
+                match saved.iter().try_for_each(withdraw_own) {
+                    Ok(()) => kernel.work(&self.sandbox, TIMEOUT, go_on).await,
+                    Err(error) => Err(error),
+                }
+            }
+            None => self.launch(saved.as_ref(), has_memory).await,
+        };
+        self.saved = saved;
+        if outcome.is_ok() {
+            (self.awaits_idle, self.has_memory) = (false, true);
+            self.discard_image().await;
+        } else if let Some(Saved { image, record }) = &self.saved
+            && was_kept
+            && !image.is_kept()
+            && let Err(failure) = block_in_place(|| image.write(record))
+        {
+            warn(&format!("sandbox {}: {}", self.sandbox.id, failure.message));
         }
-        (self.awaits_idle, self.has_memory) = (false, true);
-        // A later server must not run the sandbox again from where it was.
-        self.discard_image().await;
-        Ok(())
+        outcome
     }
 
     /// Returns once the sandbox takes calls. The template alone says what it is given.
@@ -56,8 +70,7 @@ impl Lifecycle {
         let permit = self.server.sandboxes.permit_for_kernel()?;
         let spec = self.spec.clone()?;
         saved.iter().try_for_each(|it| check_hiding(&it.record, &spec))?;
-        self.injections =
-            Injections::of(&self.sandbox.current_config().header_rules, &self.server.vault);
+        self.injections = self.injections_for(&self.sandbox.current_config().header_rules)?;
         let image = saved.map(|it| it.image.clone());
         let kernel = Kernel::launch(spec, self.injections.clone(), image, has_memory).await?;
         let prepare = async {
@@ -83,6 +96,13 @@ impl Lifecycle {
         Ok(())
     }
 
+    /// With the values that the secrets have now.
+    pub(super) fn injections_for(&self, rules: &HeaderRules) -> Result<Injections> {
+        let tenant = &self.sandbox.tenant;
+        (!rules.is_empty()).then(|| tenant.refresh()).transpose()?;
+        Ok(Injections::of(rules, &tenant.vault))
+    }
+
     /// Attaches the parked processes to a restored kernel, and lets it run.
     async fn revive(&self, kernel: &Kernel, saved: &Saved, has_memory: bool) -> Result<()> {
         let (sandbox, mut attached) = (&self.sandbox, Vec::new());
@@ -98,6 +118,7 @@ impl Lifecycle {
             let attachment = attachment.map_err(|_| Kind::Internal.because(SILENT))??;
             attached.push((process, attachment, record.input.is_closed));
         }
+        withdraw_own(saved)?;
         kernel.work(sandbox, TIMEOUT, |it| it.resume()).await?;
         // Until here a failure leaves each process parked, for the next try.
         for (process, attachment, is_input_closed) in attached {
@@ -106,6 +127,12 @@ impl Lifecycle {
         lost.iter().for_each(|(process, _)| process.abandon(sandbox));
         Ok(())
     }
+}
+
+/// Comes before a sandbox runs on from its own image, so that no other server can run it from there too.
+fn withdraw_own(saved: &Saved) -> Result<()> {
+    let Role::Sandbox(_) = saved.record.role else { return Ok(()) };
+    Ok(block_in_place(|| saved.image.withdraw()).to("take its image out of the store")?)
 }
 
 /// The patterns that `spec` hides.

@@ -132,10 +132,11 @@ impl Lifecycle {
         let (sandbox, store) = (self.sandbox.clone(), self.server.require_store()?);
         let record = self.record(has_memory, Role::Sandbox(self.own_record(paused_at)));
         let (held, store, changes) = (Held::new(&sandbox), store.clone(), self.changes());
+        let payer = self.server.payer(&sandbox);
         let save = move |kernel: &Inner| {
             // The saver may still be passing on an `apply`, which it cannot do to a frozen kernel.
             changes.as_deref().map(settle).transpose()?;
-            let image = store.begin(estimate(kernel.usage()?, has_memory), bound)?;
+            let image = store.begin(estimate(kernel.usage()?, has_memory), bound, payer)?;
             (!has_memory).then(|| kernel.kill_processes()).transpose()?;
             let save = || {
                 let (image, record, frozen) = held.save(kernel, image, record)?;
@@ -213,11 +214,12 @@ impl Lifecycle {
         let changes = self.changes().filter(|_| !matches!(purpose, Purpose::Snapshot { .. }));
         let role = Role::Copy { has_changes: changes.is_some() };
         let (record, held) = (self.record(true, role), Held::new(sandbox));
+        let payer = self.server.payer(sandbox);
         let (bound, for_save) =
             (if is_final { Bound::Quota } else { Bound::Reserve }, store.clone());
         let save = move |kernel: &Inner| {
             changes.as_deref().map(settle).transpose()?;
-            let image = for_save.begin(estimate(kernel.usage()?, true), bound)?;
+            let image = for_save.begin(estimate(kernel.usage()?, true), bound, payer)?;
             let (image, record, frozen) = held.save(kernel, image, record)?;
             let files = changes.as_deref().map(Original::of_running).transpose()?;
             drop((frozen, held));
@@ -239,8 +241,9 @@ impl Lifecycle {
     async fn files_of(&self, whole: &Saved, store: Arc<Store>) -> Result<Saved> {
         let spec = Spec { changes: None, ..self.spec.clone()? };
         let record = self.record(false, Role::Copy { has_changes: false });
+        let payer = self.server.payer(&self.sandbox);
         let save = move |kernel: &Inner| {
-            let mut image = store.begin(estimate(kernel.usage()?, false), Bound::Quota)?;
+            let mut image = store.begin(estimate(kernel.usage()?, false), Bound::Quota, payer)?;
             kernel.save(&mut image.draft)?;
             image.finish(record, kernel)
         };

@@ -7,7 +7,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http_body_util::BodyExt;
 use hyper::StatusCode;
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
@@ -19,11 +18,13 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+pub use self::socket::configure;
 use self::socket::{Socket, Stage, Stream};
-pub use self::tls::acceptor;
-use crate::http::Incoming;
-use crate::router;
+pub use self::tls::{certificate, provider};
+use crate::http::{self, Incoming};
+use crate::router::{self, Sender};
 use crate::server::Server;
+use crate::watched::Watched;
 
 const MOST_CONNECTIONS: u64 = 16_384;
 /// The most that is held for one connection in each direction, and so the longest head.
@@ -36,7 +37,16 @@ const IDLE_TIME: Duration = Duration::from_secs(330);
 /// The pause after `accept` has failed, as it does when the server has no descriptor left.
 const RETRY_TIME: Duration = Duration::from_millis(50);
 
-pub async fn accept(server: Arc<Server>, listener: TcpListener, tls: Option<TlsAcceptor>) {
+/// Who connects to a listener, and how.
+pub enum Access {
+    Plain,
+    /// Clients, over TLS with the certificate that is in the operator's files at the time.
+    Tls(Watched<TlsAcceptor>),
+    /// Other replicas, which must show that they are.
+    Replicas(TlsAcceptor),
+}
+
+pub async fn accept(server: Arc<Server>, listener: TcpListener, access: Access) {
     // The rest of the descriptors are for sandboxes and calls.
     let share = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
     let permits = Arc::new(Semaphore::new(share.min(MOST_CONNECTIONS) as usize));
@@ -44,7 +54,12 @@ pub async fn accept(server: Arc<Server>, listener: TcpListener, tls: Option<TlsA
         match listener.accept().await {
             Ok((stream, _)) => {
                 socket::configure(&stream);
-                let (server, tls) = (server.clone(), tls.clone());
+                let server = server.clone();
+                let (tls, sender) = match &access {
+                    Access::Plain => (None, Sender::Client),
+                    Access::Tls(files) => (Some(files.current()), Sender::Client),
+                    Access::Replicas(tls) => (Some(tls.clone()), Sender::Replica),
+                };
                 tokio::spawn(async move {
                     let stream: Box<dyn Stream> = match tls {
                         None => Box::new(stream),
@@ -53,7 +68,7 @@ pub async fn accept(server: Arc<Server>, listener: TcpListener, tls: Option<TlsA
                             _ => return,
                         },
                     };
-                    serve(server.clone(), Socket::new(stream, server, permit)).await;
+                    serve(server.clone(), Socket::new(stream, server, permit), sender).await;
                 });
             }
             Err(_) => sleep(RETRY_TIME).await,
@@ -61,7 +76,7 @@ pub async fn accept(server: Arc<Server>, listener: TcpListener, tls: Option<TlsA
     }
 }
 
-async fn serve(server: Arc<Server>, socket: Socket) {
+async fn serve(server: Arc<Server>, socket: Socket, sender: Sender) {
     let stage = socket.stage.clone();
     let watchdog = watch_over(stage.subscribe());
     let service = service_fn(move |request: hyper::Request<_>| {
@@ -70,17 +85,18 @@ async fn serve(server: Arc<Server>, socket: Socket) {
         let is_read = request.body().read_flag();
         let (server, mut exchange) = (server.clone(), Exchange(stage.clone(), Stage::Finishing));
         async move {
-            let mut response = router::answer(&server, request).await;
+            let visit = server.requests.enter();
+            let mut response = router::answer(&server, request, sender).await;
+            let is_draining = server.cluster.as_ref().is_some_and(|it| it.is_draining());
             server.metrics.count_response(response.status());
             if response.status() == StatusCode::SWITCHING_PROTOCOLS {
                 exchange.1 = Stage::Upgraded;
-            } else if !is_read() {
+            } else if !is_read() || is_draining {
                 // Unless the rest of the body has come, hyper closes the connection silently, and
-                // the client's next request would be lost.
+                // the client's next request would be lost. The same goes for a replica that ends.
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
-            let response = response.map(|body| body.map_err(move |error| exchange.pass(error)));
-            Ok::<_, Infallible>(response)
+            Ok::<_, Infallible>(http::holding(response, (exchange, visit)))
         }
     });
     let connection =
@@ -93,13 +109,6 @@ async fn serve(server: Arc<Server>, socket: Socket) {
 
 /// Lasts as long as a request is being answered, and then sets the next stage.
 struct Exchange(watch::Sender<Stage>, Stage);
-
-impl Exchange {
-    /// Returns `value`. A closure that calls this captures the exchange, and so keeps it alive.
-    fn pass<T>(&self, value: T) -> T {
-        value
-    }
-}
 
 impl Drop for Exchange {
     fn drop(&mut self) {

@@ -19,12 +19,12 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use self::call::Calls;
-pub use self::call::{Call, Permit, malformed};
+pub use self::call::{Call, malformed};
 pub use self::event::{Event, Events, envelope, events};
 pub use self::gate::Link;
 pub use self::order::{Order, Orders, Purpose};
 pub use self::process::{Attachment, Process, ProcessRequest};
-pub use self::registry::Registry;
+pub use self::registry::{Registry, over_quota};
 use self::usage::History;
 pub use self::usage::Sample;
 use crate::config::{Config, NetworkRules};
@@ -32,6 +32,8 @@ use crate::error::{Error, Kind, Result};
 use crate::log::{Keep, Log};
 use crate::secret::{self, Secret};
 use crate::store::{Record, Role};
+use crate::tenant::{self, Tenant};
+use crate::visits::Visits;
 
 /// How long a Sentry has to start, or to stop its guests. A stub has a minute for that.
 pub const TIMEOUT: Duration = Duration::from_secs(90);
@@ -49,6 +51,7 @@ pub fn is_id(text: &str) -> bool {
 
 pub struct Sandbox {
     pub id: String,
+    pub tenant: Arc<Tenant>,
     /// What it was created with. [`Self::current_config`] has later changes too.
     pub config: Config,
     pub new_rules: Mutex<Option<NetworkRules>>,
@@ -63,6 +66,8 @@ pub struct Sandbox {
     /// Gives access to the ports alone.
     pub traffic_token: Secret,
     pub calls: Calls,
+    /// In a cluster, the requests for it. They are shut when it is to move to another replica.
+    pub visits: Visits,
     pub state: watch::Sender<State>,
     /// Its lifecycle task carries these out, one at a time.
     orders: mpsc::Sender<Order>,
@@ -157,7 +162,9 @@ impl End {
     /// What the clients of the sandbox `id` are told.
     pub fn error(&self, id: &str) -> Error {
         match self {
-            Self::Parked => Error::closing(),
+            Self::Parked => Kind::Unavailable.because(format!(
+                "the server is shutting down, and has saved sandbox {id}; connect to it again"
+            )),
             _ => Error::gone(id, self.explanation()),
         }
     }
@@ -165,7 +172,8 @@ impl End {
 
 impl Sandbox {
     /// Also returns what its lifecycle task is to listen to.
-    pub fn new(id: String, config: Config) -> (Self, Orders) {
+    pub fn new(id: String, tenant: Arc<Tenant>, mut config: Config) -> (Self, Orders) {
+        config.tenant = Some(tenant.name.clone()).filter(|it| it != tenant::DEFAULT);
         let (created_at, (orders, inbox)) = (Utc::now(), mpsc::channel(1));
         let state = State {
             phase: Phase::Starting,
@@ -176,6 +184,7 @@ impl Sandbox {
         };
         let sandbox = Self {
             id,
+            tenant,
             config,
             new_rules: Mutex::default(),
             is_internal: false,
@@ -185,6 +194,7 @@ impl Sandbox {
             token: Secret::random(),
             traffic_token: Secret::random(),
             calls: Calls::default(),
+            visits: Visits::default(),
             state: watch::Sender::new(state),
             orders,
             held: Default::default(),

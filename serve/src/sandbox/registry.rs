@@ -7,6 +7,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{End, Phase, Sandbox, lock};
 use crate::error::{Error, Kind, Result};
+use crate::tenant::Tenant;
 
 pub struct Registry {
     pub most: usize,
@@ -32,42 +33,45 @@ impl Registry {
         self.kernels.clone().try_acquire_owned().map_err(|_| self.full())
     }
 
-    fn full(&self) -> Error {
+    pub fn full(&self) -> Error {
         Kind::Exhausted.because(format!(
             "the server has {} sandboxes, its limit; kill one, or raise --max-sandboxes",
             self.most
         ))
     }
 
-    /// At the limit, waits for the sandboxes that are ending, since clients no longer count them.
-    pub async fn make_room(&self) {
+    /// At a limit, waits for the sandboxes that are ending, since clients no longer count them. `quota`
+    /// is that of the tenant of `new`.
+    pub async fn make_room(&self, new: &Sandbox, quota: Option<usize>) {
         let ending: Vec<_> = {
-            let all = &lock(&self.state).by_id;
-            let is_full = all.len() >= self.most;
-            all.values().filter(|it| is_full && it.state().end().is_some()).cloned().collect()
+            let state = lock(&self.state);
+            let is_full = state.by_id.len() >= self.most || state.check_quota(new, quota).is_err();
+            let all = state.by_id.values();
+            all.filter(|it| is_full && it.state().end().is_some()).cloned().collect()
         };
         for sandbox in ending {
             sandbox.gone().await;
         }
     }
 
-    /// Adds a sandbox, or gives the one that an earlier try of the same request has made.
-    pub fn admit(&self, sandbox: &Arc<Sandbox>) -> Result<Option<Arc<Sandbox>>> {
+    /// The sandbox that an earlier try of the request for `new` has made.
+    pub fn twin(&self, new: &Sandbox) -> Result<Option<Arc<Sandbox>>> {
+        lock(&self.state).twin(new)
+    }
+
+    /// Adds a sandbox, or gives its [twin](Self::twin).
+    pub fn admit(&self, new: &Arc<Sandbox>, quota: Option<usize>) -> Result<Option<Arc<Sandbox>>> {
         let mut state = lock(&self.state);
-        if let Some(attempt) = &sandbox.config.attempt {
-            for twin in state.by_id.values().filter(|it| it.state.borrow().end().is_none()) {
-                if attempt.repeats(twin.config.attempt.as_ref())? {
-                    return Ok(Some(twin.clone()));
-                }
-            }
-        }
-        if state.is_closed {
+        if let Some(twin) = state.twin(new)? {
+            return Ok(Some(twin));
+        } else if state.is_closed {
             return Err(Error::closing());
         }
+        state.check_quota(new, quota)?;
         if state.by_id.len() >= self.most {
             return Err(self.full());
         }
-        state.by_id.insert(sandbox.id.clone(), sandbox.clone());
+        state.by_id.insert(new.id.clone(), new.clone());
         Ok(None)
     }
 
@@ -85,7 +89,28 @@ impl Registry {
     /// The sandbox with this id, if it is running or paused.
     pub fn require(&self, id: &str) -> Result<Arc<Sandbox>> {
         let found = lock(&self.state).by_id.get(id).filter(|it| is_shown(it)).cloned();
-        found.ok_or_else(|| Error::gone(id, "it has ended, or never was"))
+        found.ok_or_else(|| Error::unknown_sandbox(id))
+    }
+
+    /// As [`Self::require`]. Another tenant's sandbox is as good as none.
+    pub fn require_of(&self, tenant: &Tenant, id: &str) -> Result<Arc<Sandbox>> {
+        let found = self.require(id).ok().filter(|it| it.tenant.name == tenant.name);
+        found.ok_or_else(|| Error::unknown_sandbox(id))
+    }
+
+    /// A client's sandbox, in whatever phase it is.
+    pub fn find(&self, id: &str) -> Option<Arc<Sandbox>> {
+        lock(&self.state).by_id.get(id).filter(|it| !it.is_internal).cloned()
+    }
+
+    /// All that a tenant has created, in whatever phase they are.
+    pub fn of(&self, tenant: &Tenant) -> Vec<Arc<Sandbox>> {
+        lock(&self.state).of(tenant).cloned().collect()
+    }
+
+    /// Of all that count against the limit.
+    pub fn count(&self) -> usize {
+        lock(&self.state).by_id.len()
     }
 
     /// The sandboxes that are running or paused.
@@ -108,6 +133,35 @@ impl Registry {
     pub fn is_closed(&self) -> bool {
         lock(&self.state).is_closed
     }
+}
+
+impl State {
+    fn of(&self, tenant: &Tenant) -> impl Iterator<Item = &Arc<Sandbox>> {
+        self.by_id.values().filter(|it| !it.is_internal && it.tenant.name == tenant.name)
+    }
+
+    fn twin(&self, new: &Sandbox) -> Result<Option<Arc<Sandbox>>> {
+        let Some(attempt) = &new.config.attempt else { return Ok(None) };
+        for twin in self.of(&new.tenant).filter(|it| it.state.borrow().end().is_none()) {
+            if attempt.repeats(twin.config.attempt.as_ref())? {
+                return Ok(Some(twin.clone()));
+            }
+        }
+        Ok(None)
+    }
+
+    fn check_quota(&self, new: &Sandbox, quota: Option<usize>) -> Result<()> {
+        match quota.filter(|&most| self.of(&new.tenant).count() >= most) {
+            Some(most) => Err(over_quota(most)),
+            None => Ok(()),
+        }
+    }
+}
+
+pub fn over_quota(most: usize) -> Error {
+    Kind::Exhausted.because(format!(
+        "this key may have {most} sandboxes, and has reached that limit; kill one"
+    ))
 }
 
 fn is_shown(sandbox: &Sandbox) -> bool {

@@ -12,7 +12,8 @@ use serde_json::Value;
 use crate::config::{Attempt, Config};
 
 /// Goes up with each change that an older server would misread. Every earlier version must go on loading.
-const VERSION: u32 = 1;
+/// Version 2 has added tenants.
+const VERSION: u32 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {

@@ -1,8 +1,8 @@
 //! The folder of templates. A file is read again once it has changed, which no guest can bring about.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -12,28 +12,24 @@ use ravelin_spec::{Service, warn};
 use super::{BASE, Template};
 use crate::interpreter::{self, Installation};
 use crate::sandbox::lock;
+use crate::watched::{Stamp, stamp};
 
-/// Differs once a file has been changed or replaced.
-type Stamp = (u64, u64, i64, i64);
 /// Those of a policy file and of the interpreter's record.
 type Stamps = [Option<Stamp>; 2];
 
 pub struct Templates {
     folder: Option<PathBuf>,
-    /// The server's private key, which no guest may see.
-    tls_key: Option<PathBuf>,
+    /// The files with the server's keys, which no guest may see.
+    key_files: Vec<OsString>,
     loaded: Mutex<BTreeMap<String, (Stamps, Arc<Template>)>>,
 }
 
 impl Templates {
     /// Fails if any file in `folder` cannot be used.
-    pub fn open(folder: Option<&Path>, tls_key: Option<&Path>) -> Result<Self> {
+    pub fn open(folder: Option<&Path>, key_files: Vec<OsString>) -> Result<Self> {
         let action = format!("use --templates {}", folder.unwrap_or(Path::new("")).display());
         let folder = folder.map(Path::canonicalize).transpose().to(action)?;
-        let tls_key = tls_key
-            .map(|it| it.canonicalize().to(format_args!("use --tls-key {}", it.display())))
-            .transpose()?;
-        let templates = Self { folder, tls_key, loaded: Mutex::default() };
+        let templates = Self { folder, key_files, loaded: Mutex::default() };
         for name in templates.names()? {
             match templates.load(&name) {
                 // A server that does not need the interpreter must not depend on it.
@@ -85,9 +81,8 @@ impl Templates {
         if let Some((_, template)) = lock(&self.loaded).get(name).filter(|it| it.0 == stamps) {
             return Ok(Some(template.clone()));
         }
-        let [templates, tls_key] =
-            [&self.folder, &self.tls_key].map(|it| it.clone().map(Into::into));
-        let service = Service { templates, tls_key, ..Service::default() };
+        let (templates, key_files) = (self.folder.clone().map(Into::into), self.key_files.clone());
+        let service = Service { templates, key_files, ..Service::default() };
         let read = || {
             let interpreter = record.as_deref().map(Installation::read).transpose()?;
             Template::load(name, file.as_deref(), service, interpreter)
@@ -107,8 +102,7 @@ impl Templates {
         let is_inside =
             |real: &PathBuf| self.folder.as_ref().is_some_and(|it| real.starts_with(it));
         let real = path.canonicalize().ok().filter(is_inside);
-        let about = real.as_deref().unwrap_or(path).symlink_metadata().ok()?;
-        Some((about.ino(), about.size(), about.ctime(), about.ctime_nsec()))
+        Some(stamp(&real.as_deref().unwrap_or(path).symlink_metadata().ok()?))
     }
 
     fn file(&self, name: &str) -> Option<PathBuf> {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
-use ravelin_spec::failure::{Attempt, Failure};
+use ravelin_spec::failure::{self, Attempt, Failure};
 use ravelin_spec::{is_name, warn};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -20,11 +20,12 @@ pub use self::files::{Files, Place};
 use crate::error::{Kind, Result};
 use crate::sandbox::lock;
 use crate::secret::{self, Secret};
-use crate::store::{make_private, parse_versioned, replace_file};
+use crate::store::{Store, make_private, read_versioned, replace_file};
 
 const VERSION: u32 = 1;
 const RECORD: &str = "volume.json";
 pub const FILES: &str = "files";
+/// For a tenant that has no limit of its own.
 const MOST_VOLUMES: usize = 1000;
 
 /// All functions here wait for the disk.
@@ -49,55 +50,69 @@ struct Record {
 }
 
 impl Volume {
+    pub fn remove_files(&self) {
+        self.files.parent().into_iter().for_each(discard);
+    }
+
     /// A file for an upload, which is deleted unless it is moved among the volume's files.
-    pub fn draft(&self) -> io::Result<NamedTempFile> {
-        NamedTempFile::new_in(self.files.with_file_name(""))
+    pub fn draft(&self, store: &Store) -> io::Result<NamedTempFile> {
+        NamedTempFile::new_in(store.private_folder().unwrap_or(&self.files.with_file_name("")))
     }
 }
 
 impl Volumes {
-    /// Also deletes what an earlier server has left half made or half deleted.
-    pub fn open(folder: PathBuf) -> Self {
-        let volumes = Self { folder, by_id: Mutex::default() };
-        for entry in fs::read_dir(&volumes.folder).into_iter().flatten().flatten() {
-            let (id, path) =
-                (entry.file_name().to_string_lossy().into_owned(), entry.path().join(RECORD));
-            if fs::exists(&path).is_ok_and(|exists| !exists) {
-                discard(&entry.path());
-                continue;
-            }
-            match fs::read(&path)
-                .map_err(|it| it.to_string())
-                .and_then(|it| parse_versioned(&it, VERSION))
-            {
-                Ok(record) => {
-                    let beside = fs::read_dir(entry.path()).into_iter().flatten().flatten();
-                    let uploads =
-                        beside.filter(|it| it.file_name() != RECORD && it.file_name() != FILES);
-                    uploads.for_each(|it| discard(&it.path()));
-                    lock(&volumes.by_id).insert(id.clone(), volumes.volume(id, record));
-                }
-                Err(cause) => warn(&format!("cannot use {}: {cause}", path.display())),
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, by_id: Mutex::default() }
+    }
+
+    /// Takes up what another server has made and deleted.
+    pub fn reload(&self) -> failure::Result<()> {
+        let (mut known, mut found) = (lock(&self.by_id), BTreeMap::new());
+        let action = format!("list {}", self.folder.display());
+        let entries = match fs::read_dir(&self.folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            entries => entries.to(&action)?,
+        };
+        for entry in entries {
+            let id = entry.to(&action)?.file_name().to_string_lossy().into_owned();
+            match read_versioned(&self.folder.join(&id).join(RECORD), VERSION) {
+                Ok(record) => found.extend(record.map(|it| (id.clone(), self.volume(id, it)))),
+                Err(failure) => warn(&failure.message),
             }
         }
-        volumes
+        *known = found;
+        Ok(())
+    }
+
+    /// Deletes what a server that has ended has left half made or half deleted.
+    pub fn clean_up(&self) {
+        for folder in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+            if fs::exists(folder.path().join(RECORD)).is_ok_and(|exists| !exists) {
+                discard(&folder.path());
+            } else if self.require(&folder.file_name().to_string_lossy()).is_ok() {
+                let beside = fs::read_dir(folder.path()).into_iter().flatten().flatten();
+                let uploads =
+                    beside.filter(|it| it.file_name() != RECORD && it.file_name() != FILES);
+                uploads.for_each(|it| discard(&it.path()));
+            }
+        }
     }
 
     fn volume(&self, id: String, Record { name, token, .. }: Record) -> Arc<Volume> {
         Arc::new(Volume { files: self.folder.join(&id).join(FILES), id, name, token: token.into() })
     }
 
-    pub fn create(&self, name: String) -> Result<Arc<Volume>> {
-        let mut all = lock(&self.by_id);
+    pub fn create(&self, name: String, most: Option<usize>) -> Result<Arc<Volume>> {
+        let (mut all, most) = (lock(&self.by_id), most.unwrap_or(MOST_VOLUMES));
         if !is_name(&name) {
             return Kind::Invalid.fail(
                 "a volume's name has at most 64 letters, digits, dots, dashes and underscores",
             );
         } else if all.values().any(|it| it.name == name) {
             return Kind::Conflict.fail(format!("there is a volume '{name}' already"));
-        } else if all.len() >= MOST_VOLUMES {
+        } else if all.len() >= most {
             return Kind::Exhausted
-                .fail(format!("the server has {MOST_VOLUMES} volumes; delete some"));
+                .fail(format!("this key may have {most} volumes, and has reached that limit"));
         }
         let (id, token) = (secret::random_uuid(), Secret::random().reveal().into());
         let (folder, record) = (self.folder.join(&id), Record { version: VERSION, name, token });
@@ -122,15 +137,18 @@ impl Volumes {
 
     /// No volume can be looked up between `check_unused` and the deletion. A sandbox looks its volumes
     /// up after it is admitted, so it is either seen by the check or does not start.
-    pub fn delete(&self, volume: &Volume, check_unused: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (folder, mut all) = (self.folder.join(&volume.id), lock(&self.by_id));
+    /// The caller then [removes its files](Volume::remove_files), which may take long.
+    pub fn delete(
+        &self,
+        id: &str,
+        check_unused: impl FnOnce() -> Result<()>,
+    ) -> Result<Arc<Volume>> {
+        let (volume, mut all) = (self.require(id)?, lock(&self.by_id));
         check_unused()?;
-        fs::remove_file(folder.join(RECORD))
+        fs::remove_file(self.folder.join(id).join(RECORD))
             .to(format_args!("delete the volume {}", volume.name))?;
-        all.remove(&volume.id);
-        drop(all);
-        discard(&folder);
-        Ok(())
+        all.remove(id);
+        Ok(volume)
     }
 }
 

@@ -14,6 +14,7 @@ use crate::server::Server;
 use crate::starter::{Recipe, Starter, Warm};
 use crate::store::Saved;
 use crate::template::Template;
+use crate::tenant;
 
 const READY_TIME: Duration = Duration::from_secs(300);
 /// With no ready command, the longest wait for the start command to end. E2B waits as long.
@@ -57,7 +58,7 @@ pub async fn is_stale(server: &Arc<Server>, starter: &Starter, saved: &Arc<Saved
     if !starter.can_remake(saved) {
         return false;
     }
-    let started = Internal::start(server, &starter.recipe, Some(saved.clone())).await;
+    let started = start_sandbox(server, &starter.recipe, Some(saved.clone())).await;
     started.is_err_and(|it| it.kind == Kind::Internal)
 }
 
@@ -73,6 +74,15 @@ pub async fn start_all(server: Arc<Server>) {
     }
 }
 
+/// A warm snapshot counts against no tenant's limit, and that of an operator's template serves them all.
+async fn start_sandbox(
+    server: &Arc<Server>,
+    recipe: &Recipe,
+    origin: Option<Arc<Saved>>,
+) -> Result<Internal> {
+    Internal::start(server, server.tenant(tenant::DEFAULT)?, recipe, origin).await
+}
+
 async fn make(
     server: &Arc<Server>,
     starter: &Starter,
@@ -81,7 +91,7 @@ async fn make(
 ) -> Result<Saved> {
     let recipe = &starter.recipe;
     server.require_store()?;
-    let sandbox = Internal::start(server, recipe, starter.files.clone()).await?;
+    let sandbox = start_sandbox(server, recipe, starter.files.clone()).await?;
     if let Some(interpreter) = policy.interpreter.clone() {
         interpreter.ensure_running(sandbox.0.clone()).await?;
     }

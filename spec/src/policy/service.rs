@@ -23,8 +23,8 @@ pub struct Service {
     pub address: Option<SocketAddr>,
     /// The folder of the server's templates, which the guest must not see or change.
     pub templates: Option<OsString>,
-    /// The file with the server's private key, which the guest must not see. It is free of symlinks.
-    pub tls_key: Option<OsString>,
+    /// The files with the server's keys, which the guest must not see. Their paths are absolute.
+    pub key_files: Vec<OsString>,
     /// The client's own network rules.
     pub narrowing: Narrowing,
     /// What the server shows of its own store, such as volumes.
@@ -161,9 +161,10 @@ impl Service {
             let hidden = private.iter().flatten().filter(is_within).filter(|it| !is_needed(it));
             grant.hidden.extend(hidden.cloned());
         }
+        // A renewal may have led a symlink to another file.
+        let keys = Vec::from_iter(self.key_files.iter().flat_map(std::fs::canonicalize));
         for grant in spec.mounts.iter_mut().filter_map(Mount::grant_mut) {
-            let key = self.tls_key.as_ref().map(PathBuf::from);
-            grant.hidden.extend(key.filter(|it| it.starts_with(&grant.path)));
+            grant.hidden.extend(keys.iter().filter(|it| it.starts_with(&grant.path)).cloned());
         }
         self.folders.iter().try_for_each(|it| it.add_to(&mut spec.mounts))?;
         if let Network::Guarded { policy, .. } = &mut spec.network

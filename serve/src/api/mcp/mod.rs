@@ -10,28 +10,39 @@ use std::sync::Arc;
 
 use http_body_util::BodyExt;
 
-use self::workspace::Served;
+pub use self::workspace::WORKSPACE;
+use self::workspace::{Served, key_of};
 use crate::error::{Kind, Result};
 use crate::http::{self, Query, Request, Response};
 use crate::server::Server;
 use crate::template::BASE;
+use crate::tenant::Tenant;
 
 pub const ROUTE: &str = "/mcp";
 const DEFAULT_NAME: &str = "default";
 const MAX_NAME: usize = 64;
 
-pub async fn answer(server: &Arc<Server>, request: Request) -> Result<Response> {
+pub async fn answer(
+    server: &Arc<Server>,
+    tenant: &Arc<Tenant>,
+    request: Request,
+) -> Result<Response> {
     let (template, name) = named_in(&request)?;
-    if server.starter(&template)?.is_none() && server.snapshots.find(&template).is_none() {
+    if server.starter(tenant, &template)?.is_none() && tenant.snapshots.find(&template).is_none() {
         // To a client, 404 would mean that its session has ended.
-        return Kind::Invalid.fail(server.no_template(&template).message);
+        return Kind::Invalid.fail(server.no_template(tenant, &template).message);
     }
     let (head, body) = request.into_parts();
     let body = http::read_all(body, server.options.max_request).await?;
-    let workspace = Served::new(server.clone(), template, &name);
+    let workspace = Served::new(server.clone(), tenant.clone(), template, &name);
     let (key, request) = (workspace.key.clone(), hyper::Request::from_parts(head, body));
-    let response = server.mcp.answer(key, Box::new(workspace), request).await;
+    let response = tenant.mcp.answer(key, Box::new(workspace), request).await;
     Ok(response.map(|body| body.map_err(|never| match never {}).boxed_unsync()))
+}
+
+/// The workspace that `request` is for, as its sandboxes have it in their metadata.
+pub fn workspace(request: &Request) -> Result<String> {
+    named_in(request).map(|(template, name)| key_of(&template, &name))
 }
 
 /// The template and the name of the workspace.

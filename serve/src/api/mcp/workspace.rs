@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use hyper::HeaderMap;
 use ravelin_lasting::SandboxCommand;
 use ravelin_mcp::{Connection, MAIN, Workspace};
 use ravelin_spec::failure::{self, Failure};
@@ -21,15 +20,17 @@ use crate::sandbox::{End, Phase, Purpose, Sandbox};
 use crate::server::Server;
 use crate::snapshots::{Snapshot, untagged};
 use crate::store::{Role, Saved};
+use crate::tenant::Tenant;
 
 /// The keys of a sandbox's metadata that hold its workspace, and its name there.
-const WORKSPACE: &str = "mcp-workspace";
+pub const WORKSPACE: &str = "mcp-workspace";
 const SANDBOX: &str = "mcp-sandbox";
 /// How long after the start of its last call a sandbox is paused. No call takes that long.
 const IDLE_TIME: Duration = Duration::from_secs(65 * 60);
 
 pub struct Served {
     server: Arc<Server>,
+    tenant: Arc<Tenant>,
     template: String,
     /// `mcp/TEMPLATE/NAME`. It is also the name of its snapshots, which differ in their tags.
     pub key: String,
@@ -37,10 +38,14 @@ pub struct Served {
     turn: Mutex<()>,
 }
 
+pub fn key_of(template: &str, name: &str) -> String {
+    format!("mcp/{}/{name}", template.replace(':', "@"))
+}
+
 impl Served {
-    pub fn new(server: Arc<Server>, template: String, name: &str) -> Self {
-        let key = format!("mcp/{}/{name}", template.replace(':', "@"));
-        Self { server, template, key, turn: Mutex::default() }
+    pub fn new(server: Arc<Server>, tenant: Arc<Tenant>, template: String, name: &str) -> Self {
+        let key = key_of(&template, name);
+        Self { server, tenant, template, key, turn: Mutex::default() }
     }
 
     /// Each with its name, oldest first. Some may still be starting.
@@ -51,7 +56,8 @@ impl Served {
                 metadata.get(WORKSPACE) == Some(&self.key) && sandbox.state().end().is_none();
             Some((metadata.get(SANDBOX).filter(|_| is_own)?.clone(), sandbox))
         };
-        let mut all = Vec::from_iter(self.server.sandboxes.all().into_iter().filter_map(named));
+        let mut all =
+            Vec::from_iter(self.server.sandboxes.of(&self.tenant).into_iter().filter_map(named));
         all.sort_by_key(|it| it.1.created_at);
         all
     }
@@ -90,7 +96,7 @@ impl Served {
             "metadata": self.metadata(MAIN),
         });
         let body = request.to_string().into_bytes();
-        self.sandbox_in(&create::create_from(&self.server, HeaderMap::new(), body).await?)
+        self.sandbox_in(&create::create_from(&self.server, &self.tenant, None, &body).await?)
     }
 
     fn metadata(&self, name: &str) -> BTreeMap<String, String> {
@@ -111,28 +117,27 @@ impl Served {
         let id = self.snapshot_id(name);
         saved.record.role = Role::Snapshot { id, is_named: true, attempt: None };
         let snapshot = Snapshot::of(saved.keep().await?).expect("it has the role of one");
-        self.server.snapshots.add(snapshot.into()).await;
-        Ok(())
+        self.tenant.add_snapshot(snapshot)
     }
 
     /// Starts a sandbox from `snapshot` in the place of another, and returns that other. The new one
     /// has its network rules, which may have been narrowed through the API.
     async fn replace(&self, fork: Option<&str>, snapshot: &str) -> Result<Arc<Sandbox>> {
         let deleted = || Kind::Missing.because(format!("the snapshot {snapshot} has been deleted"));
-        let found = self.server.snapshots.find(&self.snapshot_id(snapshot)).ok_or_else(deleted)?;
+        let found = self.tenant.snapshots.find(&self.snapshot_id(snapshot)).ok_or_else(deleted)?;
         let saved = Saved::read(found.image.clone()).await?;
         let old = self.find_or_create(fork).await?.0;
         let mut config = Config { env: old.config.env_for_copy(&old.id), ..old.current_config() };
         create::inherit(&mut config, &saved.record);
-        self.server.apply_policy(&mut config)?;
-        create::start(&self.server, config, Some(saved.into())).await?.map(|_| old)
+        self.server.apply_policy(&self.tenant, &mut config)?;
+        create::start(&self.server, &self.tenant, config, Some(saved.into())).await?.map(|_| old)
     }
 
     async fn copy(&self, fork: Option<&str>, name: &str) -> Result<Arc<Sandbox>> {
         let parent = self.running(fork).await?.0;
         let (metadata, env) = (self.metadata(name), parent.config.env_for_copy(&parent.id));
         let mut config = Config { metadata, env, ..parent.current_config() };
-        self.server.apply_policy(&mut config)?;
+        self.server.apply_policy(&self.tenant, &mut config)?;
         let results = fork::start(self.server.clone(), parent, vec![config]).await?;
         match results[0]["error"]["message"].as_str() {
             Some(why) => Kind::Internal.fail(why),
@@ -173,7 +178,7 @@ impl Workspace for Served {
     }
 
     async fn snapshots(&self) -> failure::Result<Vec<String>> {
-        let own = self.server.snapshots.all().into_iter().filter(|it| untagged(&it.id) == self.key);
+        let own = self.tenant.snapshots.all().into_iter().filter(|it| untagged(&it.id) == self.key);
         Ok(own.map(|it| it.id[self.key.len() + 1..].into()).collect())
     }
 
@@ -196,7 +201,7 @@ impl Workspace for Served {
     }
 
     async fn remove_snapshot(&self, name: &str) -> failure::Result<()> {
-        self.server.snapshots.delete(&self.snapshot_id(name)).await;
-        Ok(())
+        let delete = || Ok(self.tenant.snapshots.delete(&self.snapshot_id(name)));
+        self.tenant.change(delete).map(drop).map_err(for_model)
     }
 }
