@@ -27,19 +27,32 @@ pub fn memory(bench: &Bench, target: &Target, count: usize) -> io::Result<Sample
 }
 
 pub fn measure(bench: &Bench, target: &Target, count: usize) -> io::Result<[Option<f64>; 4]> {
-    let milliseconds_each = |since: Instant| since.elapsed().as_secs_f64() * 1e3 / count as f64;
+    Ok(figures(bench, || start(bench, target, count), echo, megabytes_each)?.1)
+}
+
+/// Gives the sandboxes that `start` has made, and their [`FIGURES`].
+pub fn figures<T>(
+    bench: &Bench,
+    start: impl FnOnce() -> io::Result<Vec<T>>,
+    echo: impl FnMut(&mut T) -> io::Result<()>,
+    megabytes_each: impl FnOnce(&[T]) -> io::Result<f64>,
+) -> io::Result<(Vec<T>, [Option<f64>; 4])> {
     let began = Instant::now();
-    let mut all = start(bench, target, count)?;
+    let mut all = start()?;
+    let count = all.len() as f64;
+    let milliseconds_each = |since: Instant| since.elapsed().as_secs_f64() * 1e3 / count;
     let starting = milliseconds_each(began);
 
     thread::sleep(WATCH);
     let used = bench.meter.read();
     thread::sleep(WATCH);
-    let idling = bench.meter.since(used).map(|it| it * 1e6 / WATCH.as_secs_f64() / count as f64);
+    let idling = bench.meter.since(used).map(|it| it * 1e6 / WATCH.as_secs_f64() / count);
 
     let began = Instant::now();
     all.iter_mut().try_for_each(echo)?;
-    Ok([Some(starting), Some(milliseconds_each(began)), Some(megabytes_each(&all)?), idling])
+    let answering = milliseconds_each(began);
+    let megabytes = megabytes_each(&all)?;
+    Ok((all, [Some(starting), Some(answering), Some(megabytes), idling]))
 }
 
 fn start(bench: &Bench, target: &Target, count: usize) -> io::Result<Vec<Run>> {
@@ -68,7 +81,7 @@ pub fn megabytes(pid: impl std::fmt::Display) -> io::Result<f64> {
 }
 
 /// The same, with all of its descendants.
-fn tree_megabytes(pid: u32) -> io::Result<f64> {
+pub fn tree_megabytes(pid: u32) -> io::Result<f64> {
     let mut total = megabytes(pid)?;
     for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
         let children = fs::read_to_string(thread?.path().join("children"))?;

@@ -23,7 +23,7 @@ pub fn start(bench: &Bench, columns: &[Target]) -> io::Result<Server> {
     let mut add = bench.ravelin(column, &["serve", "add-interpreter", "--packages"]);
     add.arg(bench.folder().join("packages"));
     Run::start(add)?.finish()?;
-    let server = Server::start(bench, columns)?;
+    let server = Server::start(bench, columns, &[])?;
     first_cell(&server).and(Ok(server))
 }
 

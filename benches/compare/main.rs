@@ -10,6 +10,7 @@ mod bench;
 mod chart;
 mod container;
 mod counters;
+mod crowd;
 mod density;
 mod folder;
 mod images;
@@ -90,6 +91,7 @@ fn columns(method: Method, load: Load, sandboxes: &[Target], are_named: bool) ->
         Method::Start | Method::Memory | Method::Density => Target::Bwrap,
         Method::Container => Target::Runc,
         Method::Serve => return one_platform(sandboxes, &serve::NAMES),
+        Method::Crowd => return one_platform(sandboxes, &crowd::COLUMNS),
         Method::Interpreter => return one_platform(sandboxes, &interpreter::COLUMNS),
         Method::Images => return one_platform(sandboxes, &images::COLUMNS),
         Method::Pull => return one_platform(sandboxes, &pull::COLUMNS),

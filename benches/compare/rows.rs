@@ -48,6 +48,7 @@ pub enum Method {
     Snapshots,
     Memory,
     Density,
+    Crowd,
 }
 
 /// The number with which a title starts: the size of a row that has one.
@@ -263,5 +264,12 @@ pub const GROUPS: &[Group] = &[
         method: Method::Density,
         loads: &[Load::Idle],
         rows: &[("density", "500 sandboxes")],
+    },
+    Group {
+        name: "crowd",
+        title: "Many in one server",
+        method: Method::Crowd,
+        loads: &[Load::Idle],
+        rows: &[("crowd", "1,000 sandboxes")],
     },
 ];

@@ -11,7 +11,7 @@ use crate::rows::{self, Group, Method, Row};
 use crate::samples::Samples;
 use crate::target::Target;
 use crate::{
-    container, density, folder, images, interpreter, lasting, pull, review, secret, serve,
+    container, crowd, density, folder, images, interpreter, lasting, pull, review, secret, serve,
     snapshots, throughput,
 };
 
@@ -93,8 +93,8 @@ impl Trial<'_> {
                 self.alternate(STARTS_PER_ROUND, |it| milli(container::command(it, bench.folder())))
             }
             Method::Serve => {
-                let server =
-                    serve::Server::start(bench, &self.targets).map_err(|error| error.to_string());
+                let server = serve::Server::start(bench, &self.targets, &[])
+                    .map_err(|error| error.to_string());
                 self.alternate(STARTS_PER_ROUND, |it| {
                     Ok(server
                         .as_ref()
@@ -155,6 +155,10 @@ impl Trial<'_> {
                 return table.growth(title, &at(&sizes[0]), &at(&sizes[1]));
             }
             Method::Counts => unreachable!("the rows share their counters"),
+            Method::Crowd => {
+                let figures = crowd::measure(bench, &self.targets, size);
+                return table.figures(title, density::FIGURES, &[figures]);
+            }
             Method::Density => {
                 let all = self.targets.iter().map(|it| density::measure(bench, it, size));
                 return table.figures(title, density::FIGURES, &all.collect::<Vec<_>>());

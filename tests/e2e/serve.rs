@@ -79,6 +79,19 @@ site_tests! { |site| run(site, &[], &["test_restarts"]);
     sandboxes_and_snapshots_outlast_their_server: Seccomp Ordinary
 }
 
+site_tests! { |site| run(site, &[], &["test_keys.Keys"]);
+    each_key_has_its_own_things_and_certificates_are_renewed: Seccomp Ordinary
+}
+
+site_tests! { |site| run(site, &[], &["test_replicas.Quick"]);
+    replicas_hand_their_sandboxes_to_each_other: Seccomp Ordinary
+}
+
+site_tests! { |site| run(site, &[], &["test_keys", "test_replicas"]);
+    #[ignore = "it starts some forty servers"]
+    replicas_and_keys_work_in_every_respect: Seccomp Ordinary
+}
+
 site_tests! { |site| run(site, &[], &["test_builds"]);
     clients_build_templates_that_start_warm: Seccomp Ordinary,
     #[ignore = "it repeats the ordinary user's test"]

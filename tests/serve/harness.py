@@ -7,6 +7,7 @@ By hand, after `tests/serve/install` and from this folder:
 With SERVER_UID set, root runs the server as that user.
 """
 
+import copy
 import http.client
 import json
 import os
@@ -137,6 +138,7 @@ def scratch_folder() -> Path:
 class Server:
     """One `ravelin serve`, in a folder of its own."""
 
+    host = "127.0.0.1"
     more_env: ClassVar[dict[str, str]] = {}
 
     def __init__(
@@ -145,8 +147,10 @@ class Server:
         templates: dict[str, str] | None = None,
         listen: str = "127.0.0.1:0",
         key: str = KEY,
+        store: Path | None = None,
     ) -> None:
         self.folder = scratch_folder()
+        self.store = store or self.folder / "store"
         (self.folder / "templates").mkdir()
         for name, text in (templates or {}).items():
             (self.folder / "templates" / f"{name}.toml").write_text(text)
@@ -157,7 +161,7 @@ class Server:
         env = {name: os.environ[name] for name in ["RAVELIN_PLATFORM"] if name in os.environ}
         env |= {"RAVELIN_API_KEY": key, "E2B_API_KEY": key}
         env |= {"TMPDIR": str(self.folder), "HOST_SECRET": "hush"}
-        env |= {"RAVELIN_HOME": str(self.folder / "store")} | self.more_env
+        env |= {"RAVELIN_HOME": str(self.store)} | self.more_env
         program = os.path.abspath(os.environ["RAVELIN"])
         ids: dict[str, Any] = {"user": UID, "group": UID, "extra_groups": []}
         self.process = subprocess.Popen(
@@ -176,9 +180,11 @@ class Server:
         lines += [self.process.stdout.readline() for _ in range(more)]
         # What a client's environment needs.
         self.env = {"E2B_API_KEY": key} | dict(line.strip().split("=") for line in lines)
-        self.key = self.env["E2B_API_KEY"]
         self.port = int(lines[0].rpartition(":")[2])
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.take_key(self.env["E2B_API_KEY"])
+
+    def take_key(self, key: str) -> None:
+        self.key, self.url = key, f"http://{self.host}:{self.port}"
         self.options: dict[str, Any] = {
             "api_url": self.url,
             "sandbox_url": self.url,
@@ -206,10 +212,22 @@ class Server:
     def create(self, *args: Any, **options: Any) -> Sandbox:
         return Sandbox.create(*args, **options, **self.options)
 
+    def with_key(self, key: str) -> "Server":
+        """The same server, for a client that has another key."""
+        other = copy.copy(self)
+        other.key, other.options = key, self.options | {"api_key": key}
+        return other
+
+    def listed(self) -> dict[str, str]:
+        """The state of each sandbox, by its id."""
+        status, found = self.api("GET", "/v2/sandboxes?limit=1000")
+        assert status == 200, found
+        return {it["sandboxID"]: it["state"] for it in found}
+
     def ask(
         self, method: str, path: str, headers: Headers, body: bytes | None = None
     ) -> tuple[int, bytes]:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=TIMEOUT)
         try:
             connection.request(method, path, body, headers)
             response = connection.getresponse()
@@ -224,7 +242,7 @@ class Server:
 
     def begin(self, line: str, headers: Headers, body: bytes = b"") -> socket.socket:
         """Sends a request's head and as much of its body as is given, and reads nothing."""
-        connection = socket.create_connection(("127.0.0.1", self.port), timeout=TIMEOUT)
+        connection = socket.create_connection((self.host, self.port), timeout=TIMEOUT)
         fields = {"Host": "test", "Content-Length": str(len(body))} | headers
         head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         connection.sendall(f"{line} HTTP/1.1\r\n{head}\r\n".encode() + body)
