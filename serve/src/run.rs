@@ -81,6 +81,7 @@ pub fn run(mut options: Options, isolation: Isolation) -> Result<u8> {
         store: store.map(Arc::new),
         cluster,
         requests: Default::default(),
+        is_closing: Default::default(),
         room: Room::find(),
         metrics: Default::default(),
     });

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ravelin_spec::{Isolation, Spec, StoredFolder};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use crate::catalog::Status;
 use crate::cluster::Cluster;
@@ -41,6 +41,8 @@ pub struct Server {
     /// Present if the server is one of several replicas.
     pub cluster: Option<Cluster>,
     pub requests: Visits,
+    /// Once it is true, clients can finish their requests, but begin no more.
+    pub is_closing: watch::Sender<bool>,
     pub room: Room,
     pub metrics: Metrics,
 }

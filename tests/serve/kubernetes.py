@@ -5,8 +5,10 @@ import json
 import os
 import subprocess
 import threading
+import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -51,17 +53,18 @@ def helm(*more: str) -> None:
 
 
 def pods() -> list[Any]:
-    """The three replicas, once they are all that there is, and are ready."""
+    """The three replicas, once there are no others and they answer. A full one is not ready."""
 
     def settled() -> list[Any]:
+        time.sleep(0.5)
         found = get("pods")["items"]
-        ready = [
+        started = [
             it
             for it in found
             if "deletionTimestamp" not in it["metadata"]
-            and any(state["ready"] for state in it["status"].get("containerStatuses", []))
+            and any(state["started"] for state in it["status"].get("containerStatuses", []))
         ]
-        return ready if len(found) == len(ready) == 3 else []
+        return started if len(found) == len(started) == 3 else []
 
     return until(settled)
 
@@ -72,6 +75,11 @@ class Remote(Server):
         self.take_key(base64.b64decode(get("secret", "ravelin-key")["data"]["key"]).decode())
         # As a client has them by default.
         del self.options["retries"]
+
+    def is_reached(self) -> bool:
+        with suppress(ConnectionRefusedError):
+            return self.ask("GET", "/health", {})[0] == 200
+        return False
 
 
 class Service(unittest.TestCase):
@@ -88,6 +96,7 @@ class Service(unittest.TestCase):
         helm()
         pods()
         cls.service = Remote(get("service", "ravelin")["spec"]["clusterIP"])
+        until(cls.service.is_reached)
 
     def create(self, *args: Any, **options: Any) -> Sandbox:
         return self.enterContext(self.service.create(*args, **options))

@@ -251,6 +251,14 @@ class Moves(Cluster):
         self.assertRaisesRegex(SandboxException, "connect to it again", command.wait)
         self.assertEqual(answer(sandbox, command.pid, "again"), "again")
 
+    def test_a_request_that_begins_during_the_drain_outlasts_its_time(self) -> None:
+        owner, other = self.replica("--drain-time=2s"), self.replica()
+        sandbox = through(other, owner.create())
+        start(sandbox, "cat")
+        drain(owner)
+        self.assertEqual(run(sandbox, "sleep 3; echo finished"), "finished\n")
+        self.assertEqual(owner.process.wait(TIMEOUT), 0)
+
     def test_sandboxes_wait_on_disk_for_room_and_exactly_one_replica_takes_each(self) -> None:
         owner = self.replica()
         ids = [owner.create().sandbox_id for _ in range(4)]

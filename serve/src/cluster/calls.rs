@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use http_body_util::BodyExt;
 use hyper::header::{HOST, HeaderValue};
 use hyper::{Method, StatusCode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::task::block_in_place;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::links::silent;
 use super::replicas::Peer;
@@ -26,7 +27,7 @@ use crate::server::Server;
 /// The body of a request to create a sandbox grows when it is put in JSON again.
 const MAX_CALL: u64 = 8 << 20;
 /// A replica that ends closes its connections a moment before its lock goes.
-const END_TIME: Duration = Duration::from_millis(200);
+const END_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -113,7 +114,7 @@ impl Cluster {
             if response.status() != StatusCode::OK {
                 return Err(silent(peer, response.status()));
             }
-            let body = http_body_util::BodyExt::collect(response.into_body()).await;
+            let body = response.into_body().collect().await;
             let body = body.map_err(|it| silent(peer, it))?.to_bytes();
             serde_json::from_slice(&body).map_err(|it| silent(peer, it))
         };
@@ -126,13 +127,18 @@ impl Cluster {
         peer: &Peer,
         call: &Call,
     ) -> Result<Option<T>> {
-        match self.call(peer, call).await {
-            Ok(answer) => answer.map(Some),
-            Err(silence) => {
-                sleep(END_TIME).await;
-                self.replicas.find(&peer.id)?.map_or(Ok(None), |_| Err(silence))
+        let silence = match self.call(peer, call).await {
+            Ok(answer) => return answer.map(Some),
+            Err(silence) => silence,
+        };
+        let deadline = Instant::now() + END_TIME;
+        while self.replicas.find(&peer.id)?.is_some() {
+            if Instant::now() > deadline {
+                return Err(silence);
             }
+            sleep(END_TIME / 100).await;
         }
+        Ok(None)
     }
 
     /// The answers of all other replicas. Fails if one that runs gives none.

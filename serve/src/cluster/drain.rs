@@ -16,14 +16,15 @@ use crate::lifecycle::close;
 use crate::sandbox::Sandbox;
 use crate::server::Server;
 
-/// How long a sandbox that takes no new requests waits for its last ones.
-const CLOSING_TIME: Duration = Duration::from_secs(2);
+/// How much longer the requests get that have begun during the drain, and so have not had all of its time.
+const CLOSING_TIME: Duration = Duration::from_secs(15);
 const POLL_TIME: Duration = Duration::from_millis(100);
 
 impl Cluster {
     /// Returns when the replica has no client's sandbox left, and no request unless `--drain-time` is up.
     pub async fn drain(&self, server: &Arc<Server>) {
         let deadline = Instant::now() + server.options.drain_time;
+        server.requests.mark();
         self.is_draining.store(true, SeqCst);
         // This also waits for an adoption that has begun.
         if let Err(error) =
@@ -43,14 +44,18 @@ impl Cluster {
                 continue;
             }
             let is_idle = timeout(POLL_TIME, server.requests.until_idle()).await.is_ok();
-            // The end of the last response is still to be written.
-            sleep(POLL_TIME).await;
             if (is_idle && !self.is_building(server)) || Instant::now() >= deadline {
                 break;
             }
+            sleep(POLL_TIME).await;
         }
-        // Others may have sent a request while its sandbox was still here.
-        let _ = timeout(CLOSING_TIME, server.requests.until_idle()).await;
+        // A client may still have an idle connection, on which it could begin a request at any moment.
+        server.is_closing.send_replace(true);
+        // Other replicas may have sent a request while its sandbox was still here.
+        sleep(POLL_TIME).await;
+        let _ = timeout(CLOSING_TIME, server.requests.until_no_recent()).await;
+        // The end of the last response is still to be written.
+        sleep(POLL_TIME).await;
     }
 
     fn is_building(&self, server: &Server) -> bool {
@@ -62,6 +67,7 @@ impl Cluster {
 }
 
 async fn move_away(server: Arc<Server>, sandbox: Arc<Sandbox>, deadline: Instant) {
+    sandbox.visits.mark();
     let is_idle = async {
         sandbox.calls.gate.until_idle().await;
         sandbox.visits.until_idle().await;
@@ -69,7 +75,7 @@ async fn move_away(server: Arc<Server>, sandbox: Arc<Sandbox>, deadline: Instant
     let _ = timeout_at(deadline, is_idle).await;
     // From here on, a new request waits until the sandbox has gone, and then follows it.
     sandbox.visits.shut();
-    let _ = timeout(CLOSING_TIME, sandbox.visits.until_idle()).await;
+    let _ = timeout(CLOSING_TIME, sandbox.visits.until_no_recent()).await;
     let last_output = close(&sandbox, true).await;
     if let Some(cluster) = &server.cluster
         && let Err(error) = cluster.find_home(&server, &sandbox.id, true).await

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use serde_json::Value;
 
+use super::replicas::Peer;
 use super::routing::Place;
 use super::{Call, Cluster};
 use crate::api::create::create_from;
@@ -74,7 +75,7 @@ impl Cluster {
     }
 
     /// The other replicas that say so, in a random order.
-    pub(super) async fn with_room(&self) -> Result<Vec<super::replicas::Peer>> {
+    pub(super) async fn with_room(&self) -> Result<Vec<Peer>> {
         let ask = async |peer| {
             matches!(self.call(&peer, &Call::HasRoom).await, Ok(Ok(true))).then_some(peer)
         };

@@ -9,6 +9,7 @@ use std::time::Duration;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
 use hyper::header::{CONNECTION, HeaderValue};
+use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 
 use super::Cluster;
@@ -149,7 +150,7 @@ impl Cluster {
                 Some(peer) if peer.id != self.replicas.own => return Ok(Place::Elsewhere(peer)),
                 Some(_) => {
                     // Whoever is just taking it up here, or letting it go, holds the lock.
-                    let _lock = tokio::task::block_in_place(|| self.lock())?;
+                    let _lock = block_in_place(|| self.lock())?;
                     let is_still_own = self
                         .claims
                         .read(id)?

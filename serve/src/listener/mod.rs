@@ -4,6 +4,7 @@ mod socket;
 mod tls;
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -50,35 +51,46 @@ pub async fn accept(server: Arc<Server>, listener: TcpListener, access: Access) 
     // The rest of the descriptors are for sandboxes and calls.
     let share = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
     let permits = Arc::new(Semaphore::new(share.min(MOST_CONNECTIONS) as usize));
+    let sender = if let Access::Replicas(_) = access { Sender::Replica } else { Sender::Client };
     while let Ok(permit) = permits.clone().acquire_owned().await {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                socket::configure(&stream);
-                let server = server.clone();
-                let (tls, sender) = match &access {
-                    Access::Plain => (None, Sender::Client),
-                    Access::Tls(files) => (Some(files.current()), Sender::Client),
-                    Access::Replicas(tls) => (Some(tls.clone()), Sender::Replica),
-                };
-                tokio::spawn(async move {
-                    let stream: Box<dyn Stream> = match tls {
-                        None => Box::new(stream),
-                        Some(tls) => match timeout(HEAD_TIME, tls.accept(stream)).await {
-                            Ok(Ok(stream)) => Box::new(stream),
-                            _ => return,
-                        },
-                    };
-                    serve(server.clone(), Socket::new(stream, server, permit), sender).await;
-                });
-            }
-            Err(_) => sleep(RETRY_TIME).await,
-        }
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            () = until_closing(&server, sender) => return,
+        };
+        let Ok((stream, _)) = accepted else {
+            sleep(RETRY_TIME).await;
+            continue;
+        };
+        socket::configure(&stream);
+        let server = server.clone();
+        let tls = match &access {
+            Access::Plain => None,
+            Access::Tls(files) => Some(files.current()),
+            Access::Replicas(tls) => Some(tls.clone()),
+        };
+        tokio::spawn(async move {
+            let stream: Box<dyn Stream> = match tls {
+                None => Box::new(stream),
+                Some(tls) => match timeout(HEAD_TIME, tls.accept(stream)).await {
+                    Ok(Ok(stream)) => Box::new(stream),
+                    _ => return,
+                },
+            };
+            serve(server.clone(), Socket::new(stream, server, permit), sender).await;
+        });
     }
+}
+
+/// Other replicas are answered to the last, since they can tell only by its lock that a replica has ended.
+fn until_closing(server: &Server, sender: Sender) -> impl Future<Output = ()> + use<> {
+    let mut is_closing = server.is_closing.subscribe();
+    async move { _ = is_closing.wait_for(|&it| it && sender == Sender::Client).await }
 }
 
 async fn serve(server: Arc<Server>, socket: Socket, sender: Sender) {
     let stage = socket.stage.clone();
     let watchdog = watch_over(stage.subscribe());
+    let closing = until_closing(&server, sender);
     let service = service_fn(move |request: hyper::Request<_>| {
         stage.send_replace(Stage::Serving);
         let request = request.map(Incoming::new);
@@ -101,8 +113,17 @@ async fn serve(server: Arc<Server>, socket: Socket, sender: Sender) {
     });
     let connection =
         http1::Builder::new().max_buf_size(BUFFER).serve_connection(TokioIo::new(socket), service);
+    let mut connection = pin!(connection.with_upgrades());
+    let answering = async {
+        tokio::select! {
+            biased;
+            _ = &mut connection => return,
+            () = closing => connection.as_mut().graceful_shutdown(),
+        }
+        let _ = connection.await;
+    };
     tokio::select! {
-        _ = connection.with_upgrades() => {}
+        () = answering => {}
         () = watchdog => {}
     }
 }
