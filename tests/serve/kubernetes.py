@@ -162,7 +162,9 @@ class Service(unittest.TestCase):
             status, _ = self.service.ask("GET", "/", token | {"Host": sandbox.get_host(ANY)})
             self.assertEqual(status, TEAPOT)
         listed = Sandbox.list(**self.service.options).next_items()
-        self.assertCountEqual(*([it.sandbox_id for it in own] for own in (listed, [first, *copies])))
+        self.assertCountEqual(
+            *([it.sandbox_id for it in own] for own in (listed, [first, *copies]))
+        )
 
     def test_one_key_reaches_nothing_of_another(self) -> None:
         check_apart(self, self.service.with_key(ANN), self.service.with_key(BOB))
@@ -210,7 +212,9 @@ class Service(unittest.TestCase):
         subprocess.run(["ctr", "-n", "k8s.io", "task", "kill", "-s", "KILL", container], check=True)
         until(lambda: any(it["status"]["containerStatuses"][0]["restartCount"] for it in pods()))
         for sandbox in lost:
-            with self.assertRaisesRegex(SandboxNotRunningException, "replica that ran it has ended"):
+            with self.assertRaisesRegex(
+                SandboxNotRunningException, "replica that ran it has ended"
+            ):
                 run(sandbox, "true")
         states = {it.sandbox_id: "paused" if it is paused else "running" for it in kept}
         self.assertEqual(self.service.listed(), states)

@@ -191,7 +191,9 @@ class Shared(Cluster):
         def begin() -> str:
             build = Template.build_in_background(endless, "app", **one.options)
             path = f"/templates/app/builds/{build.build_id}/status"
-            until(lambda: {"begun"} & {it["message"] for it in two.api("GET", path)[1]["logEntries"]})
+            until(
+                lambda: {"begun"} & {it["message"] for it in two.api("GET", path)[1]["logEntries"]}
+            )
             return path
 
         begin()
@@ -282,7 +284,9 @@ class Moves(Cluster):
         other = self.replica()
         stale.process.send_signal(signal.SIGSTOP)
         self.addCleanup(stale.process.send_signal, signal.SIGCONT)
-        waiting = stale.begin(f"POST /sandboxes/{sandbox.sandbox_id}/connect", {"X-API-KEY": stale.key})
+        waiting = stale.begin(
+            f"POST /sandboxes/{sandbox.sandbox_id}/connect", {"X-API-KEY": stale.key}
+        )
         record.unlink()
         sandbox = through(other, sandbox)
         stale.process.send_signal(signal.SIGCONT)
@@ -307,7 +311,10 @@ class Moves(Cluster):
 
 class Workspaces(Cluster):
     def call(self, server: Server, session: dict[str, str], method: str, **params: object) -> str:
-        kinds = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+        kinds = {
+            "Accept": "application/json, text/event-stream",
+            "Content-Type": "application/json",
+        }
         message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         headers = kinds | session | {"X-API-KEY": server.key}
         request = Request(f"{server.url}/mcp", json.dumps(message).encode(), headers)
