@@ -30,14 +30,17 @@ pub struct Recipe {
     pub ready: Option<String>,
 }
 
+/// How many sandboxes this server has created from a template, and when the last.
+type Uses = (u64, Option<DateTime<Utc>>);
+
 pub struct Starter {
     pub recipe: Recipe,
     /// What a build has added to a root that is no image.
     pub files: Option<Arc<Saved>>,
     /// It is locked while the start command runs.
     pub warm: tokio::sync::Mutex<Warm>,
-    /// How many sandboxes this server has created from it for each tenant, and when the last.
-    uses: Mutex<BTreeMap<String, (u64, Option<DateTime<Utc>>)>>,
+    /// By the names of tenants.
+    uses: Mutex<BTreeMap<String, Uses>>,
 }
 
 /// The snapshot in which the start command runs. It lasts only as long as the server, so no upgrade of
@@ -75,7 +78,7 @@ impl Starter {
         *uses = (uses.0 + 1, Some(Utc::now()));
     }
 
-    pub fn uses(&self, tenant: &str) -> (u64, Option<DateTime<Utc>>) {
+    pub fn uses(&self, tenant: &str) -> Uses {
         lock(&self.uses).get(tenant).copied().unwrap_or_default()
     }
 
