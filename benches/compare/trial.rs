@@ -11,8 +11,8 @@ use crate::rows::{self, Group, Method, Row};
 use crate::samples::Samples;
 use crate::target::Target;
 use crate::{
-    container, density, folder, images, interpreter, lasting, pod, pull, review, secret, serve,
-    snapshots, throughput,
+    container, crowd, density, folder, images, interpreter, lasting, pod, pull, review, secret,
+    serve, snapshots, throughput,
 };
 
 /// Start-up is one short event, so it takes more rounds to find its median.
@@ -97,8 +97,8 @@ impl Trial<'_> {
             }
             Method::PodMemory => self.alternate(1, |it| pod::memory(bench, it, size)),
             Method::Serve => {
-                let server =
-                    serve::Server::start(bench, &self.targets).map_err(|error| error.to_string());
+                let server = serve::Server::start(bench, &self.targets, &[])
+                    .map_err(|error| error.to_string());
                 self.alternate(STARTS_PER_ROUND, |it| {
                     Ok(server
                         .as_ref()
@@ -159,6 +159,10 @@ impl Trial<'_> {
                 return table.growth(title, &at(&sizes[0]), &at(&sizes[1]));
             }
             Method::Counts => unreachable!("the rows share their counters"),
+            Method::Crowd => {
+                let figures = crowd::measure(bench, &self.targets, size);
+                return table.figures(title, density::FIGURES, &[figures]);
+            }
             Method::Density => {
                 let all = self.targets.iter().map(|it| density::measure(bench, it, size));
                 return table.figures(title, density::FIGURES, &all.collect::<Vec<_>>());

@@ -21,7 +21,7 @@ const KINDS: [(u32, SocketType, u32); 10] = [
     (AF_INET, SocketType::Datagram, 0),
     (AF_INET, SocketType::Stream, 0),
     (AF_INET6, SocketType::Raw, IPPROTO_RAW as u32),
-    (AF_INET6, SocketType::Raw, IPPROTO_ICMPV6 as u32),
+    (AF_INET6, SocketType::Raw, IPPROTO_ICMPV6),
     (AF_INET6, SocketType::Raw, IPPROTO_UDP as u32),
     (AF_INET6, SocketType::Datagram, 0),
     (AF_INET6, SocketType::Stream, 0),

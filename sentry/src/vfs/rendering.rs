@@ -12,7 +12,9 @@ use crate::sync::Mutex;
 /// What the last read from the start has rendered. Later reads go on in that, so a reader that takes
 /// the text in pieces gets each line whole and once.
 #[derive(Default, Persist)]
-pub struct Rendering(Mutex<Option<Arc<(Vec<u8>, Share)>>>);
+pub struct Rendering(Mutex<Option<Arc<ChargedText>>>);
+
+type ChargedText = (Vec<u8>, Share);
 
 impl Rendering {
     pub fn read(

@@ -35,7 +35,7 @@ fn read_attr(task: &CurrentTask, from: UserPtr<PerfAttr>) -> Result<PerfAttr> {
     let size = from.cast::<u32>().at(1);
     let attr = match task.read(size)? {
         0 => task.read_extensible(from, PerfAttr::FIRST_SIZE as usize),
-        ..PerfAttr::FIRST_SIZE => Err(Errno::E2BIG),
+        1..PerfAttr::FIRST_SIZE => Err(Errno::E2BIG),
         len => task.read_extensible(from, len as usize),
     };
     if matches!(attr, Err(Errno::E2BIG)) {
