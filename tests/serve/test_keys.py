@@ -123,3 +123,8 @@ class Images(WithKeys):
         self.assertRaisesRegex(Exception, "401", draw, BOB)
         self.assertEqual(draw(ANN, **LOGIN), hers)
         self.assertNotEqual(draw(BOB, **LOGIN), hers)
+
+        forged = Image("/bin/true")
+        forged.config = Image().config
+        forged.push(address, "private")
+        self.assertRaisesRegex(Exception, "digest", draw, BOB, **LOGIN)

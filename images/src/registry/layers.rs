@@ -8,6 +8,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use ravelin_spec::failure::{Failure, Result};
 use ravelin_spec::image::Digest;
 
+use super::PullOptions;
 use super::download::Download;
 use super::manifest::Descriptor;
 use super::session::Session;
@@ -17,24 +18,29 @@ use crate::unpack::Expected;
 const CONNECTIONS: usize = 4;
 const BAR: &str = "{prefix} {wide_bar} {bytes:>10} of {total_bytes:10} {eta:>3}";
 
-/// Adds those of `layers` that the store lacks. Each comes with its diff id.
+/// Adds `layers` to the store. Each comes with its diff id.
 pub fn fetch(
     store: &Store,
     session: &Session,
     mut layers: Vec<(Digest, &Descriptor)>,
-    shows_progress: bool,
+    options: &PullOptions,
 ) -> Result<()> {
-    layers.retain(|(diff_id, _)| !store.has_layer(*diff_id));
+    let is_needed = |diff_id| options.needs_proof || !store.has_layer(diff_id);
+    layers.retain(|(diff_id, _)| is_needed(*diff_id));
     layers.sort_by_key(|(diff_id, _)| *diff_id);
     layers.dedup_by_key(|(diff_id, _)| *diff_id);
     // The largest decides how long the pull takes, so it starts first.
     layers.sort_by_key(|(_, blob)| Reverse(blob.size));
     // This target draws only on a terminal.
-    let target =
-        if shows_progress { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+    let target = if options.shows_progress {
+        ProgressDrawTarget::stderr()
+    } else {
+        ProgressDrawTarget::hidden()
+    };
     let (bars, count) = (MultiProgress::with_draw_target(target), layers.len());
     let (queue, first_failure) = (Mutex::new(layers.into_iter()), Mutex::new(None));
-    let next = || queue.lock().expect("taking a layer does not panic").next();
+    // Another pull may have added a layer meanwhile.
+    let next = || queue.lock().expect("taking a layer does not panic").find(|it| is_needed(it.0));
     let work = || {
         while let Some((diff_id, blob)) = next() {
             if let Err(failure) = fetch_one(store, session, diff_id, blob, &bars) {
@@ -59,10 +65,6 @@ fn fetch_one(
     blob: &Descriptor,
     bars: &MultiProgress,
 ) -> Result<()> {
-    // Another pull may have added it meanwhile.
-    if store.has_layer(diff_id) {
-        return Ok(());
-    }
     let style = ProgressStyle::with_template(BAR).expect("the template is valid");
     let bar = bars.add(ProgressBar::new(blob.size).with_style(style));
     bar.set_prefix(format!("{:.12}", blob.digest.hex()));

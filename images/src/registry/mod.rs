@@ -33,6 +33,9 @@ pub struct PullOptions {
     /// The only registries that may be contacted, each as a [`Reference`] has it. A registry chooses
     /// its own token server and redirects.
     pub registries: Option<Vec<String>>,
+    /// Whether to download and check even what the store has. Otherwise a manifest gets any stored
+    /// layer by naming its digest, whoever has pulled that.
+    pub needs_proof: bool,
     /// Whether to draw progress bars, if standard error is a terminal.
     pub shows_progress: bool,
     pub cancel: Cancel,
@@ -84,7 +87,7 @@ fn fetch(store: &Store, reference: &Reference, options: &PullOptions) -> Result<
     let (credentials, cancel) = (options.credentials.clone(), options.cancel.child());
     let session = Session::open(registry, repository, credentials, cancel)?;
     let manifest = Manifest::fetch(&session, reference)?;
-    let image = match store.image(manifest.config.digest)? {
+    let image = match store.image(manifest.config.digest)?.filter(|_| !options.needs_proof) {
         Some(image) => image,
         None => {
             let json = manifest.fetch_config(&session)?;
@@ -95,7 +98,7 @@ fn fetch(store: &Store, reference: &Reference, options: &PullOptions) -> Result<
                 return Err(Cause::Invalid.because(why));
             }
             let layers = config.diff_ids().iter().copied().zip(&manifest.layers).collect();
-            layers::fetch(store, &session, layers, options.shows_progress)?;
+            layers::fetch(store, &session, layers, options)?;
             store.add_image(&json)?
         }
     };

@@ -29,6 +29,8 @@ pub fn build(job: &Arc<Job>, mut recipe: Recipe) -> Result<Recipe> {
     recipe.complete(&mut config);
     let pull = PullOptions {
         registries: Some(Vec::new()),
+        // Another tenant may have pulled an image with a password that this one lacks.
+        needs_proof: job.server.options.keys.is_some(),
         cancel: job.build.cancel.clone(),
         ..Default::default()
     };
@@ -111,8 +113,7 @@ fn base_image(job: &Job, recipe: &Recipe, template: &Template, pull: PullOptions
     }
     let pull =
         PullOptions { registries: Some(allowed.into()), credentials: credentials.clone(), ..pull };
-    // Another tenant may have pulled it with a password that this one lacks.
-    let asks_again = job.plan.skips_cache || job.server.options.keys.is_some();
+    let asks_again = job.plan.skips_cache || pull.needs_proof;
     // Only an image that was loaded or built here has no registry to ask again.
     match store.resolve(reference)?.filter(|_| !asks_again || registry == "localhost") {
         Some(image) => Ok(image),
