@@ -16,10 +16,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Kind, Result};
 use crate::log::{Keep, Log};
-use crate::sandbox::lock;
 use crate::snapshots::DEFAULT_TAG;
 use crate::starter::{Recipe, Starter};
 use crate::store::{Kept, Saved, Store, Subject, make_private, read_versioned, replace_file};
+use crate::sync::lock;
+
+/// How many templates are built at once. The others wait.
+pub const MOST_BUILDS: usize = 2;
 
 const VERSION: u32 = 1;
 const FILE: &str = "catalog.json";

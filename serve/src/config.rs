@@ -11,6 +11,11 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Kind, Result};
 
+/// The tenant of `RAVELIN_API_KEY`.
+pub const DEFAULT_TENANT: &str = "default";
+/// The key of a sandbox's metadata that holds its MCP workspace.
+pub const WORKSPACE: &str = "mcp-workspace";
+
 const ID_VARIABLE: &str = "E2B_SANDBOX_ID";
 
 /// What a sandbox was created with. It is part of a [record](crate::store::Record) on disk.
@@ -105,7 +110,7 @@ impl Config {
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
     pub fn tenant(&self) -> &str {
-        self.tenant.as_deref().unwrap_or(crate::tenant::DEFAULT)
+        self.tenant.as_deref().unwrap_or(DEFAULT_TENANT)
     }
 
     /// The name of the operator's template that says what the sandbox may have.

@@ -10,7 +10,8 @@
 //! about a sandbox's commands and files, and `proxy` passes requests to its ports. `lifecycle`
 //! starts, pauses and ends each sandbox, and `store` has those that are on disk. `template` has the
 //! operator's templates, `catalog` those that clients `build`, and `warm` runs their start commands.
-//! `tenant` has what belongs to each API key, and `cluster` lets several servers act as one.
+//! `tenant` has what belongs to each API key, `cluster` has what several servers share,
+//! and `replica` what each of them does so that they act as one.
 
 mod api;
 mod build;
@@ -29,6 +30,7 @@ mod log;
 mod metrics;
 mod options;
 mod proxy;
+mod replica;
 mod room;
 mod router;
 mod run;
@@ -39,8 +41,10 @@ mod server;
 mod snapshots;
 mod starter;
 mod store;
+mod sync;
 mod template;
 mod tenant;
+mod transport;
 mod vault;
 mod visits;
 mod volume_content;

@@ -23,11 +23,11 @@ use super::http::{
     header, not_served, only_get,
 };
 use crate::build::uploads;
-use crate::cluster::{self, Destination, Routed};
+use crate::replica::{self, Destination, Routed};
 use crate::sandbox::{Sandbox, is_id};
 use crate::server::Server;
 use crate::tenant::Tenant;
-use crate::{api, envd, interpreter, metrics, proxy, volume_content};
+use crate::{api, envd, interpreter, proxy, volume_content};
 
 /// Where E2B has its agent in a sandbox.
 const AGENT_PORT: u16 = 49983;
@@ -61,7 +61,7 @@ async fn find_replica(
         return Err(Error::closing());
     }
     let Some(cluster) = &server.cluster else { return route(server, request).await };
-    let hops = match cluster::take_hops(&mut request) {
+    let hops = match replica::take_hops(&mut request) {
         None if sender == Sender::Replica => return cluster.answer(server, request).await,
         hops => hops.filter(|_| sender == Sender::Replica).unwrap_or(0),
     };
@@ -120,7 +120,7 @@ async fn route(server: &Arc<Server>, request: Request) -> Result<Response> {
             "/metrics" => {
                 let tenant = check_key(server, &request)?;
                 only_get(&request)?;
-                let page = http::whole(metrics::render(server, &tenant)?);
+                let page = http::whole(api::metrics::render(server, &tenant)?);
                 Ok(http::respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", page))
             }
             api::mcp::ROUTE => {

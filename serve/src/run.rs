@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
-use crate::build::MOST_BUILDS;
+use crate::catalog::MOST_BUILDS;
 use crate::cluster::Cluster;
 use crate::listener::Access;
 use crate::options::{Command, Options};

@@ -7,8 +7,8 @@ use chrono::{DateTime, Utc};
 use ravelin_spec::failure::Result;
 
 use crate::config::Attempt;
-use crate::sandbox::lock;
 use crate::store::{Image, Kept, Role, Saved, Store, Subject};
+use crate::sync::lock;
 
 pub const DEFAULT_TAG: &str = "default";
 

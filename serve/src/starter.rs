@@ -9,8 +9,8 @@ use tokio::time::Instant;
 
 use crate::config::Config;
 use crate::error::Error;
-use crate::sandbox::lock;
 use crate::store::Saved;
+use crate::sync::lock;
 
 /// What a template gives its sandboxes. It grants nothing, and only names the policy that does.
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -9,9 +9,9 @@ use ravelin_spec::failure::{self, Failure};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Kind, Result};
-use crate::sandbox::lock;
 use crate::secret::random_hex;
 use crate::store::{make_private, read_versioned, replace_file};
+use crate::sync::lock;
 
 const VERSION: u32 = 1;
 const FILE: &str = "secrets.json";

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use ravelin_spec::failure::Result;
 use ravelin_spec::warn;
 
-use crate::sandbox::lock;
+use crate::sync::lock;
 
 /// Differs once a file has been changed or replaced.
 pub type Stamp = (u64, u64, i64, i64);

@@ -30,8 +30,8 @@ const NOBODY: u32 = 65534;
 /// }
 /// ```
 ///
-/// To keep CI short, a function may have `is slow` before its body, and then runs once on each
-/// platform; `is slowest`, and then runs on `seccomp` alone; or `is long`, and then does not run.
+/// To keep CI short, a function may have `is slow` before its body, and then runs only as an
+/// ordinary user; `is slowest`, and then runs on `seccomp` alone; or `is long`, and then does not run.
 /// `scripts/test --all` runs the rest.
 macro_rules! sandbox_tests {
     ($($(#[$meta:meta])* fn $name:ident($site:ident: &Site) $(is $pace:ident)? $body:block)*) => {$(
@@ -51,7 +51,7 @@ macro_rules! sandbox_tests {
             $(#[$first])? seccomp_user: Seccomp Ordinary,
             $(#[$as_root])? seccomp_root: Seccomp Root,
             $(#[$elsewhere])? ptrace_user: Ptrace Ordinary,
-            $(#[$elsewhere])? kvm_root: Kvm Root
+            $(#[$as_root])? kvm_root: Kvm Root
         }
     };
 }

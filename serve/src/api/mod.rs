@@ -1,16 +1,18 @@
 //! The routes that manage sandboxes. The router has checked the key, and found its tenant.
 
 mod builds;
-pub mod create;
+mod cluster;
+mod create;
 mod fork;
-pub mod list;
+mod list;
 mod logs;
 pub mod mcp;
+pub mod metrics;
 mod network;
-pub mod secrets;
+mod secrets;
 mod snapshots;
 mod templates;
-pub mod usage;
+mod usage;
 mod view;
 mod volumes;
 

@@ -9,8 +9,9 @@ use super::view;
 use crate::cluster::Call;
 use crate::error::Result;
 use crate::http::{self, Query, Response};
-use crate::sandbox::{Sample, Sandbox, lock};
+use crate::sandbox::{Sample, Sandbox};
 use crate::server::Server;
+use crate::sync::lock;
 use crate::tenant::Tenant;
 
 pub async fn of_one(sandbox: &Arc<Sandbox>, query: &Query) -> Result<Response> {

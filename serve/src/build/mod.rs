@@ -24,16 +24,14 @@ use crate::catalog::{Build, Reason, Status, move_tags};
 use crate::error::{Kind, Result};
 use crate::internal::{BUILD_TIME, Internal};
 use crate::log::Level;
-use crate::sandbox::lock;
 use crate::server::Server;
 use crate::starter::{Recipe, Starter};
 use crate::store::{Role, Saved};
+use crate::sync::lock;
 use crate::template::BASE;
 use crate::tenant::Tenant;
 use crate::warm;
 
-/// How many templates are built at once. The others wait.
-pub const MOST_BUILDS: usize = 2;
 /// How often a build looks at the flag that cancels it.
 const TICK: Duration = Duration::from_millis(100);
 

@@ -13,11 +13,11 @@ use ravelin_spec::failure::Cause;
 use super::Job;
 use super::plan::{self, Action, Source};
 use crate::config::Config;
+use crate::config::DEFAULT_TENANT;
 use crate::error::{Error, Kind, Result};
 use crate::script::{printable, shell, with_last_line};
 use crate::starter::Recipe;
 use crate::template::Template;
-use crate::tenant;
 
 /// Gives the steps what a sandbox gets at its start, and all of `/usr/local` as E2B does.
 const ADD_USER: &str = include_str!("add_user.sh");
@@ -40,7 +40,7 @@ pub fn build(job: &Arc<Job>, mut recipe: Recipe) -> Result<Recipe> {
         pull,
         notices: Notices::Discarded,
         cache_scope: match &*job.tenant.name {
-            tenant::DEFAULT => format!("serve {}", recipe.policy),
+            DEFAULT_TENANT => format!("serve {}", recipe.policy),
             // No policy's name has a slash.
             name => format!("serve {name}/{}", recipe.policy),
         },

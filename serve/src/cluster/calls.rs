@@ -2,7 +2,6 @@
 //!
 //! Replicas of two releases meet during an upgrade, so a call keeps its form once it is released.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -12,20 +11,15 @@ use hyper::{Method, StatusCode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::links::silent;
 use super::replicas::Peer;
 use super::{Cluster, identity};
-use crate::api::{list, secrets, usage};
 use crate::config::Attempt;
-use crate::error::{Kind, Result};
-use crate::http::{self, Request, Response};
-use crate::server::Server;
+use crate::error::Result;
+use crate::http;
 
-/// The body of a request to create a sandbox grows when it is put in JSON again.
-const MAX_CALL: u64 = 8 << 20;
 /// A replica that ends closes its connections a moment before its lock goes.
 const END_TIME: Duration = Duration::from_secs(5);
 
@@ -72,40 +66,8 @@ impl Call {
 }
 
 impl Cluster {
-    pub async fn answer(&self, server: &Arc<Server>, request: Request) -> Result<Response> {
-        let body = http::read_all(request.into_body(), MAX_CALL).await?;
-        let answer = async {
-            let call = serde_json::from_slice(&body).map_err(|it| Kind::NotServed.because(it))?;
-            Ok(match call {
-                Call::Create { tenant, attempt, body, needs_room } => {
-                    let tenant = server.tenant(&tenant)?;
-                    json!(self.create_here(server, &tenant, attempt, &body, needs_room).await?)
-                }
-                Call::Adopt { id, needs_room } => {
-                    json!(block_in_place(|| self.adopt(server, &id, needs_room))?)
-                }
-                Call::HasRoom => json!(self.has_room(server)),
-                Call::List { tenant } => {
-                    json!(list::local(server, &*server.tenant(&tenant)?).await)
-                }
-                Call::Measure { tenant, ids } => {
-                    json!(usage::latest(server, &*server.tenant(&tenant)?, &ids).await)
-                }
-                Call::Renew { tenant, placeholder } => {
-                    json!(secrets::renew(server, &*server.tenant(&tenant)?, &placeholder).await?)
-                }
-            })
-        };
-        let answer: Result<_> = answer.await;
-        Ok(http::json(StatusCode::OK, &json!(answer)))
-    }
-
     /// The outer error says that the replica has not answered, and the inner one is its answer.
-    pub(super) async fn call<T: DeserializeOwned>(
-        &self,
-        peer: &Peer,
-        call: &Call,
-    ) -> Result<Result<T>> {
+    pub async fn call<T: DeserializeOwned>(&self, peer: &Peer, call: &Call) -> Result<Result<T>> {
         let mut request = hyper::Request::new(http::whole(json!(call).to_string()));
         *request.method_mut() = Method::POST;
         request.headers_mut().insert(HOST, HeaderValue::from_static(identity::NAME));
@@ -122,7 +84,7 @@ impl Cluster {
     }
 
     /// As [`Self::call`], but gives `None` if the replica has ended meanwhile.
-    pub(super) async fn call_unless_ended<T: DeserializeOwned>(
+    pub async fn call_unless_ended<T: DeserializeOwned>(
         &self,
         peer: &Peer,
         call: &Call,

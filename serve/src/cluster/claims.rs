@@ -13,12 +13,13 @@ use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
 use super::Cluster;
-use crate::api::mcp::WORKSPACE;
 use crate::config::Attempt;
+use crate::config::WORKSPACE;
 use crate::error::{Kind, Result};
-use crate::sandbox::{End, Registry, Sandbox, is_id, lock, over_quota};
+use crate::sandbox::{End, Registry, Sandbox, is_id, over_quota};
 use crate::secret::Secret;
 use crate::store::{make_private, names_in, read_versioned, replace_file};
+use crate::sync::lock;
 
 const VERSION: u32 = 1;
 /// How long clients are told that a sandbox was lost, rather than that it is unknown.
@@ -171,6 +172,10 @@ impl Cluster {
                 Kind::Internal.because(failure.message)
             })
         })
+    }
+
+    pub fn claim(&self, sandbox: &Sandbox) -> Result<()> {
+        Ok(self.claims.write(sandbox, &self.replicas.own)?)
     }
 
     /// The sandbox has ended in this replica. If it `is_parked`, another may take it.

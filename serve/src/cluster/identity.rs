@@ -13,8 +13,8 @@ use tokio_rustls::rustls::version::TLS13;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::listener::provider;
 use crate::store::{read_versioned, replace_file};
+use crate::transport::provider;
 
 /// The name in the certificate.
 pub const NAME: &str = "replica.ravelin.invalid";

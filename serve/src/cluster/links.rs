@@ -15,8 +15,8 @@ use super::identity;
 use super::replicas::Peer;
 use crate::error::{Error, Kind, Result};
 use crate::http::Body;
-use crate::listener;
-use crate::sandbox::lock;
+use crate::sync::lock;
+use crate::transport;
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 /// Well within the time after which a server closes an idle connection.
@@ -66,7 +66,7 @@ impl Links {
 
     async fn connect(&self, peer: &Peer) -> io::Result<SendRequest<Body>> {
         let stream = TcpStream::connect(peer.address).await?;
-        listener::configure(&stream);
+        transport::configure(&stream);
         let name = ServerName::try_from(identity::NAME).map_err(io::Error::other)?;
         let stream = TokioIo::new(self.connector.connect(name, stream).await?);
         let (sender, connection) = http1::handshake(stream).await.map_err(io::Error::other)?;

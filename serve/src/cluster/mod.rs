@@ -14,16 +14,11 @@
 //! A claim only says where requests go. What keeps a sandbox from running twice is that a replica must
 //! [withdraw](crate::store::Image::withdraw) its image before it lets it run.
 
-mod adoption;
 mod calls;
 mod claims;
-mod drain;
 mod identity;
 mod links;
-mod listing;
-mod placement;
 mod replicas;
-mod routing;
 mod workspaces;
 
 use std::fs::File;
@@ -35,11 +30,12 @@ use ravelin_spec::failure::Result;
 use tokio_rustls::TlsAcceptor;
 
 pub use self::calls::Call;
+pub use self::claims::Claim;
 use self::claims::Claims;
+pub use self::links::Link;
 use self::links::Links;
+pub use self::replicas::Peer;
 use self::replicas::Replicas;
-pub use self::routing::{Destination, Routed, take_hops};
-use crate::server::Server;
 use crate::store::{lock_file, make_private};
 
 const LOCK: &str = "lock";
@@ -49,9 +45,9 @@ pub struct Cluster {
     pub replicas: Replicas,
     /// Accepts only other replicas.
     pub acceptor: TlsAcceptor,
-    claims: Claims,
-    links: Links,
-    is_draining: AtomicBool,
+    pub claims: Claims,
+    pub links: Links,
+    pub is_draining: AtomicBool,
 }
 
 impl Cluster {
@@ -76,13 +72,8 @@ impl Cluster {
         self.is_draining.load(SeqCst)
     }
 
-    /// Whether this replica takes another sandbox.
-    fn has_room(&self, server: &Server) -> bool {
-        !self.is_draining() && server.room.load(&server.sandboxes) < 1.0
-    }
-
     /// Waits for the lock, which is held until the result is dropped.
-    fn lock(&self) -> Result<File> {
+    pub fn lock(&self) -> Result<File> {
         lock_file(&self.folder.join(LOCK))
     }
 }

@@ -37,7 +37,7 @@ struct Record {
 
 impl Replicas {
     /// The caller holds the cluster's lock, so that nobody takes the new replica for one that has ended.
-    pub(super) fn join(cluster: &Path, address: SocketAddr) -> Result<Self> {
+    pub fn join(cluster: &Path, address: SocketAddr) -> Result<Self> {
         let (folder, own) = (cluster.join("replicas"), random_hex(8));
         make_private(&folder.join(&own))?;
         let (path, record) = (folder.join(&own).join(FILE), Record { version: VERSION, address });
@@ -57,7 +57,7 @@ impl Replicas {
     }
 
     /// Returns `None` if the replica has ended.
-    pub(super) fn find(&self, id: &str) -> Result<Option<Peer>> {
+    pub fn find(&self, id: &str) -> Result<Option<Peer>> {
         let path = self.folder.join(id).join(FILE);
         let read = || {
             let (mut file, mut text) = (File::open(&path)?, Vec::new());
@@ -78,7 +78,7 @@ impl Replicas {
     }
 
     /// The others that run, in a random order.
-    pub(super) fn others(&self) -> Result<Vec<Peer>> {
+    pub fn others(&self) -> Result<Vec<Peer>> {
         let mut ids = names_in(&self.folder)?;
         fastrand::shuffle(&mut ids);
         ids.iter()
@@ -89,7 +89,7 @@ impl Replicas {
 
     /// The ids of those that have ended, and still have a folder. Without the cluster's lock, one that is
     /// just joining may be among them.
-    pub(super) fn ended(&self) -> Result<Vec<String>> {
+    pub fn ended(&self) -> Result<Vec<String>> {
         let mut ended = Vec::new();
         for id in names_in(&self.folder)? {
             ended.extend(self.find(&id)?.is_none().then_some(id));
@@ -98,7 +98,7 @@ impl Replicas {
     }
 
     /// Deletes the folder of a replica that has ended.
-    pub(super) fn forget(&self, id: &str) {
+    pub fn forget(&self, id: &str) {
         // Another replica may be doing the same, and the next round tries again.
         let _ = fs::remove_dir_all(self.folder.join(id));
     }

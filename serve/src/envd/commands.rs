@@ -16,8 +16,9 @@ use tokio::time::timeout;
 use super::rpc::{self, Caller, Rpc};
 use crate::error::{Error, Kind, Result};
 use crate::http::Response;
-use crate::sandbox::{Process, ProcessRequest, lock};
+use crate::sandbox::{Process, ProcessRequest};
 use crate::server::Server;
+use crate::sync::lock;
 
 /// How long the answer to a `SIGKILL` waits for the end, so that the next request finds it dead.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);

@@ -12,8 +12,9 @@ use super::entries;
 use super::rpc::{Caller, Rpc};
 use crate::error::{Error, Kind, Result};
 use crate::http::Response;
-use crate::sandbox::{self, Call, Event, lock, malformed};
+use crate::sandbox::{self, Call, Event, malformed};
 use crate::secret;
+use crate::sync::lock;
 
 /// More bytes than a Sentry keeps between two polls.
 const MAX_CHANGES: usize = 4 << 20;

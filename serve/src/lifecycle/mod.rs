@@ -29,9 +29,10 @@ use self::kernel::{Kernel, SILENT};
 pub use self::restart::{close, close_all, recover, restored, take_up};
 use crate::error::{Kind, Result};
 use crate::header_rules::Injections;
-use crate::sandbox::{End, Order, Orders, Process, Sandbox, State, lock};
+use crate::sandbox::{End, Order, Orders, Process, Sandbox, State};
 use crate::server::Server;
 use crate::store::{Role, Saved};
+use crate::sync::lock;
 
 pub enum Start {
     Boot,

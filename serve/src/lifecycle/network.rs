@@ -13,8 +13,8 @@ use tokio::time::timeout;
 use super::Lifecycle;
 use crate::config::NetworkRules;
 use crate::error::{Error, Kind, Result};
-use crate::sandbox::lock;
 use crate::store::{Bound, Saved};
+use crate::sync::lock;
 
 /// How long the change waits for the calls that are under way, which would break off.
 const CLOSING_TIME: Duration = Duration::from_secs(1);

@@ -10,10 +10,12 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::{Lifecycle, Start, run};
+use crate::cluster::Cluster;
 use crate::error::{Kind, Result};
-use crate::sandbox::{End, Orders, Phase, Sandbox, lock};
+use crate::sandbox::{End, Orders, Phase, Sandbox};
 use crate::server::Server;
 use crate::store::{Record, Role, Saved, Subject};
+use crate::sync::lock;
 
 /// How long clients have to take the output that parked commands have left in their pipes.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
@@ -32,7 +34,7 @@ pub async fn recover(server: &Arc<Server>) -> Result<()> {
     });
     for id in BTreeSet::from_iter(ids) {
         let taken = match &server.cluster {
-            Some(cluster) => cluster.adopt_unclaimed(server, id),
+            Some(cluster) => adopt_unclaimed(server, cluster, id),
             None => store
                 .images_of(id, &images)
                 .map_err(Into::into)
@@ -142,5 +144,18 @@ pub async fn close(sandbox: &Sandbox, parks: bool) -> impl Future<Output = ()> +
             let _ = timeout(DRAIN_TIME, drain).await;
             sleep(FLUSH_TIME).await;
         }
+    }
+}
+
+/// Takes up a sandbox that a server has left from before there was a cluster.
+fn adopt_unclaimed(
+    server: &Arc<Server>,
+    cluster: &Cluster,
+    id: &str,
+) -> Result<Option<Arc<Sandbox>>> {
+    let (_lock, store) = (cluster.lock()?, server.require_store()?);
+    match cluster.claims.read(id)? {
+        Some(_) => Ok(None),
+        None => take_up(server, store.images_of(id, &store.kept()?)?, |it| cluster.claim(it)),
     }
 }

@@ -14,8 +14,9 @@ use super::kernel::{DISK_TIMEOUT, Kernel, SILENT};
 use crate::config::HeaderRules;
 use crate::error::{Kind, Result};
 use crate::header_rules::Injections;
-use crate::sandbox::{Attachment, TIMEOUT, lock};
+use crate::sandbox::{Attachment, TIMEOUT};
 use crate::store::{Record, Role, Saved};
+use crate::sync::lock;
 
 impl Lifecycle {
     /// Says whether the sandbox was paused. If this fails, it still is, and its image is as it was.

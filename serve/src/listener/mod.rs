@@ -19,9 +19,8 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-pub use self::socket::configure;
 use self::socket::{Socket, Stage, Stream};
-pub use self::tls::{certificate, provider};
+pub use self::tls::certificate;
 use crate::http::{self, Incoming};
 use crate::router::{self, Sender};
 use crate::server::Server;
@@ -61,7 +60,7 @@ pub async fn accept(server: Arc<Server>, listener: TcpListener, access: Access) 
             sleep(RETRY_TIME).await;
             continue;
         };
-        socket::configure(&stream);
+        crate::transport::configure(&stream);
         let server = server.clone();
         let tls = match &access {
             Access::Plain => None,

@@ -9,18 +9,13 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::{Sleep, sleep};
 
 use crate::error::Kind;
 use crate::server::Server;
 
-/// How long the host keeps a connection whose client takes nothing, or has vanished.
-const STALL_TIME: Duration = Duration::from_secs(300);
-const PROBE_TIME: Duration = Duration::from_secs(60);
 /// How long the rest of a refused request is discarded. Closing with unread data would send a reset.
 const LINGER_TIME: Duration = Duration::from_secs(10);
 
@@ -39,14 +34,6 @@ pub enum Stage {
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
-
-pub fn configure(stream: &TcpStream) {
-    // These fail only for a connection that has been reset already.
-    let _ = stream.set_nodelay(true);
-    let _ = sockopt::set_socket_keepalive(stream, true);
-    let _ = sockopt::set_tcp_keepidle(stream, PROBE_TIME);
-    let _ = sockopt::set_tcp_user_timeout(stream, STALL_TIME.as_millis() as u32);
-}
 
 pub struct Socket {
     stream: Box<dyn Stream>,

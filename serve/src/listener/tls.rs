@@ -8,18 +8,14 @@ use ravelin_spec::failure::{Failure, Result};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::{Error, ServerConfig, crypto};
+use tokio_rustls::rustls::{Error, ServerConfig};
 
+use crate::transport::provider;
 use crate::watched::Watched;
 
 /// The files are read again once either has changed. Connections that are open go on as they are.
 pub fn certificate(certificates: PathBuf, key: PathBuf) -> Result<Watched<TlsAcceptor>> {
     Watched::new(vec![certificates.clone(), key.clone()], move || acceptor(&certificates, &key))
-}
-
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds far faster")]
-pub fn provider() -> Arc<crypto::CryptoProvider> {
-    Arc::new(crypto::ring::default_provider())
 }
 
 /// The parser would skip the first section after a byte-order mark.

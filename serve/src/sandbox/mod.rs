@@ -11,7 +11,7 @@ mod usage;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
@@ -27,12 +27,14 @@ pub use self::process::{Attachment, Process, ProcessRequest};
 pub use self::registry::{Registry, over_quota};
 use self::usage::History;
 pub use self::usage::Sample;
+use crate::config::DEFAULT_TENANT;
 use crate::config::{Config, NetworkRules};
 use crate::error::{Error, Kind, Result};
 use crate::log::{Keep, Log};
 use crate::secret::{self, Secret};
 use crate::store::{Record, Role};
-use crate::tenant::{self, Tenant};
+use crate::sync::lock;
+use crate::tenant::Tenant;
 use crate::visits::Visits;
 
 /// How long a Sentry has to start, or to stop its guests. A stub has a minute for that.
@@ -173,7 +175,7 @@ impl End {
 impl Sandbox {
     /// Also returns what its lifecycle task is to listen to.
     pub fn new(id: String, tenant: Arc<Tenant>, mut config: Config) -> (Self, Orders) {
-        config.tenant = Some(tenant.name.clone()).filter(|it| it != tenant::DEFAULT);
+        config.tenant = Some(tenant.name.clone()).filter(|it| it != DEFAULT_TENANT);
         let (created_at, (orders, inbox)) = (Utc::now(), mpsc::channel(1));
         let state = State {
             phase: Phase::Starting,
@@ -290,9 +292,4 @@ impl Sandbox {
     pub fn processes(&self) -> Vec<Arc<Process>> {
         lock(&self.processes).values().cloned().collect()
     }
-}
-
-/// A panic ends the process, so no lock is ever poisoned.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -17,7 +17,7 @@ use tokio::task::spawn_blocking;
 
 use super::{Charge, Record, Role, replace_file};
 use crate::error;
-use crate::sandbox::lock;
+use crate::sync::lock;
 
 const RECORD: &str = "record.json";
 

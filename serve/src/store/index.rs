@@ -12,7 +12,7 @@ use ravelin_spec::warn;
 
 use super::image::{has_record, read_record, size_of};
 use super::{NOT_IMAGES, Role, Saved, Store};
-use crate::sandbox::lock;
+use crate::sync::lock;
 
 pub type Index = BTreeMap<String, Arc<Kept>>;
 

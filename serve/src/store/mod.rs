@@ -28,9 +28,10 @@ pub use self::image::{Image, Saved};
 use self::index::Index;
 pub use self::index::{Kept, Subject};
 pub use self::record::{InputRecord, ProcessRecord, Record, Role, SandboxRecord};
+use crate::config::DEFAULT_TENANT;
 use crate::http::Upload;
-use crate::sandbox::lock;
-use crate::{error, secret, tenant};
+use crate::sync::lock;
+use crate::{error, secret};
 
 /// The folders that each tenant has.
 pub const SECRETS: &str = "secrets";
@@ -169,7 +170,7 @@ impl Store {
     /// The path of one of a tenant's folders. It need not exist.
     pub fn place(&self, tenant: &str, name: &str) -> PathBuf {
         match tenant {
-            tenant::DEFAULT => self.folder.join(name),
+            DEFAULT_TENANT => self.folder.join(name),
             _ => self.folder.join(TENANTS).join(tenant).join(name),
         }
     }

@@ -11,7 +11,7 @@ use ravelin_spec::{Service, warn};
 
 use super::{BASE, Template};
 use crate::interpreter::{self, Installation};
-use crate::sandbox::lock;
+use crate::sync::lock;
 use crate::watched::{Stamp, stamp};
 
 /// Those of a policy file and of the interpreter's record.

@@ -14,8 +14,8 @@ use ravelin_spec::{is_name, quantity};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::DEFAULT;
 use super::keys::Grant;
+use crate::config::DEFAULT_TENANT;
 
 pub const EXAMPLE: &str = "give each tenant a line [NAME], and below that key = \"e2b_…\"";
 /// The newest format, and the one that a file has if it does not say.
@@ -60,7 +60,7 @@ fn parse(bytes: &[u8], taken: Option<&str>) -> Parsed<BTreeMap<String, Grant>> {
             }
             (text, DeValue::Table(settings)) if is_name(text) => {
                 let grant = grant(text, settings, &mut seen)?;
-                if grant.keys.is_empty() && text != DEFAULT {
+                if grant.keys.is_empty() && text != DEFAULT_TENANT {
                     return wrong(name, format_args!("this tenant has no key; {EXAMPLE}"));
                 }
                 grants.insert(text.into(), grant);
@@ -76,7 +76,7 @@ fn parse(bytes: &[u8], taken: Option<&str>) -> Parsed<BTreeMap<String, Grant>> {
 }
 
 fn grant<'a>(tenant: &str, settings: &'a DeTable, seen: &mut BTreeSet<&'a str>) -> Parsed<Grant> {
-    let mut grant = Grant { sees_server: tenant == DEFAULT, ..Grant::default() };
+    let mut grant = Grant { sees_server: tenant == DEFAULT_TENANT, ..Grant::default() };
     for (name, value) in settings {
         match &*name.get_ref().replace('_', "-") {
             "key" => {

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use ravelin_spec::failure::{Failure, Result};
 
-use super::{DEFAULT, key_file};
+use super::key_file;
+use crate::config::DEFAULT_TENANT;
 use crate::secret::Secret;
 use crate::watched::Watched;
 
@@ -42,7 +43,7 @@ impl Keys {
             let grants = path.as_deref().map(|it| key_file::read(it, given.as_deref()));
             let mut grants = grants.transpose()?.unwrap_or_default();
             let operator = || Grant { sees_server: true, ..Grant::default() };
-            let default = grants.entry(DEFAULT.into()).or_insert_with(operator);
+            let default = grants.entry(DEFAULT_TENANT.into()).or_insert_with(operator);
             default.keys.extend(given.clone().map(Secret::from));
             Ok(Arc::new(grants.into_iter().map(|(name, it)| (name, Arc::new(it))).collect()))
         })?);

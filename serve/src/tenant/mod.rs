@@ -15,17 +15,14 @@ use tokio::task::block_in_place;
 
 pub use self::keys::{Grant, Keys};
 use self::revision::Revision;
-use crate::build::MOST_BUILDS;
+use crate::catalog::MOST_BUILDS;
 use crate::catalog::{Build, Catalog};
 use crate::error::Result;
-use crate::sandbox::lock;
 use crate::snapshots::{Snapshot, Snapshots};
 use crate::store::{self, SECRETS, Store, TEMPLATES, UPLOADS, VOLUMES};
+use crate::sync::lock;
 use crate::vault::Vault;
 use crate::volumes::Volumes;
-
-/// The tenant of `RAVELIN_API_KEY`.
-pub const DEFAULT: &str = "default";
 
 pub struct Tenant {
     pub name: String,

@@ -12,9 +12,9 @@ use std::sync::Mutex;
 
 use ravelin_spec::failure::{Attempt, Result};
 
-use crate::sandbox::lock;
 use crate::secret::random_hex;
 use crate::store::lock_file;
+use crate::sync::lock;
 
 pub struct Revision {
     path: PathBuf,

@@ -18,9 +18,9 @@ use tempfile::NamedTempFile;
 
 pub use self::files::{Files, Place};
 use crate::error::{Kind, Result};
-use crate::sandbox::lock;
 use crate::secret::{self, Secret};
 use crate::store::{Store, make_private, read_versioned, replace_file};
+use crate::sync::lock;
 
 const VERSION: u32 = 1;
 const RECORD: &str = "volume.json";

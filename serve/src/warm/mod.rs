@@ -6,6 +6,7 @@ use std::time::Duration;
 use ravelin_spec::warn;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::config::DEFAULT_TENANT;
 use crate::error::{Error, Kind, Result};
 use crate::internal::Internal;
 use crate::log::Log;
@@ -14,7 +15,6 @@ use crate::server::Server;
 use crate::starter::{Recipe, Starter, Warm};
 use crate::store::Saved;
 use crate::template::Template;
-use crate::tenant;
 
 const READY_TIME: Duration = Duration::from_secs(300);
 /// With no ready command, the longest wait for the start command to end. E2B waits as long.
@@ -80,7 +80,7 @@ async fn start_sandbox(
     recipe: &Recipe,
     origin: Option<Arc<Saved>>,
 ) -> Result<Internal> {
-    Internal::start(server, server.tenant(tenant::DEFAULT)?, recipe, origin).await
+    Internal::start(server, server.tenant(DEFAULT_TENANT)?, recipe, origin).await
 }
 
 async fn make(

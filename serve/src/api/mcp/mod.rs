@@ -10,7 +10,6 @@ use std::sync::Arc;
 
 use http_body_util::BodyExt;
 
-pub use self::workspace::WORKSPACE;
 use self::workspace::{Served, key_of};
 use crate::error::{Kind, Result};
 use crate::http::{self, Query, Request, Response};

@@ -15,6 +15,7 @@ use tokio::task::spawn_blocking;
 use super::connection::Entered;
 use crate::api::{create, extend, fork};
 use crate::config::Config;
+use crate::config::WORKSPACE;
 use crate::error::{Error, Kind, Result};
 use crate::sandbox::{End, Phase, Purpose, Sandbox};
 use crate::server::Server;
@@ -22,8 +23,6 @@ use crate::snapshots::{Snapshot, untagged};
 use crate::store::{Role, Saved};
 use crate::tenant::Tenant;
 
-/// The keys of a sandbox's metadata that hold its workspace, and its name there.
-pub const WORKSPACE: &str = "mcp-workspace";
 const SANDBOX: &str = "mcp-sandbox";
 /// How long after the start of its last call a sandbox is paused. No call takes that long.
 const IDLE_TIME: Duration = Duration::from_secs(65 * 60);

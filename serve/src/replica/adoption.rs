@@ -9,25 +9,24 @@ use ravelin_spec::warn;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 
-use super::claims::Claim;
-use super::{Call, Cluster};
 use crate::catalog::{Build, Status};
+use crate::cluster::Claim;
+use crate::cluster::{Call, Cluster};
 use crate::error::Result;
 use crate::lifecycle::take_up;
-use crate::sandbox::Sandbox;
 use crate::server::Server;
 
 /// How often a replica looks for others that have ended. A request for a sandbox does not wait for that.
 const TICK: Duration = Duration::from_secs(1);
 
 impl Cluster {
-    pub(super) fn is_free(&self, claim: &Claim) -> Result<bool> {
+    pub fn is_free(&self, claim: &Claim) -> Result<bool> {
         Ok(claim.is_released || self.replicas.find(&claim.replica)?.is_none())
     }
 
     /// Takes up the sandbox `id` if no replica has it, or finds that it was lost. Returns false if it is
     /// left on disk for another replica. It waits for the disk.
-    pub(super) fn adopt(&self, server: &Arc<Server>, id: &str, needs_room: bool) -> Result<bool> {
+    pub fn adopt(&self, server: &Arc<Server>, id: &str, needs_room: bool) -> Result<bool> {
         let Some(claim) = self.claims.read(id)? else { return Ok(true) };
         // This replica may not have read its policy yet, which may take as long as pulling an image.
         let _ = server.template(&claim.facts.policy);
@@ -55,21 +54,8 @@ impl Cluster {
         Ok(takes_it)
     }
 
-    /// Takes up a sandbox that a server has left from before there was a cluster.
-    pub fn adopt_unclaimed(&self, server: &Arc<Server>, id: &str) -> Result<Option<Arc<Sandbox>>> {
-        let (_lock, store) = (self.lock()?, server.require_store()?);
-        match self.claims.read(id)? {
-            Some(_) => Ok(None),
-            None => take_up(server, store.images_of(id, &store.kept()?)?, |it| self.claim(it)),
-        }
-    }
-
-    fn claim(&self, sandbox: &Sandbox) -> Result<()> {
-        Ok(self.claims.write(sandbox, &self.replicas.own)?)
-    }
-
     /// Has this replica or any other adopt the sandbox `id`, and says whether one has.
-    pub(super) async fn find_home(
+    pub async fn find_home(
         &self,
         server: &Arc<Server>,
         id: &str,

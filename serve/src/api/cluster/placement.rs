@@ -6,12 +6,12 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use serde_json::Value;
 
-use super::replicas::Peer;
-use super::routing::Place;
-use super::{Call, Cluster};
 use crate::api::create::create_from;
+use crate::cluster::Peer;
+use crate::cluster::{Call, Cluster};
 use crate::config::Attempt;
 use crate::error::{Error, Kind, Result};
+use crate::replica::Place;
 use crate::server::Server;
 use crate::tenant::Tenant;
 
@@ -54,7 +54,7 @@ impl Cluster {
     }
 
     /// Returns `None` if it `needs_room`, and this replica has none.
-    pub(super) async fn create_here(
+    pub async fn create_here(
         &self,
         server: &Arc<Server>,
         tenant: &Arc<Tenant>,
@@ -75,7 +75,7 @@ impl Cluster {
     }
 
     /// The other replicas that say so, in a random order.
-    pub(super) async fn with_room(&self) -> Result<Vec<Peer>> {
+    pub async fn with_room(&self) -> Result<Vec<Peer>> {
         let ask = async |peer| {
             matches!(self.call(&peer, &Call::HasRoom).await, Ok(Ok(true))).then_some(peer)
         };

@@ -12,9 +12,9 @@ use hyper::header::{CONNECTION, HeaderValue};
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 
-use super::Cluster;
-use super::links::Link;
-use super::replicas::Peer;
+use crate::cluster::Cluster;
+use crate::cluster::Link;
+use crate::cluster::Peer;
 use crate::error::{Error, Kind, Result};
 use crate::http::{Broken, Request, Response};
 use crate::proxy;
@@ -115,13 +115,48 @@ impl Cluster {
         }))
     }
 
-    pub(super) fn any_other(&self) -> Result<Place> {
+    /// Returns `None` while one of the workspace's sandboxes has yet to leave a replica that is draining.
+    pub fn locate_workspace(
+        &self,
+        server: &Arc<Server>,
+        tenant: &str,
+        name: &str,
+    ) -> Result<Option<Place>> {
+        block_in_place(|| {
+            let holder = match self.holder(tenant, name, false)? {
+                Some(holder) => Some(holder),
+                None => {
+                    let _lock = self.lock()?;
+                    self.holder(tenant, name, !self.is_draining())?
+                }
+            };
+            match holder {
+                None => return self.any_other().map(Some),
+                Some(holder) if holder.id != self.replicas.own => {
+                    return Ok(Some(Place::Elsewhere(holder)));
+                }
+                Some(_) => {}
+            }
+            for (id, facts) in self.claims.of(tenant)? {
+                if facts.workspace.as_deref() == Some(name) && server.sandboxes.find(&id).is_none()
+                {
+                    self.adopt(server, &id, false)?;
+                    if self.claims.read(&id)?.is_some_and(|it| it.replica != self.replicas.own) {
+                        return Ok(None);
+                    }
+                }
+            }
+            Ok(Some(Place::Here(None)))
+        })
+    }
+
+    pub fn any_other(&self) -> Result<Place> {
         self.replicas.others()?.pop().map(Place::Elsewhere).ok_or_else(Error::closing)
     }
 
     /// Where the sandbox `id` is, once a replica has it. One that is unknown, or is not of `tenant`, counts
     /// as being here, so that it is refused as any server refuses it.
-    pub(super) async fn locate(
+    pub async fn locate(
         &self,
         server: &Arc<Server>,
         id: &str,

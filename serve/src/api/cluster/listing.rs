@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use tokio::task::block_in_place;
 
-use super::{Call, Cluster};
 use crate::api::list::{Listed, local};
+use crate::cluster::{Call, Cluster};
 use crate::error::Result;
 use crate::lifecycle::restored;
 use crate::server::Server;

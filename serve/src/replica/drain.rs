@@ -10,8 +10,8 @@ use ravelin_spec::warn;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::Cluster;
 use crate::catalog::{Build, Status};
+use crate::cluster::Cluster;
 use crate::lifecycle::close;
 use crate::sandbox::Sandbox;
 use crate::server::Server;
