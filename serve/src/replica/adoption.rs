@@ -10,8 +10,7 @@ use tokio::task::block_in_place;
 use tokio::time::sleep;
 
 use crate::catalog::{Build, Status};
-use crate::cluster::Claim;
-use crate::cluster::{Call, Cluster};
+use crate::cluster::{Call, Claim, Cluster};
 use crate::error::Result;
 use crate::lifecycle::take_up;
 use crate::server::Server;

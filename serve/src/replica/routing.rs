@@ -12,9 +12,7 @@ use hyper::header::{CONNECTION, HeaderValue};
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 
-use crate::cluster::Cluster;
-use crate::cluster::Link;
-use crate::cluster::Peer;
+use crate::cluster::{Cluster, Link, Peer};
 use crate::error::{Error, Kind, Result};
 use crate::http::{Broken, Request, Response};
 use crate::proxy;

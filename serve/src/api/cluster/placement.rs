@@ -7,8 +7,7 @@ use futures_util::future::join_all;
 use serde_json::Value;
 
 use crate::api::create::create_from;
-use crate::cluster::Peer;
-use crate::cluster::{Call, Cluster};
+use crate::cluster::{Call, Cluster, Peer};
 use crate::config::Attempt;
 use crate::error::{Error, Kind, Result};
 use crate::replica::Place;
